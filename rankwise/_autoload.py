@@ -1,0 +1,17 @@
+"""The entry point that torch calls at the end of `import torch`, in every program of the environment."""
+
+import os
+
+
+def load() -> None:
+    """Turn on logging to files if `RANKWISE_LOG_DIR` is set. An exception here would break `import torch`."""
+    if not os.environ.get("RANKWISE_LOG_DIR", "").strip():
+        return
+    try:
+        import rankwise.comm  # noqa: F401 (it reads the variable as it loads)
+    except Exception as error:
+        import logging
+
+        logging.getLogger("rankwise").warning(
+            "rankwise: RANKWISE_LOG_DIR is set, but logging could not start: %r", error
+        )

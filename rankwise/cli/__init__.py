@@ -1,0 +1,50 @@
+"""The `rankwise` command. Each subcommand is a module with `main(argv) -> int`, imported only when it is run."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from rankwise import __version__
+from rankwise._errors import RankwiseError, suggest
+from rankwise.accelerator import AcceleratorError
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "demo": "train a small language model on several ranks and print its communication",
+    "run": "start a script on one host or many",
+    "report": "name the slow rank or explain the hang, from a folder of logs",
+    "doctor": "show what is installed, found and chosen, and why",
+    "bench": "measure latency and bandwidth by message size",
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<8}{purpose}" for name, purpose in _COMMANDS.items())
+    return f"usage: rankwise COMMAND [arguments]\n\n{commands}\n\nEach command explains itself with --help."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status."""
+    command, *arguments = list(sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help", "--version"):
+        print(f"rankwise {__version__}" if command == "--version" else _usage())
+        return 0
+    if command not in _COMMANDS:
+        complaint = f"rankwise: {command!r} is not a command. {suggest(command, _COMMANDS)}"
+        print(complaint if command else _usage(), file=sys.stderr)
+        return 2
+    try:
+        status: int = importlib.import_module(f"rankwise.cli._{command}").main(arguments)
+        sys.stdout.flush()
+    except (RankwiseError, AcceleratorError) as error:
+        print(f"rankwise {command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left early, as `| head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
