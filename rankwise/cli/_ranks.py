@@ -1,0 +1,54 @@
+"""Starts a module on several local ranks, for the commands that bring their own program."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from rankwise._errors import InputError
+
+
+def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None) -> int:
+    """Run `python -m module args` on `ranks` local processes, and return the job's exit status."""
+    if ranks < 1:
+        raise InputError(f"--ranks must be 1 or more, not {ranks}.")
+    if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
+        return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
+    from rankwise.cli import _run
+
+    return _run.main(["--num_gpus", str(ranks), "--no_local_rank", "--quiet", "--module", module, *args])
+
+
+def _under_mpiexec(program: list[str], ranks: int) -> int:
+    from rankwise.comm.backends._installed import mpi_library, mpiexec
+
+    library = mpi_library()
+    options = ["--oversubscribe", "--bind-to", "none"] if library.family == "openmpi" else []
+    command = [str(mpiexec(library)), *options, "-n", str(ranks), *program]
+    # An outer launcher's variables would outrank mpiexec's.
+    outer = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    env = {name: value for name, value in os.environ.items() if name not in outer}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    env.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
+    with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL) as job:
+        previous = signal.signal(signal.SIGTERM, lambda *_: job.terminate())
+        try:
+            status = job.wait()
+        except KeyboardInterrupt:
+            job.terminate()
+            job.wait()
+            raise
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    return status if status >= 0 else 128 - status
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
