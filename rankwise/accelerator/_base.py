@@ -1,0 +1,314 @@
+"""The base class. It works through torch's device module, so a backend states only how it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from rankwise.accelerator._device import Device
+from rankwise.accelerator._errors import AcceleratorError
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    import torch
+
+
+def _tensor_type(legacy_name: str) -> property:
+    def get(self: Accelerator) -> Callable[..., torch.Tensor]:
+        def make(*arguments: Any) -> torch.Tensor:
+            import torch
+
+            tensor: torch.Tensor = getattr(torch, legacy_name)(*arguments)
+            return tensor.to(self.current_device_name())
+
+        return make
+
+    return property(get, doc=f"Like `torch.{legacy_name}`, with the result on the current device.")
+
+
+class Accelerator(Device):
+    """A kind of device. A subclass that sets `name` and defines `communication_backend_name()` is complete."""
+
+    _compile_backend = "inductor"
+
+    # Random numbers
+
+    def random(self) -> ModuleType:
+        """`torch.random`."""
+        import torch
+
+        return torch.random
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed the current device's generator."""
+        self._attribute("manual_seed")(seed)
+
+    def manual_seed_all(self, seed: int) -> None:
+        """Seed the generator of every device of this type."""
+        getattr(self._module, "manual_seed_all", self.manual_seed)(seed)
+
+    def initial_seed(self) -> int:
+        """The seed that the current device's generator last got."""
+        return int(self._attribute("initial_seed")())
+
+    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
+        """The state of the device's generator."""
+        state: torch.Tensor = self._call("get_rng_state", device_index)
+        return state
+
+    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
+        """Restore what `get_rng_state()` returned."""
+        self._attribute("set_rng_state")(new_state, *(() if device_index is None else (device_index,)))
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        """The generator that operations on that device draw from."""
+        if self.name == "cpu":
+            import torch
+
+            return torch.default_generator
+        if hasattr(self._module, "init"):
+            self._module.init()  # until then the tuple is empty
+        generator: torch.Generator = self._attribute("default_generators")[device_index]
+        return generator
+
+    # Streams
+
+    @property
+    def Stream(self) -> Any:
+        """The class of this device's streams."""
+        return self._attribute("Stream")
+
+    @property
+    def Event(self) -> Any:
+        """The class of this device's events. `Event(enable_timing=True)` works on every accelerator."""
+        return self._attribute("Event")
+
+    def stream(self, stream: Any) -> AbstractContextManager[Any]:
+        """A context in which work is queued on that stream."""
+        context: AbstractContextManager[Any] = self._attribute("stream")(stream)
+        return context
+
+    def current_stream(self, device_index: int | None = None) -> Any:
+        """The stream on which this thread's work is queued."""
+        return self._call("current_stream", device_index)
+
+    def default_stream(self, device_index: int | None = None) -> Any:
+        """The stream that is current outside any `stream()`; the current one where torch names no default."""
+        name = "default_stream" if hasattr(self._module, "default_stream") else "current_stream"
+        return self._call(name, device_index)
+
+    # Memory, in bytes
+
+    def memory_allocated(self, device_index: int | None = None) -> int:
+        """What tensors occupy now."""
+        return int(self._call("memory_allocated", device_index))
+
+    def max_memory_allocated(self, device_index: int | None = None) -> int:
+        """The peak of `memory_allocated()`."""
+        return int(self._call("max_memory_allocated", device_index))
+
+    def memory_reserved(self, device_index: int | None = None) -> int:
+        """What the allocator holds now, in use or not."""
+        if not hasattr(self._module, "memory_reserved"):
+            return self.memory_allocated(device_index)
+        return int(self._call("memory_reserved", device_index))
+
+    def max_memory_reserved(self, device_index: int | None = None) -> int:
+        """The peak of `memory_reserved()`."""
+        if not hasattr(self._module, "max_memory_reserved"):
+            return self.max_memory_allocated(device_index)
+        return int(self._call("max_memory_reserved", device_index))
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        """The vendor's own figures, and on every accelerator `torch.cuda`'s four keys for the ones above."""
+        own = self._call("memory_stats", device_index) if hasattr(self._module, "memory_stats") else {}
+        return {
+            "allocated_bytes.all.current": self.memory_allocated(device_index),
+            "allocated_bytes.all.peak": self.max_memory_allocated(device_index),
+            "reserved_bytes.all.current": self.memory_reserved(device_index),
+            "reserved_bytes.all.peak": self.max_memory_reserved(device_index),
+            **own,
+        }
+
+    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
+        """Start the peaks again from what is in use now."""
+        self._call("reset_peak_memory_stats", device_index)
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        """The size of the device's memory."""
+        if hasattr(self._module, "get_device_properties"):
+            index = self.current_device() if device_index is None else device_index
+            return int(self._module.get_device_properties(index).total_memory)
+        return int(self._call("mem_get_info", device_index)[1])
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        """What is free on the device, counting other processes' use where the driver tells of it."""
+        if hasattr(self._module, "mem_get_info"):
+            return int(self._call("mem_get_info", device_index)[0])
+        return max(0, self.total_memory(device_index) - self.memory_reserved(device_index))
+
+    def memory_cached(self, device_index: int | None = None) -> int:
+        """An older name for `memory_reserved()`."""
+        return self.memory_reserved(device_index)
+
+    def max_memory_cached(self, device_index: int | None = None) -> int:
+        """An older name for `max_memory_reserved()`."""
+        return self.max_memory_reserved(device_index)
+
+    def reset_max_memory_allocated(self, device_index: int | None = None) -> None:
+        """An older name for `reset_peak_memory_stats()`."""
+        self.reset_peak_memory_stats(device_index)
+
+    def reset_max_memory_cached(self, device_index: int | None = None) -> None:
+        """An older name for `reset_peak_memory_stats()`."""
+        self.reset_peak_memory_stats(device_index)
+
+    def empty_cache(self) -> None:
+        """Give unused memory back to the driver, where the allocator can."""
+        if hasattr(self._module, "empty_cache"):
+            self._module.empty_cache()
+
+    # Host memory
+
+    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The CPU tensor in memory that the device can copy from while the host goes on."""
+        self._module  # noqa: B018 (an absent device has the better error)
+        return tensor if self.is_synchronized_device() else tensor.pin_memory()
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether `pin_memory()` has nothing left to do for this tensor."""
+        return tensor.device.type == "cpu" if self.is_synchronized_device() else tensor.is_pinned()
+
+    # Types
+
+    def is_bf16_supported(self) -> bool:
+        """Whether the device computes in bfloat16."""
+        if hasattr(self._module, "is_bf16_supported"):
+            return bool(self._module.is_bf16_supported())
+        return self._computes_in("bfloat16")
+
+    def is_fp16_supported(self) -> bool:
+        """Whether the device computes in float16."""
+        return self._computes_in("float16")
+
+    def is_fp64_supported(self) -> bool:
+        """Whether the device computes in float64."""
+        return self._computes_in("float64")
+
+    def _computes_in(self, dtype_name: str) -> bool:
+        """Try it: some devices refuse a dtype, and others quietly use a narrower one."""
+        import torch
+
+        device, dtype = self.current_device_name(), getattr(torch, dtype_name)
+        step = torch.finfo(dtype).eps
+        try:
+            total = torch.ones(1, dtype=dtype, device=device) + step
+            return total.dtype == dtype and total.cpu().item() == 1 + step
+        except (RuntimeError, TypeError):
+            return False
+
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """The floating-point types to train in: float32, and float16 and bfloat16 where they work."""
+        import torch
+
+        narrow = {torch.float16: self.is_fp16_supported(), torch.bfloat16: self.is_bf16_supported()}
+        return [torch.float32, *(dtype for dtype, works in narrow.items() if works)]
+
+    FloatTensor = _tensor_type("FloatTensor")
+    DoubleTensor = _tensor_type("DoubleTensor")
+    HalfTensor = _tensor_type("HalfTensor")
+    BFloat16Tensor = _tensor_type("BFloat16Tensor")
+    IntTensor = _tensor_type("IntTensor")
+    LongTensor = _tensor_type("LongTensor")
+    ByteTensor = _tensor_type("ByteTensor")
+
+    def autocast(self, dtype: torch.dtype | None = None) -> torch.autocast:
+        """A context of mixed precision on this device. The default dtype is torch's for the device."""
+        import torch
+
+        self._module  # noqa: B018 (torch would only warn, and go on without autocast)
+        return torch.autocast(self.name, dtype=dtype)
+
+    # Graphs and compiling
+
+    def _graph_class(self) -> Any:
+        return getattr(self._loaded[0], f"{self.name.upper()}Graph", None)
+
+    def is_graph_capture_supported(self) -> bool:
+        """Whether `create_graph()`, `capture_to_graph()` and `replay_graph()` work."""
+        return self.is_available() and self._graph_class() is not None
+
+    def is_current_stream_capturing(self) -> bool:
+        """Whether work is being recorded into a graph. Events must not be timed or queried meanwhile."""
+        capturing = getattr(self._module, "is_current_stream_capturing", None)
+        return capturing is not None and bool(capturing())
+
+    def create_graph(self) -> Any:
+        """An empty graph for `capture_to_graph()`."""
+        self._require_graphs()
+        return self._graph_class()()
+
+    def capture_to_graph(
+        self, graph: Any, pool: Any = None, stream: Any = None
+    ) -> AbstractContextManager[Any]:
+        """A context whose work is recorded into the graph instead of being run."""
+        self._require_graphs()
+        context: AbstractContextManager[Any] = self._module.graph(graph, pool=pool, stream=stream)
+        return context
+
+    def replay_graph(self, graph: Any) -> None:
+        """Run what the graph recorded."""
+        self._require_graphs()
+        graph.replay()
+
+    def _require_graphs(self) -> None:
+        self._module  # noqa: B018 (an absent device has the better error)
+        if self._graph_class() is None:
+            raise AcceleratorError(
+                f"The {self.name} accelerator cannot capture graphs. Ask is_graph_capture_supported() first."
+            )
+
+    def is_triton_supported(self) -> bool:
+        """Whether Triton is installed and can compile for the device."""
+        return False
+
+    def get_compile_backend(self) -> str:
+        """The `backend` to give `torch.compile`."""
+        return self._compile_backend
+
+    def set_compile_backend(self, backend: str) -> None:
+        """Change what `get_compile_backend()` answers, to a backend that torch knows."""
+        import torch
+
+        self._loaded  # noqa: B018 (a vendor registers its backend as it is imported)
+        known = torch.compiler.list_backends(exclude_tags=())
+        if backend not in known:
+            raise AcceleratorError(
+                f"{backend!r} is not a backend of torch.compile. Choices: {', '.join(known)}."
+            )
+        self._compile_backend = backend
+
+    def lazy_call(self, callback: Callable[[], object]) -> None:
+        """Call it once the device has been initialised, which may be now."""
+        from rankwise.accelerator._torch import call_when_initialized
+
+        call_when_initialized(self._module, callback)
+
+    def mark_step(self) -> None:
+        """Run the graph that a lazy device has gathered so far. Elsewhere this does nothing."""
+
+    # Profiler ranges
+
+    def range_push(self, msg: str) -> None:
+        """Open a named range in the profiler's trace."""
+        from rankwise.accelerator._ranges import RANGES
+
+        RANGES.push(msg)
+
+    def range_pop(self) -> None:
+        """Close the range that this thread opened last, if there is one."""
+        from rankwise.accelerator._ranges import RANGES
+
+        RANGES.pop()

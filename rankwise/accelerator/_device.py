@@ -1,0 +1,237 @@
+"""The half of `Accelerator` that finds a device and gives it to a process."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rankwise.accelerator._errors import AcceleratorError, summarize
+from rankwise.accelerator._limits import Limits
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Device(ABC):
+    """Loading, counting, choosing and binding. It has no `__init__`, so that a plugin need not call one."""
+
+    name: str
+    """torch's device type."""
+
+    _requested_by = ""
+    """How the user named this accelerator, for the error that says it is absent."""
+
+    _remedy = "Install the vendor's driver and its package for torch"
+
+    _futures_follow_device = True
+    """Whether an event recorded in a callback of `work.get_future()` fires when the collective ends."""
+
+    _limits: Mapping[str, Limits] = {}
+    """By the name of a communication library, what it cannot do."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {self.name!r}>"
+
+    @abstractmethod
+    def communication_backend_name(self) -> str:
+        """The `torch.distributed` backend that moves this device's tensors."""
+
+    def _load(self) -> Any:
+        """Import what the device needs and return its counterpart of `torch.cuda`."""
+        if self.name == "cpu":  # torch.cpu has no timing, generator or memory figures
+            from rankwise.accelerator._host import Host
+
+            return Host()
+        import torch
+
+        module = getattr(torch, self.name, None)
+        if module is None:
+            raise AcceleratorError(f"torch {torch.__version__} has no device module torch.{self.name}")
+        return module
+
+    def _count(self, module: Any) -> int:
+        return int(module.device_count()) if module.is_available() else 0
+
+    def _why_no_devices(self) -> str:
+        lists = "".join(f", with {name}={value!r}" for name, value in self._visible_lists().items())
+        return f"torch.{self.name} finds no device{lists}"
+
+    def _visible_lists(self) -> dict[str, str]:
+        import os
+
+        return {name: os.environ[name] for name in self.visible_devices_envs() if name in os.environ}
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, str]:
+        """The device module, or else why there is none. A failed import is not tried again."""
+        try:
+            return self._load(), ""
+        except (Exception, SystemExit) as error:  # some vendors' imports call sys.exit()
+            return None, summarize(error)
+
+    def _probe(self) -> tuple[int, str]:
+        """How many devices there are, and if none, why."""
+        module, failure = self._loaded
+        if module is None:
+            return 0, failure
+        try:
+            count = self._count(module)
+        except Exception as error:
+            return 0, f"asking for devices failed with {summarize(error)}"
+        return count, "" if count else self._why_no_devices()
+
+    def _why_absent(self) -> str:
+        """Empty if the accelerator can be used."""
+        return "" if self.is_available() else self._probe()[1] or "its is_available() is false"
+
+    def _why_passed_over(self) -> str:
+        """Why detection must not choose this accelerator although it has a device. Empty if it may."""
+        return ""
+
+    def _deserves_notice(self) -> bool:
+        """Whether the user who gets another accelerator probably expected this one."""
+        return bool(self._why_passed_over())
+
+    @cached_property
+    def _module(self) -> Any:
+        """The device module, for whatever needs the device."""
+        if reason := self._why_absent() or self._loaded[1]:
+            asked = f"{self._requested_by} asks for" if self._requested_by else "This needs"
+            raise AcceleratorError(
+                f"{asked} the {self.name} device, but {reason}. {self._remedy}, "
+                "or set DS_ACCELERATOR=cpu to run without it."
+            )
+        return self._loaded[0]
+
+    def _attribute(self, name: str) -> Any:
+        try:
+            return getattr(self._module, name)
+        except AttributeError:
+            raise AcceleratorError(
+                f"The {self.name} device lacks this: torch.{self.name} has no {name}."
+            ) from None
+
+    def _call(self, name: str, device_index: int | None) -> Any:
+        """Call a function of the device module whose one optional argument is the device."""
+        function = self._attribute(name)
+        return function() if device_index is None else function(device_index)
+
+    def is_available(self) -> bool:
+        """Whether at least one device can be used. Never raises."""
+        return self.device_count() > 0
+
+    def device_count(self) -> int:
+        """The number of devices that this process can see; 0 if the hardware or its package is absent."""
+        return self._probe()[0]
+
+    def device_name(self, device_index: int | None = None) -> str:
+        """A string for `tensor.to()`, such as `cuda` or `cuda:1`."""
+        return self.name if device_index is None or self.name == "cpu" else f"{self.name}:{device_index}"
+
+    def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
+        """A context in which that device is the current one."""
+        if device_index is None or not hasattr(self._module, "device"):
+            self.current_device()  # an absent device is an error here too
+            return nullcontext()
+        context: AbstractContextManager[Any] = self._module.device(device_index)
+        return context
+
+    def set_device(self, device_index: int) -> None:
+        """Make that device the current one."""
+        if hasattr(self._module, "set_device"):
+            self._module.set_device(device_index)
+        elif device_index != 0:
+            raise AcceleratorError(f"There is one {self.name} device, so its index is 0, not {device_index}.")
+
+    def current_device(self) -> int:
+        """The index of the current device."""
+        return int(self._module.current_device()) if hasattr(self._module, "current_device") else 0
+
+    def current_device_name(self) -> str:
+        """The current device, as a string for `tensor.to()`."""
+        return self.device_name(self.current_device())
+
+    def synchronize(self, device_index: int | None = None) -> None:
+        """Wait until the device has done all the work queued on it."""
+        self._call("synchronize", device_index)
+
+    def on_accelerator(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor lives on a device of this type."""
+        return tensor.device.type == self.name
+
+    def is_synchronized_device(self) -> bool:
+        """Whether an operation has ended by the time that its call returns."""
+        return self.name == "cpu"
+
+    def use_host_timers(self) -> bool:
+        """Whether the host's clock, rather than events, is the way to time this device."""
+        return self.is_synchronized_device()
+
+    def resolves_data_dependency(self) -> bool:
+        """Whether the device orders work across streams without being told to."""
+        return self.is_synchronized_device()
+
+    def handles_memory_backpressure(self) -> bool:
+        """Whether the host is kept from queueing more work than the device has memory for."""
+        return self.is_synchronized_device()
+
+    def export_envs(self) -> list[str]:
+        """Prefixes of the variables that a launcher passes on to other hosts."""
+        return []
+
+    def visible_devices_envs(self) -> list[str]:
+        """The variables that list the devices which a process may use."""
+        return []
+
+    def set_visible_devices_envs(
+        self, current_env: MutableMapping[str, str], local_accelerator_ids: Iterable[int | str]
+    ) -> None:
+        """Narrow `current_env` to these devices. Where it has a list already, a number is a place in it."""
+        from rankwise.accelerator._visible import narrow
+
+        narrow(current_env, self.visible_devices_envs(), local_accelerator_ids)
+
+    def _bind(self, local_rank: int, local_size: int | None) -> None:
+        """Give this process its device, before the first collective."""
+        self._module  # noqa: B018 (an absent device has the better error)
+        if self.name == "cpu":
+            return
+        count = self.device_count()
+        # Slurm's --gpus-per-task, and wrappers like it, show each process its own device and no other.
+        if count == 1 and self._sees_own_device_only():
+            self.set_device(0)
+            return
+        self._check_enough(count, local_rank, local_size)
+        self.set_device(local_rank)
+
+    def _sees_own_device_only(self) -> bool:
+        return bool(self._visible_lists()) or not self.visible_devices_envs()
+
+    def _check_enough(self, count: int, local_rank: int, local_size: int | None) -> None:
+        ranks = max(local_rank + 1, local_size or 0)
+        if ranks > count:
+            lists = "".join(f" ({name}={value})" for name, value in self._visible_lists().items())
+            raise AcceleratorError(
+                f"This host runs {'' if local_size else 'at least '}{ranks} ranks, but local rank {local_rank} "
+                f"sees only {count} {self.name} device{'' if count == 1 else 's'}{lists}. Start at most {count} "
+                "per host, make more devices visible, or set DS_ACCELERATOR=cpu."
+            )
+
+    def _communication_device(self) -> str:
+        """Where the tensors that rankwise makes for communication live."""
+        return self.current_device_name()
+
+    def _process_group_options(self) -> dict[str, Any]:
+        """Extra keywords for `init_process_group`, when it starts this accelerator's own library."""
+        return {}
+
+    def _allow_background_queries(self) -> bool:
+        """Make `Event.query()` on this thread harmless to a graph capture on another, or return False."""
+        return not self.is_graph_capture_supported()
+
+    @abstractmethod
+    def is_graph_capture_supported(self) -> bool:
+        """Whether `create_graph()`, `capture_to_graph()` and `replay_graph()` work."""

@@ -1,0 +1,93 @@
+"""The host's memory as this process meets it: what it holds, and what its container leaves it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+
+class _Files(NamedTuple):
+    limit: str
+    usage: str
+    reclaimable: str
+    """The line of `memory.stat` for cached files that the kernel drops before it kills anything."""
+
+
+_FILES = {
+    "cgroup2": _Files("memory.max", "memory.current", "inactive_file"),
+    "cgroup": _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _number(text: str, label: str = "") -> int | None:
+    match = re.search(rf"^{label}\s*(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def _control_groups(root: Path) -> Iterator[tuple[Path, _Files]]:
+    """This process's memory control group and those above it: a limit on any of them binds."""
+    own = {}
+    for controllers, path in re.findall(
+        r"^\d+:([^:]*):(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE
+    ):
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    mounts = re.findall(
+        r"^\S+ \S+ \S+ (\S+) /(\S*) .*- (cgroup2?) ", _read(root / "proc/self/mountinfo"), re.M
+    )
+    for mounted, mount_point, kind in mounts:
+        if kind in own:
+            inside = own[kind].relative_to(mounted) if own[kind].is_relative_to(mounted) else PurePosixPath()
+            for group in (inside, *inside.parents):
+                yield root / mount_point / group, _FILES[kind]
+
+
+def free_and_total(root: Path = Path("/")) -> tuple[int, int]:
+    """Bytes that are still free, and bytes in all, within the tightest limit on this process."""
+    machine = psutil.virtual_memory()
+    free, total = machine.available, machine.total
+    for folder, files in _control_groups(root):
+        limit = _number(_read(folder / files.limit))
+        if limit is not None:
+            used = _number(_read(folder / files.usage)) or 0
+            used -= _number(_read(folder / "memory.stat"), files.reclaimable) or 0
+            free, total = min(free, limit - used), min(total, limit)
+    return max(0, min(free, total)), total
+
+
+class ResidentMemory:
+    """The process's resident set. Linux keeps its peak; elsewhere the peak is that of our own readings."""
+
+    def __init__(self) -> None:
+        self._peak = 0
+        self._stale_mark = 0
+
+    def now(self) -> int:
+        resident: int = psutil.Process().memory_info().rss
+        self._peak = max(self._peak, resident)
+        return resident
+
+    def peak(self) -> int:
+        self.now()
+        mark = self._high_water_mark()
+        self._peak = max(self._peak, mark if mark > self._stale_mark else 0)
+        return self._peak
+
+    def reset_peak(self) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # resets the mark, and nothing else
+        self._peak, self._stale_mark = 0, self._high_water_mark()
+
+    @staticmethod
+    def _high_water_mark() -> int:
+        return 1024 * (_number(_read(Path("/proc/self/status")), "VmHWM:") or 0)

@@ -1,0 +1,20 @@
+"""Any other device that torch knows, such as npu or mlu: the base class, with the library that torch names."""
+
+from rankwise.accelerator._base import Accelerator
+from rankwise.accelerator._errors import AcceleratorError
+
+
+class OtherAccelerator(Accelerator):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def communication_backend_name(self) -> str:
+        from rankwise.accelerator._torch import default_backend
+
+        backend = default_backend(self.name)
+        if backend is None:
+            raise AcceleratorError(
+                f"torch has no communication backend for the {self.name} device. Import the vendor's package "
+                "that registers one, or name it with init_distributed(dist_backend=...)."
+            )
+        return backend

@@ -1,0 +1,37 @@
+"""Every private name of torch that this package uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def call_when_initialized(module: Any, callback: Callable[[], object]) -> None:
+    if hasattr(module, "_lazy_call"):
+        module._lazy_call(callback)
+    else:
+        callback()
+
+
+def device_types() -> list[str]:
+    """The device types that this build of torch, or a package that extends it, has a module for."""
+    built = torch.accelerator.current_accelerator()
+    names = [torch._C._get_privateuse1_backend_name(), *([] if built is None else [built.type])]
+    return [name for name in dict.fromkeys(names) if hasattr(torch, name)]
+
+
+def is_device_type(name: str) -> bool:
+    """Whether torch knows the name as a device with a module of its own."""
+    try:
+        return torch.device(name).type == name and hasattr(getattr(torch, name, None), "is_available")
+    except RuntimeError:
+        return False
+
+
+def default_backend(device_type: str) -> str | None:
+    """The communication library that torch, or the device's own package, registered for it."""
+    return torch.distributed.Backend.default_device_backend_map.get(device_type)
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
