@@ -60,7 +60,7 @@ class Accelerator(Device):
 
     def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
         """Restore what `get_rng_state()` returned."""
-        self._attribute("set_rng_state")(new_state, *(() if device_index is None else (device_index,)))
+        self._attribute("set_rng_state")(new_state, *self._arguments(device_index))
 
     def default_generator(self, device_index: int) -> torch.Generator:
         """The generator that operations on that device draw from."""
@@ -174,7 +174,7 @@ class Accelerator(Device):
 
     def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         """The CPU tensor in memory that the device can copy from while the host goes on."""
-        self._module  # noqa: B018 (an absent device has the better error)
+        self._require()
         return tensor if self.is_synchronized_device() else tensor.pin_memory()
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
@@ -228,7 +228,7 @@ class Accelerator(Device):
         """A context of mixed precision on this device. The default dtype is torch's for the device."""
         import torch
 
-        self._module  # noqa: B018 (torch would only warn, and go on without autocast)
+        self._require()  # torch would only warn, and go on without autocast
         return torch.autocast(self.name, dtype=dtype)
 
     # Graphs and compiling
@@ -264,7 +264,7 @@ class Accelerator(Device):
         graph.replay()
 
     def _require_graphs(self) -> None:
-        self._module  # noqa: B018 (an absent device has the better error)
+        self._require()
         if self._graph_class() is None:
             raise AcceleratorError(
                 f"The {self.name} accelerator cannot capture graphs. Ask is_graph_capture_supported() first."

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._errors import AcceleratorError, summarize
 from rankwise.accelerator._limits import Limits
+from rankwise.accelerator._visible import narrow, shared_by_torchrun
 
 if TYPE_CHECKING:
     import torch
@@ -60,8 +62,6 @@ class Device(ABC):
         return f"torch.{self.name} finds no device{lists}"
 
     def _visible_lists(self) -> dict[str, str]:
-        import os
-
         return {name: os.environ[name] for name in self.visible_devices_envs() if name in os.environ}
 
     @cached_property
@@ -104,7 +104,19 @@ class Device(ABC):
                 f"{asked} the {self.name} device, but {reason}. {self._remedy}, "
                 "or set DS_ACCELERATOR=cpu to run without it."
             )
+        self._prepare()
         return self._loaded[0]
+
+    def _require(self) -> Any:
+        """Raise unless the device can be used."""
+        return self._module
+
+    def _prepare(self) -> None:  # noqa: B027
+        """Import what is worth importing only once there is a device and something needs it."""
+
+    def _notes(self) -> list[str]:
+        """What `rankwise doctor` should add about this accelerator."""
+        return []
 
     def _attribute(self, name: str) -> Any:
         try:
@@ -116,8 +128,10 @@ class Device(ABC):
 
     def _call(self, name: str, device_index: int | None) -> Any:
         """Call a function of the device module whose one optional argument is the device."""
-        function = self._attribute(name)
-        return function() if device_index is None else function(device_index)
+        return self._attribute(name)(*self._arguments(device_index))
+
+    def _arguments(self, device_index: int | None) -> tuple[int, ...]:
+        return () if device_index is None else (device_index,)
 
     def is_available(self) -> bool:
         """Whether at least one device can be used. Never raises."""
@@ -133,8 +147,7 @@ class Device(ABC):
 
     def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
         """A context in which that device is the current one."""
-        if device_index is None or not hasattr(self._module, "device"):
-            self.current_device()  # an absent device is an error here too
+        if not hasattr(self._module, "device") or device_index is None:
             return nullcontext()
         context: AbstractContextManager[Any] = self._module.device(device_index)
         return context
@@ -190,13 +203,11 @@ class Device(ABC):
         self, current_env: MutableMapping[str, str], local_accelerator_ids: Iterable[int | str]
     ) -> None:
         """Narrow `current_env` to these devices. Where it has a list already, a number is a place in it."""
-        from rankwise.accelerator._visible import narrow
-
         narrow(current_env, self.visible_devices_envs(), local_accelerator_ids)
 
     def _bind(self, local_rank: int, local_size: int | None) -> None:
         """Give this process its device, before the first collective."""
-        self._module  # noqa: B018 (an absent device has the better error)
+        self._require()
         if self.name == "cpu":
             return
         count = self.device_count()
@@ -208,7 +219,12 @@ class Device(ABC):
         self.set_device(local_rank)
 
     def _sees_own_device_only(self) -> bool:
-        return bool(self._visible_lists()) or not self.visible_devices_envs()
+        lists = self._visible_lists()
+        return not shared_by_torchrun(lists) if lists else not self.visible_devices_envs()
+
+    def _slots(self) -> int | None:
+        """How many ranks this host can run; None if there is no limit."""
+        return None if self.name == "cpu" else self.device_count()
 
     def _check_enough(self, count: int, local_rank: int, local_size: int | None) -> None:
         ranks = max(local_rank + 1, local_size or 0)
@@ -227,6 +243,13 @@ class Device(ABC):
     def _process_group_options(self) -> dict[str, Any]:
         """Extra keywords for `init_process_group`, when it starts this accelerator's own library."""
         return {}
+
+    def _event_after(self, tensors: Sequence[torch.Tensor], lane: Hashable) -> Any:
+        """Where futures do not follow the device: an event for the end of the collective just queued.
+
+        `tensors` are the ones that it writes, and `lane` names its group. None means that there is no way.
+        """
+        return None
 
     def _allow_background_queries(self) -> bool:
         """Make `Event.query()` on this thread harmless to a graph capture on another, or return False."""

@@ -17,9 +17,14 @@ PLUGIN_GROUP = "rankwise.accelerators"
 
 _BUILT_IN = {
     "cpu": "rankwise.accelerator._cpu:CpuAccelerator",
+    "cuda": "rankwise.accelerator._cuda:CudaAccelerator",
+    "hpu": "rankwise.accelerator._hpu:HpuAccelerator",
+    "mps": "rankwise.accelerator._mps:MpsAccelerator",
+    "sim": "rankwise.testing._sim:SimAccelerator",  # only ever by name
+    "xpu": "rankwise.accelerator._xpu:XpuAccelerator",
 }
-_VENDORS = ()
-_LAST_RESORTS = ("cpu",)
+_VENDORS = ("cuda", "xpu", "hpu")
+_LAST_RESORTS = ("mps", "cpu")
 _ALIASES = {"gpu": "cuda", "nvidia": "cuda", "rocm": "cuda", "hip": "cuda", "amd": "cuda", "intel": "xpu"}
 _ALIASES |= {"gaudi": "hpu", "habana": "hpu", "metal": "mps", "apple": "mps"}
 

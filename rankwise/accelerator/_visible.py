@@ -1,6 +1,7 @@
 """Lists of visible devices, such as `CUDA_VISIBLE_DEVICES`. Entries stay text: they may be UUIDs or tiles."""
 
-from collections.abc import Iterable, MutableMapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 
 from rankwise.accelerator._errors import AcceleratorError
 
@@ -36,3 +37,16 @@ def _pick(device: str, variable: str, value: str) -> str:
         f"Device {device} was asked for, but {variable}={value!r} lists only {len(allowed)}. A number is a "
         f"place in that list, from 0. Ask for fewer devices, or change {variable}."
     )
+
+
+def shared_by_torchrun(lists: Mapping[str, str]) -> bool:
+    """Whether these lists came unchanged from torchrun, so that every rank on the host has the same ones."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    import psutil
+
+    try:
+        parent = psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+    return "TORCHELASTIC_RUN_ID" not in parent and all(parent.get(name) == lists[name] for name in lists)

@@ -1,0 +1,110 @@
+"""NVIDIA GPUs, and AMD's, which torch's ROCm build presents under the same name."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rankwise.accelerator._base import Accelerator
+from rankwise.accelerator._limits import NCCL
+from rankwise.accelerator._visible import entries
+
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and HIP's value too
+
+
+def _is_rocm() -> bool:
+    import torch
+
+    return torch.version.hip is not None
+
+
+def _mig_instances() -> list[str]:
+    listed = entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return listed if listed and all(entry.startswith("MIG-") for entry in listed) else []
+
+
+class CudaAccelerator(Accelerator):
+    name = "cuda"
+    _remedy = "Install a CUDA or ROCm build of torch (https://pytorch.org/get-started) and the GPU's driver"
+    _limits = {"nccl": NCCL}  # noqa: RUF012
+
+    def communication_backend_name(self) -> str:
+        return "nccl"  # RCCL goes by this name too
+
+    def _count(self, module: Any) -> int:
+        """`is_available()` would start the driver, after which no forked child can use a GPU."""
+        import torch
+
+        if (instances := _mig_instances()) and torch.version.cuda and not module.is_initialized():
+            return len(instances)  # NVML cannot count these, so torch would start the driver to do it
+        return int(module.device_count())
+
+    def _why_no_devices(self) -> str:
+        import torch
+
+        if torch.version.cuda or torch.version.hip:
+            return super()._why_no_devices()
+        return f"torch {torch.__version__} was built without CUDA or ROCm"
+
+    def visible_devices_envs(self) -> list[str]:
+        # HIP's list beats CUDA's. Both count within ROCR_VISIBLE_DEVICES, which therefore stays as it is.
+        return ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if _is_rocm() else ["CUDA_VISIBLE_DEVICES"]
+
+    def _visible_lists(self) -> dict[str, str]:
+        outer = os.environ.get("ROCR_VISIBLE_DEVICES") if _is_rocm() else None
+        return super()._visible_lists() | ({} if outer is None else {"ROCR_VISIBLE_DEVICES": outer})
+
+    def export_envs(self) -> list[str]:
+        return ["NCCL", "TORCH_NCCL", *(["RCCL"] if _is_rocm() else [])]
+
+    def _bind(self, local_rank: int, local_size: int | None) -> None:
+        instances = _mig_instances()
+        if len(instances) > 1 and not self._module.is_initialized():
+            # The driver shows a process only the first instance of a GPU, so each rank lists its own alone.
+            self._check_enough(len(instances), local_rank, local_size)
+            os.environ["CUDA_VISIBLE_DEVICES"] = instances[local_rank]
+        super()._bind(local_rank, local_size)
+
+    def _process_group_options(self) -> dict[str, Any]:
+        import torch
+
+        return {"device_id": torch.device(self.current_device_name())}  # or barrier() guesses the device
+
+    def is_fp16_supported(self) -> bool:
+        self._require()
+        return True
+
+    def is_fp64_supported(self) -> bool:
+        self._require()
+        return True
+
+    def is_triton_supported(self) -> bool:
+        if not self.is_available() or find_spec("triton") is None:
+            return False
+        return _is_rocm() or self._module.get_device_capability()[0] >= 7
+
+    def range_push(self, msg: str) -> None:
+        self._module.nvtx.range_push(msg)
+        super().range_push(msg)
+
+    def range_pop(self) -> None:
+        super().range_pop()
+        self._module.nvtx.range_pop()
+
+    def _allow_background_queries(self) -> bool:
+        """By default, querying an event on any thread ruins a capture that another thread has under way."""
+        import torch
+
+        try:
+            if _is_rocm():
+                bundled = Path(torch.__file__).parent / "lib" / "libamdhip64.so"
+                runtime = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
+                exchange = runtime.hipThreadExchangeStreamCaptureMode
+            else:
+                exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        except (OSError, AttributeError):
+            return False
+        return bool(exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))) == 0)

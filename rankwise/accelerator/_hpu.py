@@ -1,0 +1,164 @@
+"""Intel Gaudi, through habana-torch-plugin. A process has one card, which torch calls `hpu`, with no index."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rankwise.accelerator import _hpu_cards as cards
+from rankwise.accelerator._base import Accelerator
+from rankwise.accelerator._errors import AcceleratorError
+from rankwise.accelerator._limits import HCCL
+
+if TYPE_CHECKING:
+    import torch
+
+_PACKAGE = "habana_frameworks.torch"
+_NOT_INSTALLED = "the Habana package habana-torch-plugin (habana_frameworks) is not installed"
+
+
+class HpuAccelerator(Accelerator):
+    name = "hpu"
+    _remedy = (
+        "Use Intel's Gaudi container or installer (https://docs.habana.ai), which brings the driver and the "
+        "habana-torch-plugin that matches torch"
+    )
+    _compile_backend = "hpu_backend"
+    _futures_follow_device = False  # they are complete from the start
+    _limits = {"hccl": HCCL}  # noqa: RUF012
+
+    def communication_backend_name(self) -> str:
+        return "hccl"
+
+    def _load(self) -> Any:
+        try:
+            with cards.harmless_import():
+                importlib.import_module(f"{_PACKAGE}.core")  # the package registers the device and hccl
+                return importlib.import_module(f"{_PACKAGE}.hpu")
+        except ModuleNotFoundError as error:
+            if _PACKAGE.startswith(error.name or "?"):
+                raise AcceleratorError(_NOT_INSTALLED) from None
+            raise
+
+    def _deserves_notice(self) -> bool:
+        return self._loaded[1] not in ("", _NOT_INSTALLED)
+
+    def _count(self, module: Any) -> int:
+        on_host = super()._count(module)  # whatever the list of modules says
+        return min(on_host, len(cards.inherited()) or on_host)
+
+    def _modules(self) -> list[str]:
+        return cards.inherited() or [str(index) for index in range(self.device_count())]
+
+    def _bind(self, local_rank: int, local_size: int | None) -> None:
+        self._require()
+        card, allowed = cards.chosen(), cards.inherited()
+        if card and allowed and card not in allowed:
+            raise AcceleratorError(
+                f"{cards.CARD}={card} is not among {cards.VISIBLE}={','.join(allowed)}. Unset {cards.CARD}."
+            )
+        if card and card != "".join(self._modules()[local_rank : local_rank + 1]) and card != str(local_rank):
+            return  # not derived from the local rank, so the user gave this process its card
+        if card or allowed or local_rank or (local_size or 1) > 1:  # a lone process takes any free card
+            super()._bind(local_rank, local_size)
+
+    def set_device(self, device_index: int) -> None:
+        initialized, modules = self._module.is_initialized(), self._modules()
+        if not 0 <= device_index < len(modules):
+            raise AcceleratorError(
+                f"There is no hpu device {device_index}: the modules are {','.join(modules)}."
+            )
+        if not initialized:
+            os.environ[cards.CARD] = modules[device_index]
+            self._module.set_device(device_index)
+        elif device_index != self.current_device():
+            raise AcceleratorError(
+                f"This process already holds a Gaudi card, and cannot move to module {modules[device_index]}. "
+                "Call init_distributed() or set_device() before anything else uses the device."
+            )
+
+    def current_device(self) -> int:
+        self._require()  # torch.hpu.current_device() would take a card, and always answers 0
+        modules = self._modules()
+        return modules.index(cards.chosen()) if cards.chosen() in modules else 0
+
+    def device_name(self, device_index: int | None = None) -> str:
+        return "hpu"
+
+    def _arguments(self, device_index: int | None) -> tuple[int, ...]:
+        if device_index not in (None, 0) and device_index != self.current_device():
+            raise AcceleratorError(f"A process uses one Gaudi card, and device {device_index} is another's.")
+        return ()
+
+    def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
+        self._require()
+        self._arguments(device_index)
+        return nullcontext()
+
+    def visible_devices_envs(self) -> list[str]:
+        return [cards.VISIBLE]
+
+    def export_envs(self) -> list[str]:
+        return ["PT_HPU", "PT_ENABLE", "HCCL", "HCL_"]
+
+    def resolves_data_dependency(self) -> bool:
+        return True
+
+    def handles_memory_backpressure(self) -> bool:
+        return True
+
+    def default_generator(self, device_index: int) -> torch.Generator:
+        self._arguments(device_index)
+        generator: torch.Generator = self._module.random.default_generators[0]
+        return generator
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        return int(self._call("mem_get_info", device_index)[1])  # its device properties are a string
+
+    def is_fp16_supported(self) -> bool:
+        return bool(self._module.get_device_name() != "GAUDI")  # the first generation has none
+
+    def is_fp64_supported(self) -> bool:
+        self._require()
+        return False  # it takes float64 tensors, and computes on them in float32
+
+    def mark_step(self) -> None:
+        self._require()
+        sys.modules[f"{_PACKAGE}.core"].mark_step()
+
+    def _graph_class(self) -> Any:
+        bridge = sys.modules.get(f"{_PACKAGE}.utils.internal")  # the default mode differs between releases
+        lazy = bridge.is_lazy() if bridge else os.environ.get("PT_HPU_LAZY_MODE") != "0"
+        return super()._graph_class() if lazy else None
+
+    def capture_to_graph(
+        self, graph: Any, pool: Any = None, stream: Any = None
+    ) -> AbstractContextManager[Any]:
+        self._require_graphs()  # `pool` is a hint to share memory, and all of Gaudi's is one pool
+        context: AbstractContextManager[Any] = self._module.graph(graph, stream=stream)
+        return context
+
+    @cached_property
+    def _side_streams(self) -> dict[Hashable, Any]:
+        return {}
+
+    def _event_after(self, tensors: Sequence[torch.Tensor], lane: Hashable) -> Any:
+        """The bridge makes whatever reads a tensor wait for its writer, so read one on a side stream.
+
+        `work.wait()` there would do as well, but it works only once, and that once is the caller's.
+        """
+        written = [tensor for tensor in tensors if tensor.numel()]
+        if not written:
+            return None
+        if lane not in self._side_streams:
+            self._side_streams[lane] = self.Stream()
+        with self.stream(self._side_streams[lane]):
+            written[-1].detach().as_strided((1,), (1,)).clone()
+            event = self.Event(enable_timing=True)
+            event.record()
+        return event
