@@ -6,11 +6,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-
-import torch
+from typing import TYPE_CHECKING
 
 from rankwise.accelerator._errors import AcceleratorError
 from rankwise.accelerator._host_memory import ResidentMemory, free_and_total
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Event:
@@ -119,17 +121,23 @@ class Host(HostStreams):
     def synchronize(self, device: object = None) -> None:
         """There is nothing to wait for."""
 
+    @property
+    def default_generator(self) -> torch.Generator:
+        import torch  # only here, so that a launcher can ask about the CPU without it
+
+        return torch.default_generator
+
     def manual_seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(int(seed))
+        self.default_generator.manual_seed(int(seed))
 
     def initial_seed(self) -> int:
-        return torch.default_generator.initial_seed()
+        return self.default_generator.initial_seed()
 
     def get_rng_state(self, device: object = None) -> torch.Tensor:
-        return torch.get_rng_state()
+        return self.default_generator.get_state()
 
     def set_rng_state(self, new_state: torch.Tensor, device: object = None) -> None:
-        torch.set_rng_state(new_state)
+        self.default_generator.set_state(new_state)
 
     def memory_allocated(self, device: object = None) -> int:
         return self._resident.now()

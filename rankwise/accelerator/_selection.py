@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +26,8 @@ _BUILT_IN = {
 }
 _VENDORS = ("cuda", "xpu", "hpu")
 _LAST_RESORTS = ("mps", "cpu")
+# What the drivers of NVIDIA, its Jetson boards, AMD, WSL, Intel's GPUs, and Gaudi or the like put in /dev.
+_DRIVER_FILES = ("nvidiactl", "nvmap", "kfd", "dxg", "dri", "accel")
 _ALIASES = {"gpu": "cuda", "nvidia": "cuda", "rocm": "cuda", "hip": "cuda", "amd": "cuda", "intel": "xpu"}
 _ALIASES |= {"gaudi": "hpu", "habana": "hpu", "metal": "mps", "apple": "mps"}
 
@@ -61,6 +64,21 @@ def _other_device_types() -> list[str]:
     from rankwise.accelerator._torch import device_types
 
     return [name for name in device_types() if name not in _BUILT_IN]
+
+
+def _may_have_devices() -> bool:
+    """False if detection is sure to find no device for several ranks. This does not import torch."""
+    from importlib.metadata import entry_points
+    from importlib.util import find_spec
+
+    return (
+        "torch" in sys.modules
+        or sys.platform not in ("linux", "darwin")
+        or any(os.path.exists(f"/dev/{name}") for name in _DRIVER_FILES)
+        or find_spec("habana_frameworks") is not None
+        or any(point.name != "rankwise" for point in entry_points(group="torch.backends"))
+        or bool(_plugins())
+    )
 
 
 def _validated(accelerator: Accelerator) -> Accelerator:
@@ -110,6 +128,11 @@ class Selector:
         if isinstance(made, str):
             raise AcceleratorError(f"There is no accelerator for {device_type} tensors: {made}.")
         return made
+
+    def for_launching(self) -> Accelerator:
+        if self._choice or os.environ.get(VARIABLE, "").strip() or _may_have_devices():
+            return self.choice().accelerator
+        return self._named("cpu", "", "").accelerator
 
     def survey(self) -> Iterator[Finding]:
         """Each accelerator in the order of detection. Nothing is imported for those that are never reached."""
@@ -201,3 +224,8 @@ def set_accelerator(accelerator: Accelerator | str) -> None:
 def accelerator_for(device_type: str) -> Accelerator:
     """The chosen accelerator if it has that device type, otherwise one that has. The choice stays."""
     return SELECTOR.for_device_type(device_type)
+
+
+def accelerator_for_launching() -> Accelerator:
+    """What the ranks on this host will choose. On a host with no sign of a device, torch is not imported."""
+    return SELECTOR.for_launching()

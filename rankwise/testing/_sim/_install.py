@@ -1,0 +1,37 @@
+"""Making torch's one spare device type into `sim`. That can be done once in a process, and not undone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils import backend_registration
+
+
+def obstacle() -> str:
+    """Why this process cannot have the device. Empty if it can."""
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        return f"torch {torch.__version__} cannot define a device in Python"
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        return f"{taken} has taken torch's one place for an outside device"
+    return ""
+
+
+def install() -> Any:
+    from rankwise.testing._sim import _kernels, _library
+    from rankwise.testing._sim._memory import storage_over, supply_allocator
+    from rankwise.testing._sim._module import DeviceModule
+
+    module: Any = DeviceModule()
+    backend_registration._setup_privateuseone_for_python_backend("sim", module)
+    supply_allocator()
+    # Registrations last as long as their Library does.
+    module._libraries = [torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_", "c10d")]
+    _kernels.register(*module._libraries[:2])
+    _library.register(module._libraries[2])
+
+    def restore(host: Any, location: str) -> Any:
+        return storage_over(host) if location.partition(":")[0] == "sim" else None
+
+    torch.serialization.register_package(0, lambda storage: None, restore)
+    return module
