@@ -1,0 +1,334 @@
+"""The one observation point. Every call is numbered here, then filtered, named and recorded.
+
+This is the hot path: a plain call takes no lock and makes one list.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from threading import get_ident
+from time import perf_counter_ns as now
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+import rankwise
+from rankwise.comm._torch import backward_pass
+from rankwise.logging._operations import CODES, OPERATIONS, RECV, SEND
+from rankwise.logging._recorder import BATCH, Recorder
+from rankwise.logging._records import (
+    END,
+    GROUP,
+    LEAD_US,
+    NEVER,
+    NUMBER,
+    OP,
+    PEER,
+    TIMING,
+    Call,
+    Group,
+    Timing,
+)
+from rankwise.logging._settings import Settings
+
+_NOT_CALLERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, rankwise))
+_NOT_CALLERS += (contextlib.__file__,)
+_HOST, _FUTURE, _FAILED, _UNFINISHED = map(
+    int, (Timing.HOST, Timing.FUTURE, Timing.FAILED, Timing.UNFINISHED)
+)
+_COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool")
+
+
+class _Scope(NamedTuple):
+    """What the code around a call has said about it."""
+
+    default: str | None = None
+    label: str | None = None
+    prof: bool = False
+    debug: bool | str | None = None
+    muted: bool = False
+
+
+class Observer:
+    """Turns calls into records. `active` is true while logging is on."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.active = False
+        self.callers: set[int] = set()
+        """The threads that have made calls."""
+        self.on_start: Callable[[Call], None] | None = None
+        self.on_finish: Callable[[Call], None] | None = None
+        self.on_news: Callable[[], None] | None = None
+        """Told when a call fails or a group appears."""
+        self._recorder = recorder
+        self._settings = Settings()
+        self._plain = True
+        self._scope: ContextVar[_Scope | None] = ContextVar("rankwise_scope", default=None)
+        self._labels: list[_Scope] = []
+        self._groups: dict[int, tuple[int, Group, object]] = {}
+        self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._dtypes: dict[torch.dtype | None, int] = {None: 0}
+        self._gc_began = self._gc_us = 0
+        self._last_async: tuple[int, Call] | None = None
+        self._warned: set[str] = set()
+        for name in _COMMON_DTYPES:
+            self._dtype_code(getattr(torch, name))
+
+    def follow(self, settings: Settings) -> None:
+        if settings.enabled and not self.active:
+            gc.callbacks.append(self._on_gc)
+        elif self.active and not settings.enabled:
+            with contextlib.suppress(ValueError):
+                gc.callbacks.remove(self._on_gc)
+        self._settings, self._plain = settings, settings.prof_all and not settings.debug
+        self.active = settings.enabled
+
+    def trouble(self, what: str, error: BaseException) -> None:
+        """A fault of the logger's costs one warning and never reaches the caller."""
+        if what not in self._warned:
+            self._warned.add(what)
+            logging.getLogger("rankwise").warning("rankwise: %s (%r). Training goes on.", what, error)
+
+    # What the code around a call says about it
+
+    @contextlib.contextmanager
+    def scope(
+        self,
+        *,
+        default: str | None = None,
+        label: str | None = None,
+        prof: bool = False,
+        debug: bool | str | None = None,
+        muted: bool = False,
+    ) -> Iterator[None]:
+        """Name, force or hide the calls that this thread makes inside. What an outer scope said still holds."""
+        outer = self._scope.get() or _Scope()
+        scope = _Scope(
+            outer.default or default,
+            str(label) if label else outer.label,
+            prof or outer.prof,
+            debug or outer.debug,
+            muted or outer.muted,
+        )
+        token = self._scope.set(scope)
+        if lent := bool(label and not default):
+            self._labels.append(scope)
+        try:
+            yield
+        finally:
+            self._scope.reset(token)
+            if lent:
+                self._labels.remove(scope)
+
+    def unlogged(self) -> contextlib.AbstractContextManager[None]:
+        """Calls made inside are neither numbered nor logged."""
+        return self.scope(muted=True)
+
+    def _name(self, op: int, scope: _Scope) -> int | None:
+        """The code of the call's row, or None if the filter leaves it out."""
+        settings, operation = self._settings, OPERATIONS[op].name
+        name = scope.label or scope.default or operation
+        if not (settings.prof_all or scope.prof or settings.prof_ops & {name, scope.default, operation}):
+            return None
+        if settings.debug or scope.debug is True:
+            name += f" | [Caller Func: {scope.debug if isinstance(scope.debug, str) else _caller()}]"
+        return self._recorder.name_code(name, op)
+
+    # Recording
+
+    def start(
+        self,
+        op: int,
+        process_group: ProcessGroup,
+        nbytes: int,
+        dtype: torch.dtype | None,
+        peer: int,
+        tag: int,
+        uneven: bool,
+        blocking: bool,
+        on_host: bool,
+    ) -> Call | None:
+        """Number a call and, unless it is filtered out, record its start. `peer` is a rank of the group."""
+        self.callers.add(get_ident())
+        scope = self._scope.get()
+        if scope is None:
+            if self._labels and not on_host and backward_pass() >= 0:
+                scope = self._labels[-1]  # a device's backward pass runs on one of torch's threads
+        elif scope.muted:
+            return None
+        code, group, _ = self._groups.get(id(process_group)) or self.register(process_group)
+        if peer >= 0:
+            peer = group.ranks[peer] if peer < len(group.ranks) else -1
+        if op != SEND and op != RECV:
+            number = group.collectives
+            group.collectives = number + 1
+        else:
+            number = _take_number(group, op, peer)
+        name = op if scope is None and self._plain else self._name(op, scope or _Scope())
+        if name is None:
+            return None
+        recorder = self._recorder
+        if len(recorder.fresh) >= BATCH:
+            recorder.fold()
+        kind = self._dtypes.get(dtype)
+        if kind is None:
+            kind = self._dtype_code(dtype)
+        gc_us, self._gc_us = self._gc_us, 0
+        call = [
+            0,
+            now(),
+            number,
+            nbytes,
+            code,
+            peer,
+            tag,
+            recorder.step,
+            gc_us,
+            0,
+            name,
+            kind,
+            op,
+            _UNFINISHED,
+            uneven,
+        ]
+        recorder.fresh.append(call)
+        if not blocking:
+            self._note_overlap(call)
+        if on_host and self.on_start is not None:
+            self.on_start(call)
+        return call
+
+    def finish(self, call: Call, timing: int, end: int = 0) -> None:
+        call[TIMING] = timing
+        call[END] = end or now()
+        if self.on_finish is not None:
+            self.on_finish(call)
+        if timing == _FAILED and self.on_news is not None:
+            self.on_news()
+
+    def withdraw(self, call: Call) -> None:
+        """The library refused the call's arguments, so no other rank will count it."""
+        group = self._recorder.groups[call[GROUP]]
+        if group.issued(call[OP], call[PEER]) == call[NUMBER] + 1:
+            group.set_issued(call[OP], call[PEER], call[NUMBER])
+        call[NUMBER] = -1
+        self.finish(call, Timing.UNTIMED)
+
+    def resolve_source(self, call: Call, source: int) -> None:
+        """A receive from any rank gets its peer and number once it is known who sent."""
+        group = self._recorder.groups[call[GROUP]]
+        call[PEER] = group.ranks[source]
+        call[NUMBER] = _take_number(group, RECV, call[PEER])
+
+    def _note_overlap(self, call: Call) -> None:
+        """DDP sends bucket after bucket and waits only at the end, where no wait can be seen from Python.
+
+        So an asynchronous call that is followed by another in the same backward pass held nobody up.
+        """
+        if (backward := backward_pass()) >= 0:
+            last = self._last_async
+            if last is not None and last[0] == backward:
+                last[1][LEAD_US] = NEVER
+            self._last_async = backward, call
+
+    def note_wait(self) -> None:
+        self._last_async = None
+
+    def _on_gc(self, phase: str, _info: object) -> None:
+        if phase == "start":
+            self._gc_began = now()
+        elif self._gc_began:
+            self._gc_us = min(self._gc_us + (now() - self._gc_began) // 1000, NEVER)
+
+    # For process groups written in Python, which bypass the dispatcher
+
+    def begin(
+        self,
+        op: str,
+        group: ProcessGroup,
+        nbytes: int,
+        dtype: torch.dtype | None,
+        peer: int = -1,
+        tag: int = 0,
+        blocking: bool = True,
+    ) -> Call | None:
+        """Report a call as it is made. Unless the result is None, pass it to `end`."""
+        if not self.active:
+            return None
+        try:
+            code = CODES[op]
+            call = self.start(code, group, nbytes, dtype, peer, tag, OPERATIONS[code].uneven, blocking, True)
+        except Exception as error:
+            self.trouble("some calls are not logged", error)
+            return None
+        if call is not None and not blocking:
+            call[TIMING] = _FUTURE
+        return call
+
+    def end(self, call: Call, failed: bool = False, source: int | None = None) -> None:
+        try:
+            if source is not None and call[PEER] < 0:
+                self.resolve_source(call, source)
+            self.finish(call, _FAILED if failed else _FUTURE if call[TIMING] == _FUTURE else _HOST)
+        except Exception as error:
+            self.trouble("some calls are not timed", error)
+
+    # Tables
+
+    def register(self, process_group: ProcessGroup) -> tuple[int, Group, object]:
+        """Find a group's entry. torch's name and members identify it on every rank."""
+        try:
+            group = Group(process_group.group_name, tuple(dist.get_process_group_ranks(process_group)))
+        except (KeyError, RuntimeError, ValueError):
+            group = Group("unregistered", (-1,) * process_group.size(), shared=False)
+        with self._recorder.lock:
+            groups = self._recorder.groups
+            code = self._group_codes.setdefault((group.name, group.ranks), len(groups))
+            if code == len(groups):
+                groups.append(group)
+                if self.on_news is not None:
+                    self.on_news()
+        # A strong reference would keep a destroyed group's connections open.
+        key = id(process_group)
+        entry = code, groups[code], weakref.ref(process_group, lambda _: self._groups.pop(key, None))
+        self._groups[key] = entry
+        return entry
+
+    def retire_groups(self) -> None:
+        """The job has ended. The next one uses the same names and counts from zero."""
+        self._groups.clear()
+        self._group_codes.clear()
+        for group in self._recorder.groups:
+            group.shared = False
+
+    def _dtype_code(self, dtype: torch.dtype | None) -> int:
+        with self._recorder.lock:
+            if dtype not in self._dtypes:
+                self._recorder.dtypes.append(str(dtype).removeprefix("torch."))
+                self._dtypes[dtype] = len(self._recorder.dtypes) - 1
+        return self._dtypes[dtype]
+
+
+def _take_number(group: Group, op: int, peer: int) -> int:
+    if peer < 0:
+        return -1
+    number = group.issued(op, peer)
+    group.set_issued(op, peer, number + 1)
+    return number
+
+
+def _caller() -> str:
+    """The nearest function outside rankwise and torch. On a device's backward thread there is none."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_NOT_CALLERS):
+        if frame.f_back is None:
+            return "backward"
+        frame = frame.f_back
+    return frame.f_code.co_name

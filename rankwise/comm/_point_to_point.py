@@ -1,0 +1,86 @@
+"""Sending and receiving between two ranks. `prof`, `log_name` and `debug` are as for the collectives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from rankwise._errors import InputError
+from rankwise.comm._calling import Debug, call
+from rankwise.comm._groups import check_peer
+
+Group = ProcessGroup | None
+
+# fmt: off
+
+
+def send(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
+         prof: bool = False, log_name: str | None = None, debug: Debug = None) -> None:
+    """Send `tensor` to rank `dst` of the whole job."""
+    _check_other("send", "dst", dst, group)
+    call("send", prof, log_name, debug, dist.send, tensor, dst, group, tag)
+
+
+def isend(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
+          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Any:
+    """Start a `send`, and return a handle to `wait()` on."""
+    check_peer("isend", "dst", dst, group)
+    return call("isend", prof, log_name, debug, dist.isend, tensor, dst, group, tag)
+
+
+def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0,
+         prof: bool = False, log_name: str | None = None, debug: Debug = None) -> int:
+    """Fill `tensor` from rank `src` of the whole job, or from any rank, and return the sender's rank."""
+    if src is not None:
+        _check_other("recv", "src", src, group)
+    sender: int = call("recv", prof, log_name, debug, dist.recv, tensor, src, group, tag)
+    return sender
+
+
+def irecv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0,
+          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Any:
+    """Start a `recv`, and return a handle to `wait()` on."""
+    if src is not None:
+        check_peer("irecv", "src", src, group)
+    return call("irecv", prof, log_name, debug, dist.irecv, tensor, src, group, tag)
+
+
+def batch_isend_irecv(p2p_op_list: list[dist.P2POp],
+                      prof: bool = False, log_name: str | None = None, debug: Debug = None) -> list[Work]:
+    """Start several sends and receives at once, and return the handles to `wait()` on."""
+    works: list[Work] = call("batch_isend_irecv", prof, log_name, debug, dist.batch_isend_irecv, p2p_op_list)
+    return works
+
+# fmt: on
+
+
+def _check_other(function: str, role: str, peer: int, group: Group) -> None:
+    check_peer(function, role, peer, group)
+    if peer == dist.get_rank():
+        raise InputError(f"{function}() got {role}={peer}, this process's own rank, and would wait for ever.")
+
+
+_TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {isend: dist.isend, irecv: dist.irecv}
+
+
+class P2POp(dist.P2POp):
+    """One entry for `batch_isend_irecv`. `op` is `isend` or `irecv`, ours or torch's."""
+
+    def __new__(cls, op: Callable[..., Any], *args: Any, **options: Any) -> "P2POp":
+        entry: P2POp = super().__new__(cls, _TORCH_FUNCTIONS.get(op, op), *args, **options)
+        return entry
+
+    def __init__(
+        self,
+        op: Callable[..., Any],
+        tensor: Tensor,
+        peer: int | None = None,
+        group: Group = None,
+        tag: int = 0,
+        group_peer: int | None = None,
+    ) -> None:
+        if peer is not None:
+            check_peer("P2POp", "peer", peer, group)
+        super().__init__(_TORCH_FUNCTIONS.get(op, op), tensor, peer, group, tag, group_peer)

@@ -1,0 +1,171 @@
+"""The logger's link to the running job: it switches capture and log files on and off, and carries exchanges."""
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from rankwise.accelerator import AcceleratorError, get_accelerator
+from rankwise.comm import _exchange, _torch
+from rankwise.comm._capture import Capture
+from rankwise.comm._endings import Endings
+from rankwise.comm._observer import Observer
+from rankwise.logging._format import new_run_name
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import Call, Identity
+from rankwise.logging._settings import Settings
+from rankwise.logging._verbose import print_call
+from rankwise.logging._writer import LogWriter
+
+_DRAIN_SECONDS = 5.0
+
+
+class TorchRuntime:
+    """Implements `rankwise.logging`'s `Runtime` on torch.distributed."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.observer = Observer(recorder)
+        self._recorder = recorder
+        self._endings = Endings(self.observer)
+        self._capture = Capture(self.observer, self._endings)
+        self._settings = Settings()
+        self._lock = threading.RLock()
+        self._writer: LogWriter | None = None
+        self._identity = Identity(host=socket.gethostname())
+        self._hooked_in: int | None = None
+        self._watching_world = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def follow(self, settings: Settings) -> None:
+        with self._lock:
+            self._settings = settings
+            if settings.enabled:
+                self._watch_world()
+                self._capture.install()
+            self.observer.follow(settings)
+            if not settings.enabled:
+                self._capture.remove()
+            self._refresh()
+
+    def identity(self) -> Identity:
+        """This process's place in the job, or in the last one if that has ended."""
+        if dist.is_initialized():
+            from rankwise.comm._startup import get_backend
+
+            rank, size = dist.get_rank(), dist.get_world_size()
+            self._identity = Identity(rank, size, socket.gethostname(), _accelerator_name(), get_backend())
+        return self._identity
+
+    def settle(self, *, background: bool = False) -> None:
+        try:
+            self._endings.settle(background=background)
+        except Exception as error:
+            self.observer.trouble("some calls are not timed", error)
+
+    def has_peers(self) -> bool:
+        return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+
+    def meet(self) -> list[int] | None:
+        absent = _exchange.meet()
+        if absent is None:
+            _exchange.catch_up()
+        return absent
+
+    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
+        with self.observer.unlogged():
+            return _exchange.exchange(payload, combine)
+
+    def _watch_world(self) -> None:
+        if not self._watching_world:
+            self._watching_world = True
+            try:
+                _torch.on_world_change(self._on_world_change)
+            except Exception as error:
+                self.observer.trouble("log files are written only if logging starts after the job has", error)
+
+    def _on_world_change(self) -> None:
+        with self._lock:
+            if not dist.is_initialized():
+                self._close()
+                self.observer.retire_groups()
+            self._refresh()
+
+    def _refresh(self) -> None:
+        """Bring the log file and the verbose lines into line with the settings and the job."""
+        settings, observer = self._settings, self.observer
+        try:
+            if self._writer is not None and self._writer.log_dir != settings.log_dir:
+                self._close_writer()
+            if not (settings.enabled and dist.is_initialized()):
+                return
+            self._hook_exit()
+            observer.on_finish = self._print if settings.verbose and dist.get_rank() == 0 else None
+            observer.register(dist.group.WORLD)  # type: ignore[arg-type]
+            identity = self.identity()
+            if settings.log_dir is not None and self._writer is None:
+                self._writer = writer = LogWriter(
+                    settings.log_dir,
+                    _run_name(),
+                    self._recorder,
+                    identity,
+                    settings.window,
+                    settle=lambda: self.settle(background=True),
+                )
+                observer.on_start, observer.on_news = writer.note_start, writer.hurry
+        except Exception as error:
+            observer.trouble("no log file is written", error)
+
+    def _print(self, call: Call) -> None:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # standard output is closed or in use
+            print_call(call, self._recorder)
+
+    def _hook_exit(self) -> None:
+        if self._hooked_in != os.getpid():
+            self._hooked_in = os.getpid()
+            atexit.register(self._close)
+            # A rank that multiprocessing forked leaves without running atexit's functions.
+            if multiprocessing.parent_process() is not None:
+                multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def _close(self) -> None:
+        self._endings.drain(_DRAIN_SECONDS)
+        self.settle()
+        self._close_writer()
+
+    def _close_writer(self) -> None:
+        writer, self._writer = self._writer, None
+        self.observer.on_start = self.observer.on_news = None
+        if writer is not None:
+            writer.close()
+
+    def _after_fork(self) -> None:
+        """A child, such as a data loader's worker, has neither the parent's threads nor a claim to its files."""
+        self._lock, self._writer = threading.RLock(), None
+        self.observer.on_start = self.observer.on_news = None
+        self._endings.after_fork()
+        self._recorder.after_fork()
+
+
+def _accelerator_name() -> str | None:
+    try:
+        return get_accelerator().device_name()
+    except AcceleratorError:
+        return None
+
+
+def _run_name() -> str:
+    """A name that all ranks of this run share: the first to ask leaves its own in the job's store."""
+    proposal = new_run_name()
+    # torchrun's store outlives a restart, and a script that it starts may run several programs.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    try:
+        store = dist.PrefixStore(f"rankwise/run/{attempt}", _torch.default_store())
+        turn = store.add(f"opened/{dist.get_rank()}", 1)
+        return store.compare_set(f"name/{turn}", "", proposal).decode() or proposal
+    except RuntimeError:  # the store's host has already gone, or the backend is torch's fake one
+        return proposal

@@ -1,0 +1,126 @@
+"""The object behind `rankwise.comm.comms_logger`: its settings, and questions about this rank's log."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import RankLog
+from rankwise.logging._runtime import Alone, Runtime
+from rankwise.logging._settings import DEFAULT_WINDOW, Settings
+from rankwise.logging._steps import per_step
+from rankwise.logging._summary import Row, rows_of, summarize
+from rankwise.logging._tables import print_summary
+
+
+class CommsLogger:
+    """One process's communication log. The one in use is `rankwise.comm.comms_logger`."""
+
+    # Without slots, `comms_logger.enabled = True` would be accepted and do nothing.
+    __slots__ = ("_recorder", "_runtime", "_settings", "_tally")
+
+    def __init__(self) -> None:
+        self._settings = Settings()
+        self._recorder = Recorder(DEFAULT_WINDOW)
+        self._runtime: Runtime = Alone()
+        self._tally = self._recorder.open_tally()
+
+    @classmethod
+    def _attached(cls, recorder: Recorder, runtime: Runtime) -> "CommsLogger":
+        logger = cls()
+        logger._recorder, logger._runtime, logger._tally = recorder, runtime, recorder.open_tally()
+        return logger
+
+    def _apply(self, settings: Settings) -> None:
+        self._settings = settings
+        self._recorder.resize(settings.window)
+        self._runtime.follow(settings)
+
+    def start_profiling_comms(self) -> None:
+        """Log every call while logging is enabled: the same as `configure(prof_all=True)`."""
+        self._apply(dataclasses.replace(self._settings, prof_all=True))
+
+    def stop_profiling_comms(self) -> None:
+        """Log only the calls that are asked for: the same as `configure(prof_all=False)`."""
+        self._apply(dataclasses.replace(self._settings, prof_all=False))
+
+    def start_profiling_op(self, names: str | Iterable[str]) -> None:
+        """Add operations or `log_name`s to `prof_ops`."""
+        from rankwise.logging import _config
+
+        wanted = self._settings.prof_ops | _config.names(names, "start_profiling_op()")
+        self._apply(dataclasses.replace(self._settings, prof_ops=wanted))
+
+    def stop_profiling_op(self, names: str | Iterable[str]) -> None:
+        """Take operations or `log_name`s out of `prof_ops`."""
+        from rankwise.logging import _config
+
+        wanted = self._settings.prof_ops - _config.names(names, "stop_profiling_op()")
+        self._apply(dataclasses.replace(self._settings, prof_ops=wanted))
+
+    def reset_data(self) -> None:
+        """Start the summary afresh. Log files keep the whole run."""
+        with self._recorder.lock:
+            self._recorder.close_tally(self._tally)
+            self._tally = self._recorder.open_tally()
+
+    def has_data(self) -> bool:
+        """Whether any call has been logged since the last reset."""
+        return self.get_total_operations() > 0
+
+    def get_total_operations(self) -> int:
+        """How many calls have been logged since the last reset, unfinished ones included."""
+        log = self._snapshot(window=False)
+        return int(log.cells["count"].sum()) + len(log.calls)
+
+    def get_operation_names(self) -> list[str]:
+        """The names of the summary's rows."""
+        return list(dict.fromkeys(row.name for row in _rows(self._snapshot(window=False))))
+
+    def get_operation_summary(self, name: str) -> dict[int, dict[str, Any]] | None:
+        """The summary's rows for one name, by size; None if nothing was logged under it."""
+        return summarize(row for row in _rows(self._snapshot()) if row.name == name).get(name)
+
+    def get_raw_data(self) -> dict[str, dict[int, list[Any]]]:
+        """`{name: {bytes: [count, latencies in ms, algbws, busbws]}}`. The lists cover the window alone."""
+        raw: dict[str, dict[int, list[Any]]] = {}
+        for row in _rows(self._snapshot()):
+            calls = row.singles[row.singles["bucket"] >= 0]
+            lists = (calls["latency"] / 1e6).tolist(), calls["tput"].tolist(), calls["busbw"].tolist()
+            raw.setdefault(row.name, {})[row.size] = [row.count, *lists]
+        return raw
+
+    def log_all(self, print_log: bool = True, show_straggler: bool = False, return_dict: bool = False) -> Any:
+        """What `rankwise.comm.log_summary` does."""
+        comparison: dict[str, Any] = {"straggler_analysis": None, "stragglers": None, "problems": []}
+        if show_straggler:
+            from rankwise.logging._comparison import compare
+
+            log, comparison = compare(self._runtime, self._snapshot)
+        else:
+            log = self._snapshot()
+        identity = dataclasses.asdict(log.identity)
+        summary = {
+            "summary": summarize(_rows(log)),
+            "steps": per_step(log),
+            **comparison,
+            "metadata": {**identity, "timestamp": datetime.now().astimezone().isoformat()},
+        }
+        if print_log and log.identity.rank == 0:
+            try:
+                print_summary(summary, enabled=self._settings.enabled)
+            except (OSError, ValueError) as error:
+                logging.getLogger("rankwise").warning(
+                    "rankwise: the summary could not be printed (%r).", error
+                )
+        return summary if return_dict else None
+
+    def _snapshot(self, window: bool = True) -> RankLog:
+        self._runtime.settle()
+        return self._recorder.snapshot(self._tally, self._runtime.identity(), window=window)
+
+
+def _rows(log: RankLog) -> Iterator[Row]:
+    return rows_of(log.cells, log.calls, log.names, log.groups)

@@ -1,0 +1,78 @@
+"""What a log says about its process: where it is in its code, and how to tell later whether it still lives."""
+
+import contextlib
+import gc
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_MAX_FRAMES = 64
+_LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+def main_stack() -> tuple[str, ...]:
+    # Before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter.
+    pause = sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if pause:
+            gc.enable()
+    return _lines(traceback.extract_stack(frame, _MAX_FRAMES)) if frame else ()
+
+
+def fatal_exception() -> tuple[tuple[str, ...], str]:
+    """The stack and text of the exception that is ending the process, if one is."""
+    error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+    if error is None or isinstance(error, SystemExit):
+        return (), ""
+    text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+    return _lines(traceback.extract_tb(error.__traceback__, -_MAX_FRAMES)), text[:300]
+
+
+def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:
+    lines = (f"{f.filename}:{f.lineno} in {f.name}" + (f": {f.line[:200]}" if f.line else "") for f in frames)
+    return tuple(line.encode(errors="backslashreplace").decode() for line in lines)
+
+
+def describe() -> dict[str, object]:
+    import psutil
+
+    return {"pid": os.getpid(), "began": psutil.Process().create_time(), "space": _pid_space()}
+
+
+def is_alive(pid: int, began: float, space: str) -> bool | None:
+    """Whether a described process still runs; None if it is not one that this process could see."""
+    import psutil
+
+    if space != _pid_space():
+        return None
+    try:
+        process = psutil.Process(pid)
+        return abs(process.create_time() - began) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return None
+
+
+def _pid_space() -> str:
+    """Process ids mean the same only on one host, since one boot, within one container."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
+    return " ".join(parts)
+
+
+def is_local(folder: Path) -> bool:
+    import psutil
+
+    folder = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(mounts[::-1], key=lambda m: len(m.mountpoint)).fstype in _LOCAL_FILE_SYSTEMS

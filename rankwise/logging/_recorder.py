@@ -1,0 +1,156 @@
+"""Keeps one process's calls in bounded memory: totals of all of them, and records of the latest."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwise.logging._operations import OPERATIONS
+from rankwise.logging._records import END, RECORD, TIMING, Call, Group, Identity, RankLog, Table, Timing
+from rankwise.logging._totals import Totals, cells_of
+
+MAX_NAMES = 512
+MAX_NAME_LENGTH = 200
+BATCH = 2048
+"""Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
+_MAX_UNFINISHED = 16384
+_FIELDS = tuple(RECORD.names or ())[:-1]
+
+
+def pack(calls: Sequence[Call]) -> Table:
+    flat = np.fromiter(itertools.chain.from_iterable(calls), np.int64, len(calls) * len(_FIELDS))
+    records = np.zeros(len(calls), RECORD)
+    for name, column in zip(_FIELDS, flat.reshape(-1, len(_FIELDS)).T, strict=True):
+        records[name] = column
+    return records
+
+
+@dataclass(eq=False)
+class Tally:
+    """The totals of the calls that began at or after `since`. The summary has one, and a log file its own."""
+
+    since: int
+    first_step: int
+    totals: Totals = field(default_factory=Totals)
+
+
+class Recorder:
+    """A caller appends to `fresh` and completes its entry in place, without a lock. `fold` does the rest."""
+
+    def __init__(self, window: int) -> None:
+        self.fresh: deque[Call] = deque()
+        self.names = [operation.name for operation in OPERATIONS]
+        self.dtypes = [""]
+        self.groups: list[Group] = []
+        self.step = 0
+        self.finished = 0
+        """How many calls have entered the window."""
+        self.lock = threading.RLock()
+        self._codes = {name: code for code, name in enumerate(self.names)}
+        self._unfinished: list[Call] = []
+        self._ring: Table = np.zeros(window, RECORD)
+        self._held = 0
+        self._tallies: list[Tally] = []
+        self._folding = False
+
+    def name_code(self, name: str, op: int) -> int:
+        """The code of a row's name. Once there are too many, new ones share one name per operation."""
+        code = self._codes.get(name := name[:MAX_NAME_LENGTH])
+        if code is not None:
+            return code
+        with self.lock:
+            if len(self.names) >= MAX_NAMES:
+                name = f"{OPERATIONS[op].name} (other names)"
+            if name not in self._codes:
+                self.names.append(name.encode(errors="backslashreplace").decode())
+                self._codes[name] = len(self.names) - 1
+            return self._codes[name]
+
+    def open_tally(self) -> Tally:
+        with self.lock:
+            self._tallies.append(Tally(time.perf_counter_ns(), self.step))
+            return self._tallies[-1]
+
+    def close_tally(self, tally: Tally) -> None:
+        with self.lock:
+            self._tallies.remove(tally)
+
+    def resize(self, window: int) -> None:
+        with self.lock:
+            if window != len(self._ring):
+                kept = self.latest(window)
+                self._ring, self._held = np.zeros(window, RECORD), 0
+                self.finished -= len(kept)
+                self._remember(kept)
+
+    def fold(self) -> None:
+        """Move finished calls into the window and the totals."""
+        with self.lock:
+            if self._folding:  # a signal handler or a finalizer made a call in the middle of a fold
+                return
+            self._folding = True
+            try:
+                self._fold()
+            finally:
+                self._folding = False
+
+    def _fold(self) -> None:
+        calls = self._unfinished + [self.fresh.popleft() for _ in range(len(self.fresh))]
+        records = pack(calls)
+        self._unfinished = [calls[index] for index in np.flatnonzero(records["end"] == 0).tolist()]
+        for call in self._unfinished[:-_MAX_UNFINISHED]:
+            call[TIMING], call[END] = Timing.UNTIMED, time.perf_counter_ns()
+        if self._unfinished:
+            records = records[records["end"] != 0]
+        if len(records):
+            self._remember(records)
+            cells = cells_of(records, self.groups)
+            for tally in self._tallies:
+                wanted = records["start"] >= tally.since
+                tally.totals.add(cells if wanted.all() else cells[wanted])
+
+    def _remember(self, records: Table) -> None:
+        self.finished += len(records)
+        kept = records[-len(self._ring) :]
+        first = (self.finished - len(kept)) % len(self._ring)
+        head = kept[: len(self._ring) - first]
+        self._ring[first : first + len(head)] = head
+        self._ring[: len(kept) - len(head)] = kept[len(head) :]
+        self._held = min(self._held + len(kept), len(self._ring))
+
+    def latest(self, count: int) -> Table:
+        """Up to `count` of the calls that entered the window last, in that order."""
+        with self.lock:
+            slots = np.arange(self.finished - min(count, self._held), self.finished)
+            return self._ring.take(slots % len(self._ring))
+
+    def snapshot(self, tally: Tally, identity: Identity, *, window: bool = True) -> RankLog:
+        """The log as it stands. Without `window` its calls are the unfinished ones alone."""
+        with self.lock:
+            self.fold()
+            calls = pack(self._unfinished)
+            calls["end"], calls["timing"] = 0, Timing.UNFINISHED  # one may have ended since the fold
+            if window:
+                calls = np.concatenate([self.latest(self._held), calls])
+            calls = calls[calls["start"] >= tally.since]
+            now = time.perf_counter_ns()
+            return RankLog(
+                identity=identity,
+                clock_origin=time.time_ns() - now,
+                taken_at=now,
+                calls=calls[np.argsort(calls["start"], kind="stable")],
+                cells=tally.totals.cells,
+                names=tuple(self.names),
+                dtypes=tuple(self.dtypes),
+                groups=tuple(group.copy() for group in self.groups),
+                steps=self.step - tally.first_step,
+                first_step=tally.first_step,
+            )
+
+    def after_fork(self) -> None:
+        """In a child, the thread that may have held the lock does not exist."""
+        self.lock, self._folding = threading.RLock(), False

@@ -1,0 +1,32 @@
+"""Figures per training step, from the marks that `step()` leaves on the records."""
+
+from typing import Any
+
+import numpy as np
+
+from rankwise.logging._records import RankLog, timed
+from rankwise.logging._spans import covered
+
+
+def per_step(log: RankLog) -> dict[str, Any] | None:
+    """Averages over the whole steps in the window, leaving out the first. None if no step was marked.
+
+    A step is measured from its first call to the next step's. Calls that overlap count once.
+    """
+    if not log.steps:
+        return None
+    figures = {"count": log.steps, "avg_step_ms": None, "avg_comm_ms": None, "comm_share": None}
+    calls = log.calls[timed(log.calls)]
+    steps, firsts = np.unique(calls["step"], return_index=True)
+    ended = steps < log.first_step + log.steps  # what follows the last mark is no step
+    steps, firsts = steps[ended][1:], firsts[ended][1:]
+    if len(steps) < 2:
+        return figures
+    edges = calls["start"][firsts[[0, -1]]]
+    count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
+    inside = float(np.diff(covered(calls["start"], calls["end"], edges))[0])
+    return figures | {
+        "avg_step_ms": elapsed / count / 1e6,
+        "avg_comm_ms": inside / count / 1e6,
+        "comm_share": inside / elapsed,
+    }

@@ -1,0 +1,99 @@
+"""Totals of any number of calls in bounded memory: a histogram of latency for each row of the summary."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._operations import bandwidths
+from rankwise.logging._records import CELL, Group, Table, timed
+
+MAX_SIZES_PER_NAME = 64
+MAX_SIZES = 2048
+_BUCKETS_PER_DOUBLING = 8
+
+
+def range_key(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The row for sizes that get none of their own: 2**k - 1 for all between two powers of two.
+
+    A power of two is its own key, so that the commonest sizes are never mixed with others.
+    """
+    ceiling = np.left_shift(np.int64(1), np.frexp(sizes)[1].astype(np.int64)) - 1
+    return np.where(sizes & (sizes - 1) == 0, sizes, ceiling)
+
+
+def cells_of(calls: Table, groups: Sequence[Group]) -> Table:
+    """One cell for each call, under its exact size."""
+    has_latency = timed(calls)
+    latency = np.where(has_latency, np.maximum(calls["end"] - calls["start"], 1), 0)
+    used, position = np.unique(calls["group"], return_inverse=True)
+    members = np.array([len(groups[group].ranks) for group in used], np.int64)[position]
+    tput, busbw = bandwidths(calls["op"], calls["bytes"] * has_latency, members, latency)
+    cells = np.empty(len(calls), CELL)
+    cells["name"], cells["count"] = calls["name"], 1
+    cells["size"] = cells["bytes"] = cells["smallest"] = cells["largest"] = calls["bytes"]
+    cells["bucket"] = np.where(has_latency, np.log2(np.maximum(latency, 1)) * _BUCKETS_PER_DOUBLING, -1)
+    cells["latency"], cells["tput"], cells["busbw"] = latency, tput, busbw
+    return cells
+
+
+def runs(table: Table, *keys: str) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The order that sorts a table by `keys`, and where in that order each distinct key begins."""
+    order = np.lexsort([table[key] for key in reversed(keys)])
+    begins = np.zeros(len(table), bool)
+    begins[:1] = True
+    for key in keys:
+        column = table[key][order]
+        begins[1:] |= column[1:] != column[:-1]
+    return order, np.flatnonzero(begins)
+
+
+def _merge(cells: Table) -> Table:
+    order, begins = runs(cells, "name", "size", "bucket")
+    merged: Table = cells[order[begins]]
+    for field in ("count", "bytes", "latency", "tput", "busbw"):
+        merged[field] = np.add.reduceat(cells[field][order], begins)
+    merged["smallest"] = np.minimum.reduceat(cells["smallest"][order], begins)
+    merged["largest"] = np.maximum.reduceat(cells["largest"][order], begins)
+    return merged
+
+
+class Totals:
+    """Gives the first sizes of each name a row of their own, and folds later ones into ranges."""
+
+    def __init__(self) -> None:
+        self.cells: Table = np.empty(0, CELL)
+        self._rows: set[tuple[int, int]] = set()
+        self._exact: Counter[int] = Counter()
+
+    def add(self, cells: Table) -> None:
+        if len(cells):
+            self.cells = _merge(np.concatenate([self.cells, self.placed(cells)]))
+
+    def restore(self, cells: Table) -> None:
+        """Take over cells that already lie in their rows."""
+        self.cells = cells
+        self._rows = set(zip(cells["name"].tolist(), cells["size"].tolist(), strict=True))
+        self._exact = Counter(name for name, _ in self._rows)
+
+    def placed(self, cells: Table) -> Table:
+        """A copy of `cells` in which `size` is the row that each belongs to."""
+        order, begins = runs(cells, "name", "size")
+        firsts = order[begins]
+        names, sizes = cells["name"][firsts].tolist(), cells["size"][firsts].tolist()
+        exact = np.zeros(len(firsts), bool)
+        for index in np.argsort(firsts).tolist():
+            exact[index] = self._admit(names[index], sizes[index])
+        rows = np.where(exact, cells["size"][firsts], range_key(cells["size"][firsts]))
+        placed = cells.copy()
+        placed["size"][order] = np.repeat(rows, np.diff(begins, append=len(cells)))
+        return placed
+
+    def _admit(self, name: int, size: int) -> bool:
+        if (name, size) not in self._rows:
+            if self._exact[name] >= MAX_SIZES_PER_NAME or len(self._rows) >= MAX_SIZES:
+                return False
+            self._rows.add((name, size))
+            self._exact[name] += 1
+        return True

@@ -1,0 +1,153 @@
+"""Keeps one rank's log files at most half a second behind, from a thread of its own.
+
+The files are written, not mapped: a full disk or a truncated file under a mapping would kill the process.
+"""
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from rankwise.logging import _process
+from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RECORD_STRUCT, RING_AT, VERSION, encode_state
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import RECORD, Call, Identity, RankLog, Table
+
+_PERIOD_SECONDS = 0.5
+_LEAST_PAUSE_SECONDS = 0.02
+_QUIET_NS = 1_000_000_000
+_PATIENCE_SECONDS = 10.0  # with a disk that does not answer
+_STARTS_PER_PERIOD = 200
+
+
+class LogWriter:
+    def __init__(
+        self,
+        log_dir: Path,
+        run: str,
+        recorder: Recorder,
+        identity: Identity,
+        capacity: int,
+        settle: Callable[[], None],
+    ) -> None:
+        self.log_dir = log_dir
+        self._stem = log_dir / run / f"rank{identity.rank}"
+        self._recorder, self._identity, self._capacity, self._settle = recorder, identity, capacity, settle
+        self._tally, self._taken = recorder.open_tally(), recorder.finished
+        self._written = 0
+        self._descriptor: int | None = None
+        self._process: dict[str, object] = {}
+        self._on_local_disk = self._warned = False
+        self._starts_left = 0
+        self._last_start = time.perf_counter_ns()
+        self._farewell: tuple[tuple[str, ...], str] | None = None
+        self._wake, self._first_flush = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rankwise-log-writer", daemon=True)
+        self._thread.start()
+        self._first_flush.wait(_PATIENCE_SECONDS)
+
+    def note_start(self, call: Call) -> None:
+        """Write a call's start at once. gloo answers a size mismatch by aborting, with no time for a flush.
+
+        The cost is bounded by a number of writes per period, and a network's disk is never waited for.
+        """
+        if self._starts_left > 0 and self._descriptor is not None:
+            self._starts_left -= 1
+            try:
+                os.pwrite(self._descriptor, RECORD_STRUCT.pack(*call), LATEST_AT)
+            except Exception:
+                self._starts_left = 0
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._farewell = _process.fatal_exception()
+        self._wake.set()
+        self._thread.join(_PATIENCE_SECONDS)
+        self._recorder.close_tally(self._tally)
+
+    def _run(self) -> None:
+        while True:
+            farewell = self._farewell
+            try:
+                self._flush(farewell)
+            except Exception as error:
+                self._complain(error)
+            self._first_flush.set()
+            if farewell is not None:
+                return
+            began = time.monotonic()
+            self._wake.wait(_PERIOD_SECONDS)
+            if self._farewell is None:
+                time.sleep(max(0, began + _LEAST_PAUSE_SECONDS - time.monotonic()))
+            self._wake.clear()
+
+    def _complain(self, error: Exception) -> None:
+        """Once. Writing is tried again each period, since a disk that is full now may not stay so."""
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("rankwise").warning(
+                "rankwise: rank %d cannot write its log in %s (%s). Training goes on without it.",
+                self._identity.rank,
+                self.log_dir,
+                getattr(error, "strerror", None) or repr(error),
+            )
+
+    def _flush(self, farewell: tuple[tuple[str, ...], str] | None) -> None:
+        descriptor = self._open() if self._descriptor is None else self._descriptor
+        self._settle()
+        with self._recorder.lock:
+            log = self._recorder.snapshot(self._tally, self._identity, window=False)
+            finished = self._recorder.finished
+            records = self._recorder.latest(min(finished - self._taken, self._capacity))
+        self._append(descriptor, records[records["start"] >= self._tally.since])
+        self._taken = finished
+        for calls in (records, log.calls):
+            self._last_start = int(calls["start"].max(initial=self._last_start))
+        if farewell is not None:
+            log = dataclasses.replace(log, status="exited", stack=farewell[0], error=farewell[1])
+        elif log.taken_at - self._last_start >= _QUIET_NS:
+            log = dataclasses.replace(log, stack=_process.main_stack())
+        self._replace_state(log)
+        self._starts_left = _STARTS_PER_PERIOD if self._on_local_disk and farewell is None else 0
+
+    def _open(self) -> int:
+        self._stem.parent.mkdir(parents=True, exist_ok=True)
+        self._process = _process.describe()
+        self._on_local_disk = _process.is_local(self._stem.parent)
+        descriptor = os.open(self._stem.with_suffix(".calls"), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._descriptor = descriptor
+        _write(descriptor, bytes(RING_AT), 0)
+        return descriptor
+
+    def _append(self, descriptor: int, records: Table) -> None:
+        """The header announces the slots first, so that a reader knows which ones it may have seen torn."""
+        total = self._written + len(records)
+        _write(descriptor, HEADER.pack(MAGIC, VERSION, self._identity.rank, self._capacity, total), 0)
+        first = self._written % self._capacity
+        head, tail = records[: self._capacity - first], records[self._capacity - first :]
+        _write(descriptor, head.tobytes(), RING_AT + first * RECORD.itemsize)
+        _write(descriptor, tail.tobytes(), RING_AT)
+        self._written = total
+
+    def _replace_state(self, log: RankLog) -> None:
+        draft = self._stem.with_suffix(".draft")
+        try:
+            draft.write_bytes(encode_state(log, process=self._process, written=self._written))
+            draft.replace(self._stem.with_suffix(".json"))
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
