@@ -1,0 +1,26 @@
+#!/bin/bash
+# Install the tools that the launcher's tests start ranks through. Run as root; safe to run again.
+# Nothing is started here: the tests run sshd, munge and Slurm inside network namespaces of their own.
+set -euo pipefail
+
+packages=(iproute2 openssh-client openssh-server pdsh openmpi-bin munge slurmctld slurmd slurm-client)
+
+missing=()
+for package in "${packages[@]}"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+
+if ((${#missing[@]})); then
+    # Debian starts a server as it installs it, on every address, unless this policy forbids that.
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+        trap 'rm -f "$policy"' EXIT
+        printf '#!/bin/sh\nexit 101\n' >"$policy"
+        chmod +x "$policy"
+    fi
+    export DEBIAN_FRONTEND=noninteractive
+    apt-get -qq -o DPkg::Lock::Timeout=300 update
+    apt-get -qq -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" >/dev/null
+fi
+
+echo "launchers: ${packages[*]} are installed"

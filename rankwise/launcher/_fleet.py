@@ -1,0 +1,227 @@
+"""The front's side of every link: it starts the node processes and turns what they say into events."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from rankwise._errors import SetupError
+from rankwise.launcher import _processes, _starters
+from rankwise.launcher._console import Console
+from rankwise.launcher._hostfile import without_user
+from rankwise.launcher._link import Link, LinkLost, Message
+from rankwise.launcher._network import address_facing
+from rankwise.launcher._plan import Plan
+from rankwise.launcher._processes import in_background
+from rankwise.launcher._starters import Callback, Command
+
+_PATIENCE_FOR_STARTER = 5.0
+
+
+class _Starter:
+    """A running ssh, pdsh, mpirun or srun, or the local node process. What it prints reaches the console."""
+
+    def __init__(self, process: subprocess.Popen[bytes], output: int, console: Console) -> None:
+        self.process = process
+        self._output, self._console = output, console
+        self._tail = b""
+        self._printer: threading.Thread | None = None
+
+    def watch(self) -> None:
+        self._printer = in_background(self._print)
+
+    def _print(self) -> None:
+        with open(self._output, "rb", buffering=0) as pipe:
+            while data := pipe.read(1 << 16):
+                self._tail = (self._tail + data)[-4096:]
+                self._console.write_aside(self.process.pid, data)
+
+    def ending(self, timeout: float) -> Message:
+        """Its status, or None if it still runs, and the last that it printed."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout)
+            if self._printer is not None:
+                self._printer.join(0.2)  # a connection that ssh keeps for reuse holds the pipe open
+        return {"status": self.process.returncode, "data": self._tail}
+
+
+class Fleet:
+    """Each event has the `node` that it came from. A node's last event is `done` or `lost`."""
+
+    def __init__(self, plan: Plan, console: Console, post: Callable[[Message], None]) -> None:
+        self._plan, self._console, self._post = plan, console, post
+        self._starters: list[_Starter] = []
+        self._sockets: list[socket.socket] = []
+        self._server: socket.socket | None = None
+        self._links: dict[int, Link] = {}
+        self._readers: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        plan, options = self._plan, self._plan.options
+        hosts = [node.host for node in plan.nodes]
+        _processes.allow_open_files(3 * len(hosts))
+        if plan.remote and options.launcher != "ssh":
+            self._start_with_callback(hosts)
+        else:
+            for node, host in enumerate(hosts):
+                self._start_with_channel(node, host)
+
+    def send(self, node: int, kind: str, data: bytes = b"", **fields: object) -> None:
+        if (link := self._links.get(node)) is not None:
+            link.send(kind, data, **fields)
+
+    def broadcast(self, kind: str, **fields: object) -> None:
+        for link in list(self._links.values()):
+            link.send(kind, b"", **fields)
+
+    def close(self) -> None:
+        """Hang up, which ends every node process, and wait until the starters have gone too."""
+        with self._lock:
+            complete, self._links = len(self._links) == len(self._plan.nodes), {}
+            self._stop_listening()
+        for connection in self._sockets:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for number in (None, signal.SIGTERM, signal.SIGKILL)[0 if complete else 1 :]:
+            deadline = time.monotonic() + _PATIENCE_FOR_STARTER
+            running = [starter for starter in self._starters if starter.process.poll() is None]
+            for starter in running if number else ():
+                _processes.signal_group(starter.process.pid, number or 0)
+            for starter in running:
+                starter.ending(max(0, deadline - time.monotonic()))
+        for reader in list(self._readers):
+            reader.join(0.2)
+        for connection in self._sockets:
+            connection.close()
+
+    def _spawn(self, command: Command, channel: int | None = None) -> _Starter:
+        """The terminal's signals must not reach a starter: it would drop the links that carry our own."""
+        remote = self._plan.remote
+        output, its_output = os.pipe()
+        self._console.say("debug", f"Running {_starters.render(command)}")
+        try:
+            process = subprocess.Popen(
+                command.argv,
+                env={**self._plan.environ, **command.variables},
+                stdin=(subprocess.DEVNULL if channel is None else channel) if remote else None,
+                stdout=channel if remote and channel is not None else its_output,
+                stderr=its_output,
+                pass_fds=() if remote or channel is None else (channel,),
+                start_new_session=True,
+                # An srun that still waits in the queue has no link whose closing would end it.
+                preexec_fn=functools.partial(_processes.follow_parent, os.getpid(), signal.SIGTERM)
+                if channel is None
+                else None,
+            )
+        except OSError as error:
+            os.close(output)
+            raise SetupError(f"{command.argv[0]} could not start: {error.strerror}.") from None
+        finally:
+            os.close(its_output)
+        self._starters.append(_Starter(process, output, self._console))
+        self._starters[-1].watch()
+        return self._starters[-1]
+
+    def _start_with_channel(self, node: int, host: str) -> None:
+        options = self._plan.options
+        ours, theirs = socket.socketpair()
+        self._sockets.append(ours)
+        with theirs:
+            local = Command(_starters.node_command(options, "fd", str(theirs.fileno())))
+            starter = self._spawn(
+                _starters.ssh(options, host) if self._plan.remote else local, theirs.fileno()
+            )
+        self._readers.append(in_background(self._greet, node, Link(ours.fileno(), ours.fileno()), starter))
+
+    def _greet(self, node: int, link: Link, starter: _Starter) -> None:
+        noise = bytearray()
+        try:
+            hello = link.receive_hello(None, noise)
+        except LinkLost as error:
+            self._post({"kind": "lost", "node": node, "reason": str(error), **starter.ending(2)})
+            return
+        finally:
+            self._console.write_aside(starter.process.pid, bytes(noise))
+        with self._lock:
+            self._links[node] = link
+        self._read(node, link, hello, starter)
+
+    def _start_with_callback(self, hosts: Sequence[str]) -> None:
+        address = address_facing(map(without_user, hosts))
+        both = address is None and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
+        server = socket.create_server(
+            (address or "", 0), family=family, backlog=len(hosts) + 16, dualstack_ipv6=both
+        )
+        self._server = server
+        callback = Callback(address, str(server.getsockname()[1]), os.urandom(16).hex())
+        command = _starters.for_all_hosts(self._plan.options, hosts, callback)
+        starter = self._spawn(command)
+        in_background(self._accept, server, callback.token, command.names, starter)
+        in_background(self._outlive, starter)
+
+    def _accept(self, server: socket.socket, token: str, names: Sequence[str], starter: _Starter) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._admit, server.accept()[0], token, names, starter)
+
+    def _admit(self, connection: socket.socket, token: str, names: Sequence[str], starter: _Starter) -> None:
+        """Only a caller that has the job's token is heard, and only one for each host."""
+        import hmac
+
+        link = Link(connection.fileno(), connection.fileno())
+        try:
+            hello = link.receive_hello(self._plan.options.link_timeout, bytearray())
+        except LinkLost:
+            hello = {}
+        with self._lock:
+            known = (
+                hmac.compare_digest(ascii(hello.get("token")), ascii(token)) and hello.get("name") in names
+            )
+            if not known or self._server is None or (node := names.index(hello["name"])) in self._links:
+                connection.close()
+                return
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets.append(connection)
+            self._readers.append(threading.current_thread())
+            self._links[node] = link
+            if len(self._links) == len(names):
+                self._stop_listening()
+        self._read(node, link, hello, starter)
+
+    def _stop_listening(self) -> None:
+        if self._server is not None:
+            with contextlib.suppress(OSError):
+                self._server.shutdown(socket.SHUT_RDWR)
+            self._server.close()
+            self._server = None
+
+    def _outlive(self, starter: _Starter) -> None:
+        """A node that has called reports for itself. The others never will, once their starter has ended."""
+        starter.process.wait()
+        ending = starter.ending(0)
+        for node in range(len(self._plan.nodes)):
+            if node not in self._links:
+                self._post({"kind": "lost", "node": node, "reason": "it never called back", **ending})
+
+    def _read(self, node: int, link: Link, message: Message, starter: _Starter) -> None:
+        timeout = None  # a node sends beats once its ranks have started
+        try:
+            while True:
+                if message["kind"] == "output":
+                    self._console.write(message["rank"], message["stream"], message["data"])
+                elif message["kind"] != "beat":
+                    self._post({**message, "node": node})
+                if message["kind"] == "done":
+                    return
+                if message["kind"] == "started":
+                    timeout = self._plan.nodes[node].link_timeout
+                message = link.receive(timeout)
+        except LinkLost as error:
+            self._post({"kind": "lost", "node": node, "reason": str(error), **starter.ending(0.3)})

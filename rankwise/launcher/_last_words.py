@@ -1,0 +1,101 @@
+"""Which rank a failed job is blamed on, and what the launcher says of it."""
+
+import dataclasses
+import re
+import signal
+from collections.abc import Iterable, Sequence
+
+_LINES, _LINE_WIDTH = 20, 500
+_CAUSES = {
+    "SIGKILL": "out of memory? See `dmesg` on that host, or the scheduler's limit",
+    "SIGSEGV": "a segmentation fault in native code; PYTHONFAULTHANDLER=1 shows where",
+    "SIGBUS": "shared memory is full? See `df /dev/shm`; or a mapped file has changed",
+    "SIGABRT": "native code gave up, as after a failed assertion or a collective's time-out",
+    "SIGILL": "a library was built for another kind of processor",
+    "SIGFPE": "an integer division by zero in native code",
+    "SIGTERM": "not sent by the launcher: by the scheduler, or by a person?",
+    "SIGINT": "not sent by the launcher: an uncaught KeyboardInterrupt?",
+    "SIGXCPU": "it reached its limit of CPU time; see `ulimit -t`",
+    "SIGXFSZ": "a file reached its limit of size; see `ulimit -f`",
+    "SIGPIPE": "it wrote to a pipe or socket that was closed",
+}
+# How gloo, NCCL and torch's store say that another rank has gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Failed to recv, got 0 bytes"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """A rank that ended badly by itself. A negative status is a signal."""
+
+    rank: int
+    host: str
+    status: int
+    tail: bytes
+    log: str
+
+    @property
+    def exit_status(self) -> int:
+        return self.status if self.status > 0 else 128 - self.status
+
+    @property
+    def last_lines(self) -> list[str]:
+        lines = self.tail.decode(errors="replace").rstrip().split("\n")[-_LINES:]
+        frames = (line.rstrip("\r").rpartition("\r")[2] for line in lines if self.tail.strip())
+        return [frame if len(frame) <= _LINE_WIDTH else frame[:_LINE_WIDTH] + "..." for frame in frames]
+
+    @property
+    def lost_a_peer(self) -> bool:
+        """A dying rank closes its sockets before it exits, so the peer that it takes along may exit first."""
+        return self.status in (1, -signal.SIGABRT) and any(map(_LOST_PEER.search, self.last_lines))
+
+
+def culprit(failures: Sequence[Failure]) -> Failure:
+    return next((failure for failure in failures if not failure.lost_a_peer), failures[0])
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        name = _signal_name(status - 128) if status > 128 else ""
+        wrapped = (
+            f", as a shell does when its command gets {name} ({_CAUSES[name]})" if name in _CAUSES else ""
+        )
+        return f"exited with status {status}{wrapped}"
+    name = _signal_name(-status)
+    return f"was killed by {name}" + (f" ({_CAUSES[name]})" if name in _CAUSES else "")
+
+
+def blame(failures: Sequence[Failure], stopped: int) -> str:
+    first = culprit(failures)
+    lines = [f"rank {first.rank} on {first.host} {describe_status(first.status)}."]
+    if first.last_lines:
+        lines += ["Its last lines:", *(f"  | {line}".rstrip() for line in first.last_lines)]
+    if first.log:
+        lines.append(f"Its log: {first.log}")
+    if first.lost_a_peer:
+        lines.append("It lost its connection to another rank, which may have ended early or be cut off.")
+    if others := sorted(failure.rank for failure in failures if failure is not first):
+        lines.append(f"Also failed: {name_ranks(others)}.")
+    if stopped:
+        lines.append(f"The launcher stopped {stopped} other rank{'s' * (stopped > 1)}.")
+    return "\n".join(lines)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {listed}" if listed.isdecimal() else f"ranks {listed}"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

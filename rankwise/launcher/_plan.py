@@ -1,0 +1,142 @@
+"""From the command line to each host's share of the job. Nothing is started here."""
+
+import dataclasses
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from rankwise._errors import InputError
+from rankwise.launcher._cores import parse_cores
+from rankwise.launcher._devices import accelerator_under, local_slots
+from rankwise.launcher._envfile import Setting, apply_settings, read_settings, runs_commands
+from rankwise.launcher._filters import select
+from rankwise.launcher._hostfile import read_hostfile, without_user
+from rankwise.launcher._network import is_this_host
+from rankwise.launcher._options import Options
+from rankwise.launcher._spec import NodeSpec
+
+DEFAULT_HOSTFILE = "/job/hostfile"
+_SHARED_PORT = 29500
+_FORWARDED = ("MLFLOW", "PYTHON", "MV2", "UCX", "DS_", "RANKWISE_")
+_HELD_BACK_ON_AISC = ("NCCL_IB_HCA", "UCX_NET_DEVICES")  # that platform sets them for each host
+
+Hosts = Mapping[str, Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The node processes that this command starts: on other hosts if `remote`, else one on this host."""
+
+    options: Options
+    nodes: Sequence[NodeSpec]
+    remote: bool
+    environ: Mapping[str, str]
+
+    def forwarded(self, prefixes: Iterable[str]) -> dict[str, str]:
+        return _forwarded(self.environ, prefixes) if self.remote else {}
+
+
+def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
+    environ = dict(os.environ)
+    if options.bind_cores_to_rank and options.bind_core_list:
+        parse_cores(options.bind_core_list)
+    settings = read_settings(environ)
+    hostfile = options.hostfile or (DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else None)
+    expected = expected_environ(settings, environ)
+    hosts = _listed_hosts(options, hostfile, warn) if hostfile else _this_host(options, expected)
+    first = without_user(next(iter(hosts)))
+    remote = not options.no_ssh and (options.force_multi or len(hosts) > 1 or not is_this_host(first))
+
+    variables = {}
+    if remote:
+        with accelerator_under(expected) as accelerator:
+            variables = _forwarded(environ, (*_FORWARDED, *accelerator.export_envs()))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), environ.get("PYTHONPATH"))))
+    master_addr, master_port = options.master_addr, options.master_port
+    if len(hosts) == 1:
+        master_addr = master_addr or "127.0.0.1"
+    elif options.no_ssh:  # the hosts' launchers never speak, so each must work out the same answer
+        master_addr, master_port = master_addr or first, master_port or _SHARED_PORT
+
+    common = NodeSpec(
+        host="",
+        node_rank=0,
+        num_nodes=len(hosts),
+        first_rank=0,
+        world_size=sum(map(len, hosts.values())),
+        slots=(),
+        job_id=f"{master_addr}:{master_port}" if options.no_ssh and len(hosts) > 1 else os.urandom(8).hex(),
+        master_addr=master_addr,
+        master_port=master_port,
+        folder=os.getcwd(),
+        python="" if options.no_python else sys.executable,
+        module=options.module,
+        script=options.script,
+        arguments=options.arguments,
+        pass_local_rank=not options.no_local_rank,
+        variables=variables,
+        settings=settings,
+        log_dir=_absolute(options.log_dir),
+        bind_cores=options.bind_cores_to_rank,
+        core_list=options.bind_core_list,
+        rank_log_dir=_absolute(options.enable_each_rank_log),
+        grace_on_signal=30.0 if options.grace_period is None else options.grace_period,
+        grace_on_failure=1.0 if options.grace_period is None else options.grace_period,
+        link_timeout=options.link_timeout if remote else None,
+    )
+    nodes: list[NodeSpec] = []
+    for index, (host, slots) in enumerate(hosts.items()):
+        first_rank = nodes[-1].ranks.stop if nodes else 0
+        nodes.append(
+            dataclasses.replace(common, host=host, node_rank=index, first_rank=first_rank, slots=slots)
+        )
+    return Plan(options, [_own_node(options, nodes)] if options.no_ssh else nodes, remote, environ)
+
+
+def expected_environ(settings: Iterable[Setting], environ: Mapping[str, str]) -> dict[str, str]:
+    """A local rank's variables, as far as they are known without running the env file's commands."""
+    return apply_settings((setting for setting in settings if not runs_commands(setting)), environ)
+
+
+def _listed_hosts(options: Options, path: str, warn: Callable[[str], None]) -> Hosts:
+    listed = {name: range(count) for name, count in read_hostfile(path).items() if count}
+    hosts = list(_filtered(options, listed, path).items())
+    if options.num_nodes is not None and options.num_nodes > len(hosts):
+        warn(f"--num_nodes is {options.num_nodes}, but {path} has only {len(hosts)}: using all of them.")
+    count = options.num_gpus
+    return {name: range(count) if count else slots for name, slots in hosts[: options.num_nodes]}
+
+
+def _this_host(options: Options, environ: Mapping[str, str]) -> Hosts:
+    if options.num_nodes not in (None, 1):
+        raise InputError(f"--num_nodes {options.num_nodes} needs the hosts' names: add --hostfile FILE.")
+    if options.num_gpus is not None:
+        return {"localhost": range(options.num_gpus)}
+    numbers, meaning = local_slots(environ)
+    own_name = socket.gethostname()
+    name = own_name if (options.include or options.exclude).partition(":")[0] == own_name else "localhost"
+    (chosen,) = _filtered(options, {name: numbers}, "this machine", meaning).values()
+    return {"localhost": [numbers.index(number) for number in chosen]}
+
+
+def _filtered(options: Options, hosts: Hosts, source: str, meaning: str = "") -> Hosts:
+    flag, text = ("--include", options.include) if options.include else ("--exclude", options.exclude)
+    return select(hosts, flag, text, source, meaning) if text else hosts
+
+
+def _own_node(options: Options, nodes: Sequence[NodeSpec]) -> NodeSpec:
+    if options.node_rank is None or options.node_rank >= len(nodes):
+        raise InputError(f"--no_ssh needs --node_rank, this host's place in the job: 0 to {len(nodes) - 1}.")
+    return nodes[options.node_rank]
+
+
+def _forwarded(environ: Mapping[str, str], prefixes: Iterable[str]) -> dict[str, str]:
+    wanted, held_back = tuple(prefixes), _HELD_BACK_ON_AISC if "AISC_JOB_NAME" in environ else ()
+    return {
+        name: value for name, value in environ.items() if name.startswith(wanted) and name not in held_back
+    }
+
+
+def _absolute(path: str) -> str:
+    return path and os.path.abspath(os.path.expanduser(path))

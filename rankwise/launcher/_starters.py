@@ -1,0 +1,146 @@
+"""The commands that start a node process on each host. The tools do nothing else for us."""
+
+import dataclasses
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+import rankwise
+from rankwise._errors import InputError, SetupError
+from rankwise.launcher._hostfile import without_user
+from rankwise.launcher._link import TOKEN_VARIABLE
+from rankwise.launcher._options import Options
+
+# The working folder must not be searched: a `queue.py` or `logging/` of the user's would hide Python's own.
+_BOOT = (
+    "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
+    "from rankwise.launcher._node import main; sys.exit(main(sys.argv[2:]))"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A process to start, and the name that the node on each host will give when it calls back."""
+
+    argv: Sequence[str]
+    names: Sequence[str] = ()
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Callback:
+    """Where the front process listens for nodes whose starter gives no two-way channel of its own."""
+
+    address: str | None  # None if it listens on every address
+    port: str
+    token: str
+
+    def command(self, options: Options, name: str, *, over_ssh: bool = False) -> list[str]:
+        addresses = self.address or f"{'ssh,' * over_ssh}{os.uname().nodename}"
+        return node_command(options, "call", addresses, self.port, name)
+
+
+def node_command(options: Options, *arguments: str) -> list[str]:
+    command = [sys.executable, "-c", _BOOT, os.path.dirname(rankwise.__path__[0]), *arguments]
+    if not options.venv_script:
+        return command
+    script = os.path.abspath(os.path.expanduser(options.venv_script))
+    return ["bash", "-c", 'command=("$@"); set --; source "$0" && exec "${command[@]}"', script, *command]
+
+
+def ssh(options: Options, host: str) -> Command:
+    remote = shlex.join(["exec", *node_command(options, "stdio")])
+    return Command([_find("ssh"), *options.launcher_args, *_ssh_options(options), host, remote])
+
+
+def _ssh_options(options: Options) -> list[str]:
+    port = ["-p", str(options.ssh_port)] if options.ssh_port else []
+    return [*port, "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={round(options.link_timeout)}"]
+
+
+def _pdsh(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    node = [
+        "exec",
+        "env",
+        f"{TOKEN_VARIABLE}={callback.token}",
+        *callback.command(options, "", over_ssh=True),
+    ]
+    remote = shlex.join(node[:-1]).replace("%", "%%") + " %h"
+    ssh_options = f"{os.environ.get('PDSH_SSH_ARGS_APPEND', '')} {' '.join(_ssh_options(options))}".strip()
+    argv = [_find("pdsh"), "-S", "-k", "-f", str(len(hosts)), "-w", ",".join(hosts)]
+    return Command(
+        [*argv, *options.launcher_args, remote],
+        list(map(without_user, hosts)),
+        {"PDSH_RCMD_TYPE": "ssh", "PDSH_SSH_ARGS_APPEND": ssh_options},
+    )
+
+
+def _open_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    argv = [_find("mpirun.openmpi", "mpirun", prefer_last=_is_open_mpi), "--bind-to", "none"]
+    argv += ["--host", ",".join(hosts), "--map-by", "seq", "-n", str(len(hosts)), "-x", TOKEN_VARIABLE]
+    argv += [*options.launcher_args, *callback.command(options, "$OMPI_COMM_WORLD_RANK")]
+    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
+
+
+def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    """MPICH's process manager, which Intel MPI and MVAPICH ship too. Each would bind a node to one core."""
+    unbound = {"impi": {"I_MPI_PIN": "0"}}.get(options.launcher, {})
+    argv = [_find("mpiexec.hydra", "mpirun"), "-hosts", ",".join(hosts), "-ppn", "1"]
+    argv += [*options.launcher_args, "-n", str(len(hosts)), *callback.command(options, "$PMI_RANK")]
+    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token, **unbound})
+
+
+def _slurm(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    count = len(hosts)
+    argv = [_find("srun"), f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+    argv += [f"--nodelist={','.join(hosts)}", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
+    # Slurm orders the tasks as it orders its nodes, so a task's number does not tell its host.
+    argv += [*options.launcher_args, *callback.command(options, "$SLURMD_NODENAME")]
+    return Command(argv, hosts, {TOKEN_VARIABLE: callback.token})
+
+
+_FOR_ALL_HOSTS: dict[str, Callable[[Options, Sequence[str], Callback], Command]] = {
+    "pdsh": _pdsh,
+    "openmpi": _open_mpi,
+    "mpich": _hydra,
+    "impi": _hydra,
+    "mvapich": _hydra,
+    "slurm": _slurm,
+}
+NAMES = ("ssh", *_FOR_ALL_HOSTS)
+
+
+def for_all_hosts(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    """The one command of a tool that reaches every host itself."""
+    command = _FOR_ALL_HOSTS[options.launcher](options, hosts, callback)
+    if len(set(command.names)) < len(hosts):
+        raise InputError(f"{options.launcher} cannot reach one host as two users: use --launcher ssh.")
+    return command
+
+
+def _numbers(hosts: Sequence[str]) -> list[str]:
+    return [str(number) for number in range(len(hosts))]
+
+
+def _is_open_mpi(path: str) -> bool:
+    real = os.path.realpath(path)
+    return os.path.exists(os.path.join(os.path.dirname(real), "ompi_info"))
+
+
+def _find(*names: str, prefer_last: Callable[[str], bool] = lambda path: False) -> str:
+    """The first of these programs, on the PATH or beside this Python, where MPI's wheels put theirs."""
+    folders = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    found = [path for name in names if (path := shutil.which(name, path=folders))]
+    if not found:
+        raise SetupError(f"{names[-1]} is not on the PATH. Install it, or choose another --launcher.")
+    return found[-1] if prefer_last(found[-1]) else found[0]
+
+
+def render(command: Command) -> str:
+    """The command as one would type it, without the secret that lets a node call back."""
+    variables = (f"{name}={shlex.quote(value)}" for name, value in command.variables.items())
+    line = " ".join([*variables, shlex.join(command.argv)])
+    return re.sub(f"(?<={TOKEN_VARIABLE}=)[0-9a-f]+", "TOKEN", line)
