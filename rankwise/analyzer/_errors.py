@@ -1,0 +1,50 @@
+"""Failures of an analysis, in a form that can cross to another process and be raised there."""
+
+import traceback
+from typing import NamedTuple
+
+from rankwise._errors import InputError, RankwiseError
+
+
+class AnalysisError(RankwiseError, RuntimeError):
+    """The user's code raised, or a worker process died."""
+
+
+class Failure(NamedTuple):
+    """An exception as plain data. The exception itself may not survive pickling."""
+
+    kind: str
+    message: str
+    errno: int | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, InputError):
+            return cls("input", str(error))
+        if isinstance(error, RankwiseError):
+            return cls("analysis", str(error))
+        if isinstance(error, OSError) and error.errno:
+            return cls("os", str(error).removeprefix(f"[Errno {error.errno}] "), error.errno)
+        return cls("analysis", _traceback(error))
+
+    def exception(self, origin: str = "") -> Exception:
+        message = origin + self.message
+        if self.kind == "os":
+            return OSError(self.errno, message)
+        return InputError(message) if self.kind == "input" else AnalysisError(message)
+
+
+def blame(culprit: str, span: range, error: BaseException) -> AnalysisError:
+    """The error for user code that raised. The traceback is in the message, so that every rank shows it."""
+    return AnalysisError(f"{culprit} failed on {samples(span)}:\n{_traceback(error)}")
+
+
+def samples(span: range) -> str:
+    """Positions in the dataset, as messages name them."""
+    if len(span) > 1:
+        return f"samples {span[0]} to {span[-1]}"
+    return f"sample {span[0]}" if span else "an empty share"
+
+
+def _traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -1,0 +1,225 @@
+import os
+import pickle
+import random
+import resource
+import struct
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankwise.analyzer import IndexedDataset
+from rankwise.analyzer._writer import PairWriter
+from support.analyzer import SAMPLES, pair, tree
+
+TABLE = [[1, 2, 3], [], [400], [5, 6]]
+
+
+def store(folder, table=TABLE, letter="H"):
+    for name, content in pair("data", table, letter).items():
+        Path(folder, name).write_bytes(content)
+    return Path(folder, "data")
+
+
+def patch(path, offset, content):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(content)
+
+
+def test_it_is_a_sequence_of_read_only_rows(tmp_path):
+    dataset = IndexedDataset(store(tmp_path))
+    assert len(dataset) == 4
+    assert [row.tolist() for row in dataset] == TABLE
+    assert dataset[-1].tolist() == dataset[np.uint8(3)].tolist() == [5, 6]
+    assert [row.tolist() for row in dataset[::-2]] == TABLE[::-2]
+    assert dataset.dtype == dataset[0].dtype == np.uint16
+    assert dataset.sizes.tolist() == [3, 0, 1, 2]
+    assert not dataset[0].flags.writeable
+    for row in (4, -5):
+        with pytest.raises(IndexError, match="has 4 rows"):
+            dataset[row]
+
+
+def test_either_file_name_opens_the_pair(tmp_path):
+    store(tmp_path)
+    assert len(IndexedDataset(tmp_path / "data.idx")) == len(IndexedDataset(f"{tmp_path}/data.bin")) == 4
+
+
+@pytest.mark.parametrize("table", [[], [[], []]])
+def test_an_empty_bin_file_opens(tmp_path, table):
+    dataset = IndexedDataset(store(tmp_path, table))
+    assert [row.tolist() for row in dataset] == np.asarray(dataset).tolist() == table
+
+
+def test_rows_of_one_length_are_a_matrix(tmp_path):
+    dataset = IndexedDataset(store(tmp_path, [[1, 2], [3, 4], [5, 6]]))
+    assert np.asarray(dataset).tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert np.shares_memory(np.asarray(dataset), dataset[0])
+    assert np.array(dataset).flags.writeable
+
+
+def test_ragged_rows_are_not_a_matrix(tmp_path):
+    with pytest.raises(ValueError, match="row 0 has 3 elements, and row 1 has 0"):
+        np.asarray(IndexedDataset(store(tmp_path)))
+
+
+def test_it_pickles_as_its_path(tmp_path):
+    sent = pickle.dumps(IndexedDataset(store(tmp_path, [[7] * 10_000])))
+    assert len(sent) < 1000
+    assert pickle.loads(sent)[0].sum() == 70_000
+
+
+def test_a_huge_pair_is_mapped_and_not_loaded(tmp_path):
+    count, size = 4, 2**30
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 1, count, 0)
+    index += struct.pack("<4i4q", *[size] * count, *range(0, count * size, size))
+    (tmp_path / "data.idx").write_bytes(index)
+    (tmp_path / "data.bin").touch()
+    patch(tmp_path / "data.bin", count * size - 1, b"\x07")  # the rest is a hole
+    before = psutil.Process().memory_info().rss
+    dataset = IndexedDataset(tmp_path / "data")
+    assert dataset[3][-1] == 7
+    assert psutil.Process().memory_info().rss - before < 100e6
+
+
+@pytest.mark.parametrize("suffix", ["idx", "bin"])
+def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, suffix):
+    prefix = store(tmp_path)
+    path = tmp_path / f"data.{suffix}"
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match=f"{path} is truncated"):
+            IndexedDataset(prefix)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "offset", "content", "complaint"),
+    [
+        ("idx", 0, b"PK\x03\x04", "data.idx is not the index of an indexed dataset"),
+        ("idx", 0, b"TNTIDX\0\0", "data.idx is not the index of an indexed dataset"),
+        ("idx", 9, b"\x02", "data.idx has format version 2"),
+        ("idx", 17, b"\x09", "data.idx has the unknown dtype code 9"),
+        ("idx", 17, b"\x20", "data.idx has the unknown dtype code 32"),
+        ("idx", 0, b"RWFLOAT", "data.idx has the unknown dtype code 6"),
+        ("idx", 18, b"\xff" * 8, "data.idx is truncated"),
+        ("idx", 200, b"\0", "data.idx is too long"),
+        ("idx", 50, b"\x02", "data.idx is damaged: row 0"),
+        ("bin", 12, b"\0\0", "data.bin is too long"),
+    ],
+)
+def test_a_foreign_file_is_refused_by_name(tmp_path, suffix, offset, content, complaint):
+    prefix = store(tmp_path)
+    patch(f"{prefix}.{suffix}", offset, content)
+    with pytest.raises(ValueError, match=complaint):
+        IndexedDataset(prefix)
+
+
+def test_a_damaged_row_is_refused_when_it_is_read(tmp_path):
+    prefix = store(tmp_path)
+    patch(f"{prefix}.idx", 34 + 2 * 4, struct.pack("<i", 2))
+    dataset = IndexedDataset(prefix)
+    assert dataset[0].tolist() == [1, 2, 3]
+    with pytest.raises(ValueError, match=r"data\.idx is damaged: row 2"):
+        dataset[2]
+
+
+def test_a_missing_file_or_a_pipe_is_named(tmp_path):
+    prefix = store(tmp_path)
+    os.remove(f"{prefix}.bin")
+    with pytest.raises(FileNotFoundError, match=r"data\.bin"):
+        IndexedDataset(prefix)
+    os.mkfifo(f"{prefix}.bin")
+    with pytest.raises(ValueError, match=r"data\.bin is not a regular file"):
+        IndexedDataset(prefix)
+
+
+@given(
+    table=st.lists(st.lists(st.integers(0, 127), max_size=5), max_size=8),
+    letter=st.sampled_from("bBhHiIqQfd"),
+    piece=st.integers(1, 5),
+)
+def test_the_writer_gives_the_documented_bytes_however_it_is_fed(tmp_path_factory, table, letter, piece):
+    folder = tmp_path_factory.mktemp("pair")
+    writer = PairWriter(folder / "data", np.dtype(letter), len(table))
+    elements = np.array([element for row in table for element in row])
+    ends = np.cumsum([len(row) for row in table])
+    for first in range(0, max(len(elements), len(ends)), piece):
+        writer.add_ends(ends[first : first + piece])
+        writer.add_elements(elements[first : first + piece])
+    writer.finish()
+    assert tree(folder) == pair("data", table, letter)
+    assert [row.tolist() for row in IndexedDataset(folder / "data")] == table
+
+
+def test_the_writer_refuses_a_row_that_the_index_cannot_describe(tmp_path):
+    writer = PairWriter(tmp_path / "data", np.dtype("u1"), 2)
+    writer.add_ends(np.array([2**31 - 1]))
+    with pytest.raises(ValueError, match="2,147,483,648 elements"):
+        writer.add_ends(np.array([2**32 - 1]))
+
+
+def mutate(index, chance):
+    index = bytearray(index)
+    extremes = [0, 1, 2, 8, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63 - 1, 2**63, 2**64 - 8, 2**64 - 1]
+    count = struct.unpack_from("<Q", index, 18)[0]
+    fields = [(9, 8), (17, 1), (18, 8), (26, 8)]
+    fields += [(34 + 4 * row, 4) for row in range(count)] + [
+        (34 + 4 * count + 8 * row, 8) for row in range(count)
+    ]
+    for _ in range(chance.randint(1, 3)):
+        at, (offset, width), way = chance.randrange(len(index) + 1), chance.choice(fields), chance.random()
+        if way < 0.4:
+            index[offset : offset + width] = chance.choice(extremes).to_bytes(8, "little")[:width]
+        elif way < 0.7:
+            index[offset : offset + 1] = [chance.randrange(16)]
+        elif way < 0.9:
+            index[at : at + 1] = chance.randbytes(1)
+        else:
+            index[at : at + chance.randrange(64)] = chance.randbytes(chance.randrange(16))
+    return index
+
+
+def fuzz(folder, seed, cases):
+    """Runs in a process of its own, whose processor time and address space are capped."""
+    used = psutil.Process()
+    for limit, cap in (
+        (resource.RLIMIT_AS, used.memory_info().vms + 256 * 2**20),
+        (resource.RLIMIT_CPU, int(sum(used.cpu_times()[:2])) + 60),
+    ):
+        resource.setrlimit(limit, (cap, cap))
+    chance, prefix = random.Random(seed), Path(folder, "data")
+    originals = [
+        (path.read_bytes(), path.with_suffix(".bin").read_bytes()) for path in sorted(SAMPLES.rglob("*.idx"))
+    ]
+    read = refused = 0
+    tracemalloc.start()
+    with open(f"{prefix}.idx", "wb", 0) as index_file, open(f"{prefix}.bin", "wb", 0) as data_file:
+        for case in range(cases):
+            index, data = chance.choice(originals)
+            for file, content in ((index_file, mutate(index, chance)), (data_file, data)):
+                os.pwrite(file.fileno(), content, 0)
+                file.truncate(len(content))
+            for take in (list, np.asarray):
+                try:
+                    content = b"".join(row.tobytes() for row in take(IndexedDataset(prefix)))
+                except ValueError as error:
+                    complaint = str(error)
+                else:
+                    assert content == data, f"case {case} was misread"
+                    read += 1
+                    continue
+                assert str(prefix) in complaint, f"case {case}: {complaint}"
+                refused += 1
+    return read, refused, tracemalloc.get_traced_memory()[1]
+
+
+def test_a_fuzzed_index_is_read_whole_or_refused_by_name_in_bounded_time_and_memory(tmp_path, fresh_ranks):
+    [(read, refused, peak)] = fresh_ranks(1).run(fuzz, tmp_path, 20_260_101, 4000)
+    assert read > 100
+    assert refused > 4000
+    assert peak < 8e6
