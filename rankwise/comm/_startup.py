@@ -1,19 +1,24 @@
 """Starting and stopping a job: find the rank, bind the device, start the library."""
 
+import logging
 import os
 import sys
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise._errors import InputError, SetupError, suggest
+from rankwise._errors import InputError, RankwiseError, SetupError, suggest
 from rankwise.accelerator import get_accelerator
+from rankwise.comm import backends
 from rankwise.comm._discovery import Placement, discover, find_master
-from rankwise.comm._groups import require_membership
-from rankwise.comm.backends import TORCH_NAMES
+from rankwise.comm._groups import get_world_group, require_membership
+from rankwise.comm._rendezvous import job_store
+from rankwise.comm.backends import OUR_NAMES, STAGED_GLOO, TORCH_NAMES
+from rankwise.comm.backends._torch import HashStore
 
 
 def init_distributed(
@@ -27,10 +32,10 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Join the job that the launcher started, or make a job of one rank. A running job is adopted as it is.
+    """Join the job that the launcher started, or make a job of one rank. A running job is adopted.
 
     Args:
-        dist_backend: `torch` or None for the accelerator's library; `mpi`, `ccl`, `shm`; or one of torch's names.
+        dist_backend: `torch` or None (the accelerator's library), `mpi`, `ccl`, `shm`, or a name of torch's.
         auto_mpi_discovery: Whether an MPI launcher's variables may give the rank.
         distributed_port: The master's port, if `MASTER_PORT` is not set.
         verbose: Say on standard error, on rank 0, what was started.
@@ -41,6 +46,7 @@ def init_distributed(
         world_size: The number of ranks, in place of the launcher's.
     """
     if dist.is_initialized():
+        _adopt(dist_backend, auto_mpi_discovery)
         return
     if dist_init_required is False:
         raise SetupError(
@@ -50,6 +56,7 @@ def init_distributed(
         raise InputError(f"init_distributed() got timeout={timeout!r}; expected a datetime.timedelta.")
     accelerator = get_accelerator()
     backend = _torch_name(dist_backend)
+    backends.require(backend)
     placement = _placed(discover(use_mpi=auto_mpi_discovery), rank, world_size)
     accelerator._bind(placement.local_rank, placement.local_size)
 
@@ -59,10 +66,11 @@ def init_distributed(
     if init_method is not None:
         options["init_method"] = init_method
     elif placement.world_size == 1:
-        options["store"] = dist.HashStore()  # no port, so that any number of such jobs can run at once
+        options["store"] = HashStore()  # no port, so that any number of such jobs can run at once
     else:
         address, port = find_master(placement, default_port=distributed_port)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        options["store"] = job_store(address, port, placement, timeout, wait=backend not in OUR_NAMES)
     dist.init_process_group(backend, **options)
     # Scripts read these after start-up, whichever launcher there was.
     os.environ.update(
@@ -73,12 +81,44 @@ def init_distributed(
         print(f"rankwise: {ranks} on {accelerator.device_name()} over {get_backend()}", file=sys.stderr)
 
 
+def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
+    """Take over a job that is running: say if it is not on the library asked for, and bind the device."""
+    running = get_backend()
+    if dist_backend is not None:
+        asked = _torch_name(dist_backend)
+        if OUR_NAMES.get(asked, asked) not in (running, dist.get_backend()) and dist.get_rank() == 0:
+            logging.getLogger("rankwise").warning(
+                "rankwise: dist_backend=%r has no effect, since the job already runs over %s. "
+                "To change that, call init_distributed() before anything else starts it.",
+                dist_backend,
+                running,
+            )
+    accelerator = get_accelerator()
+    module = getattr(torch, accelerator.name, None)
+    # A program that has touched its device has chosen it. So has one that named it to torch.
+    if getattr(module, "is_initialized", lambda: True)() or get_world_group().bound_device_id is not None:
+        return
+    try:
+        placement = discover(use_mpi=use_mpi)
+    except RankwiseError:
+        return  # torch needed no local rank, so the program has its own way to choose
+    if placement.launcher is not None and accelerator.is_available():
+        accelerator._bind(placement.local_rank, placement.local_size)
+
+
 def _torch_name(dist_backend: str | None) -> str:
     name = "torch" if dist_backend is None else str(dist_backend).strip().lower()
-    if name == "torch":
-        return get_accelerator().communication_backend_name()
-    choices = {"torch", "hccl", *TORCH_NAMES, *dist.Backend.backend_list} - {"undefined"}
-    if name not in choices and ":" not in name:
+    accelerator = get_accelerator()
+    own = accelerator.communication_backend_name()
+    if name in ("torch", own):
+        through_host = (
+            own == "gloo" and accelerator.name != "cpu" and accelerator._communication_device() == "cpu"
+        )
+        return STAGED_GLOO if through_host else own
+    if name == "ccl" and own == "xccl":
+        return own  # torch's name for oneCCL on a device
+    choices = {"torch", "hccl", *TORCH_NAMES, *dist.Backend.backend_list} - {"undefined", *OUR_NAMES}
+    if name not in choices and name not in OUR_NAMES and ":" not in name:
         raise InputError(f"dist_backend={dist_backend!r} is not a backend. {suggest(name, choices)}")
     return TORCH_NAMES.get(name, name)
 
@@ -114,7 +154,10 @@ def get_backend(group: ProcessGroup | None = None) -> str:
     """The name of the library that carries `group` (by default the whole job)."""
     require_membership("get_backend", group)
     name = str(dist.get_backend(group))
-    return next((ours for ours, torchs in TORCH_NAMES.items() if torchs == name), name)
+    if name == "undefined" or ":" in name:  # a library for each device type: name the accelerator's
+        libraries = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        name = libraries.get(get_accelerator().name) or next(iter(libraries.values()))
+    return OUR_NAMES.get(name, name)
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:

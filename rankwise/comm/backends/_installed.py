@@ -24,7 +24,7 @@ INSTALL_CCL = (
 SHM_FOLDER = Path("/dev/shm")
 
 _DESCRIBE_MPI = """
-import json, sys, mpi4py
+import json, re, sys, mpi4py
 mpi4py.rc.initialize = False
 try:
     from mpi4py import MPI
@@ -32,14 +32,14 @@ except Exception as error:
     sys.exit("; ".join(str(error).splitlines()[:3]))
 import psutil
 maps = getattr(psutil.Process(), "memory_maps", list)()
-paths = [m.path for m in maps if m.path.rpartition("/")[2].startswith(("libmpi.", "libmpich.", "libmpi_abi."))]
+paths = [m.path for m in maps if re.search(r"/libmpi(ch|_abi)?[.][^/]*$", m.path)]
 print(json.dumps([MPI.Get_library_version(), paths]))
 """
 
 
 @dataclass(frozen=True)
 class Availability:
-    """Whether a backend can start here. `reason` says what was found, or what is missing and how to get it."""
+    """Whether a backend can start here. `reason` says what was found, or what to install."""
 
     name: str
     available: bool
@@ -48,7 +48,7 @@ class Availability:
 
 @dataclass(frozen=True)
 class MpiLibrary:
-    """The library that mpi4py loads. `family` is openmpi, impi or mpich (which covers MPICH's derivatives)."""
+    """The library that mpi4py loads. `family` is openmpi, impi or mpich (with its derivatives)."""
 
     family: str
     version: str
@@ -75,7 +75,7 @@ def clash() -> str | None:
     if mpich.locate_file("") != impi.locate_file(""):
         return None
     return (
-        f"mpich {mpich.version} and impi-rt {impi.version} are both installed, and each overwrites the other's "
+        f"mpich {mpich.version} and impi-rt {impi.version} are both installed, and overwrite each other's "
         "mpiexec and libmpi. Run `pip uninstall mpich impi-rt`, then install either 'rankwise[mpich]' or "
         "'rankwise[ccl,mpi]' (Intel MPI serves both backends)."
     )

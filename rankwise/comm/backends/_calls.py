@@ -1,0 +1,154 @@
+"""One group's calls in flight: their order, their time-outs, and what a failure does to the rest."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.comm._logger import observer
+from rankwise.comm.backends._threads import Crew, Lane
+from rankwise.comm.backends._transport import Transport
+from rankwise.comm.backends._work import Task, Work
+
+# A peer may finish its share and leave just before we finish ours, so its absence must last this many rounds.
+_STRIKES = 8
+
+
+@cache
+def _shared_lane(library: str) -> Lane:
+    return Lane(f"rankwise-{library}")
+
+
+class Calls:
+    """After one call fails the ranks are out of step, so those in flight and all later ones fail too."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.pending: dict[Work, None] = {}
+        name = f"rankwise-{transport.name}"
+        # A library that blocks is not thread-safe either, so all of its groups go through one thread.
+        self.lane = Lane(name) if transport.collectives_poll else _shared_lane(transport.name)
+        # Futures' callbacks have a thread of their own, since they may make calls and wait for them.
+        self.notifier = Crew(f"{name}-futures", ordered=True)
+        self._helpers = Crew(f"{name}-transfers")
+        self._closed = False
+
+    def take_turn(self) -> bool:
+        """Whether a blocking collective may run on the caller's thread. If so, `run_in_turn` must follow."""
+        return self.transport.collectives_poll and not self.lane.queue and self.lane.turn.acquire(False)
+
+    def run_in_turn(self, op: str, record: Any, task: Callable[..., object], *args: object) -> None:
+        failed = True
+        try:
+            if self.transport.failure is None:
+                task(*args)
+                failed = False
+        except BaseException as error:
+            self.fail(op, error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.lane.turn.release()
+            if record is not None:
+                observer.end(record, failed=failed)
+        if failed:
+            raise dist.DistBackendError(self.transport.failure)
+
+    def submit(
+        self, op: str, task: Task, results: list[Tensor], record: Any, peers: list[int] | None = None
+    ) -> Work:
+        """Queue a collective, or track a transfer that has been posted."""
+        work = Work(self, op, task, results, record, peers)
+        self.pending[work] = None
+        if self.transport.failure is not None:
+            work.finish(self.transport.failure)
+            raise dist.DistBackendError(self.transport.failure)
+        if peers is None:
+            self.lane.submit(work)
+        return work
+
+    def advance(self, work: Work, *, here: bool) -> None:
+        """See that some thread runs `work`: this one, if `here` and the transport allows it."""
+        if work.peers is None:
+            if here and self.transport.collectives_poll:
+                self.lane.hurry(work)
+        elif work.claim():
+            if here and self.transport.transfers_poll:
+                work.execute()
+            else:
+                self._helpers.run(work.execute)
+
+    def fail(self, op: str, cause: BaseException | str) -> None:
+        transport = self.transport
+        if transport.failure is None:
+            reason = (
+                "it was interrupted" if isinstance(cause, KeyboardInterrupt) else str(cause) or repr(cause)
+            )
+            transport.failure = (
+                f"{op} failed on rank {transport.ranks[transport.rank]} ({transport.name} backend): "
+                f"{reason.rstrip('.')}. The group cannot be used again."
+            )
+        for work in list(self.pending):
+            if work.peers is None and work.started is not None and not transport.collectives_poll:
+                self.lane.jammed = transport.failure
+            work.finish(transport.failure)
+
+    def inspect(self) -> None:
+        """One round of the watchdog: end the calls that cannot end themselves."""
+        transport, now = self.transport, time.monotonic()
+        works = list(self.pending)
+        for work in works:
+            if work.peers is None and self.lane.jammed:
+                self.fail(work.op, f"the library is stuck in another group's call ({self.lane.jammed})")
+            if work.started is None or work.done or now - work.started < 0.5:
+                continue
+            if now - work.started > transport.timeout:
+                self.fail(work.op, transport.timed_out(work.peers or transport.absent()))
+                return
+            gone = transport.departed(collective=work.peers is None)
+            if gone and set(work.peers or ()) <= set(gone):
+                work.strikes += 1
+                if work.strikes > _STRIKES:
+                    self.fail(work.op, transport.lost(work.peers or gone))
+        # A send that nobody waits for must still be driven to its end, and its tensor let go.
+        sends = [work for work in works if work.op == "send"]
+        if sends and all(work.started is None for work in sends):
+            self._helpers.run(lambda: self._finish_sends(sends))
+
+    def close(self, *, drain: bool) -> None:
+        """Stop for good. With `drain`, first finish the calls that peers may be waiting for."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            for work in list(self.pending) if drain else ():
+                if work.op != "recv":
+                    work.join()
+            if drain and self.transport.failure is None and not self.transport.collectives_poll:
+                self.submit("Leaving the group", self.transport.disconnect, [], None).join()
+        finally:
+            clean = self.transport.failure is None and all(work.op == "recv" for work in list(self.pending))
+            self.fail("A call", "its group has been destroyed")
+            if self.transport.collectives_poll:
+                self.lane.crew.stop()
+            if self.transport.transfers_poll:
+                self._helpers.stop()
+            self.transport.close(clean=clean)
+            self._helpers.stop()
+            self.notifier.stop()
+
+    def disown(self) -> None:
+        """In a forked child, which has the parent's memory and connections but none of its threads."""
+        self._closed = True
+        self.transport.failure = (
+            f"A {self.transport.name} group cannot be used in a forked child of the process that made it."
+        )
+
+    @staticmethod
+    def _finish_sends(sends: list[Work]) -> None:
+        for work in sends:
+            if work.claim():
+                work.execute()

@@ -1,0 +1,155 @@
+"""The ccl backend on host memory: every collective through oneCCL, and send and receive through gloo.
+
+oneCCL's own send and receive have no tags, and crash on a host without a GPU.
+"""
+
+import ctypes
+import logging
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rankwise._errors import SetupError
+from rankwise.comm.backends import _ccl_library
+from rankwise.comm.backends._gloo import GlooTransport
+from rankwise.comm.backends._installed import ccl_folder
+from rankwise.comm.backends._meeting import Meeting, host_identity
+from rankwise.comm.backends._reduction import Reduction
+from rankwise.comm.backends._staging import host_empty
+from rankwise.comm.backends._transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport
+
+_DTYPES = {torch.int32: 2, torch.int64: 4, torch.float32: 7, torch.float64: 8}
+_BYTE, _SUM, _MAX = 1, 0, 2
+
+
+def require() -> None:
+    ccl_folder()
+
+
+def connect(meeting: Meeting) -> Transport:
+    host = host_identity()
+    members = meeting.exchange([host, sorted(os.sched_getaffinity(0)), _ccl_library.shm_free()])
+    local = [(cores, free) for where, cores, free in members if where == host]
+    if not _ccl_library.library.cache_info().currsize:  # oneCCL reads its variables once
+        os.environ.update(
+            _ccl_library.settings(
+                os.environ,
+                loopback=meeting.on_loopback,
+                one_host=meeting.whole_job and len(local) == meeting.size,
+                local_ranks=len(local),
+                cores=sorted({core for cores, _ in local for core in cores}),
+                shm_free=min(free for _, free in local),
+            )
+        )
+    if os.environ.get("CCL_ATL_TRANSPORT") == "mpi" and "PMI_RANK" not in os.environ and meeting.size > 1:
+        raise SetupError(
+            "CCL_ATL_TRANSPORT=mpi aborts unless Intel's mpiexec starts the job. Unset it, or use that."
+        )
+    return CclTransport(meeting)
+
+
+@cache
+def _mention_gloo() -> None:
+    logging.getLogger("rankwise").warning(
+        "rankwise: the ccl backend carries send and recv over gloo, since oneCCL's own crash without a GPU."
+    )
+
+
+class CclTransport(GlooTransport):
+    name = "ccl"
+    collectives_poll = False
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._library = _ccl_library.library()
+        super().__init__(meeting)
+        self._meeting = meeting
+        self._comm = ctypes.c_void_p()
+
+    def connect(self) -> None:
+        identity = _ccl_library.UniqueId()
+        if self.rank == 0:
+            self._library.call("GetUniqueId", identity)
+        shared = bytes.fromhex(self._meeting.exchange(bytes(identity).hex() if self.rank == 0 else "")[0])
+        identity = _ccl_library.UniqueId.from_buffer_copy(shared)
+        self._library.call("CommInitRank", ctypes.byref(self._comm), self.size, identity, self.rank)
+        if self._meeting.whole_job:
+            # Once every pair has spoken, the regions need no names, and a killed job leaves nothing.
+            self.all_to_all(host_empty(self.size), [1] * self.size, host_empty(self.size), [1] * self.size)
+            self.barrier()
+            self._library.unlink_regions()
+
+    def disconnect(self) -> None:
+        self._library.call("CommDestroy", self._comm)
+
+    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        dtype = _DTYPES.get(data.dtype)
+        if dtype is None or not reduction.sums:
+            Transport.all_reduce(self, data, reduction)
+            return
+        address, nbytes, item = data.data_ptr(), data.nbytes, data.element_size()
+        for start in range(0, nbytes, PIECE_BYTES):
+            count = min(PIECE_BYTES, nbytes - start) // item
+            self._library.call(
+                "AllReduce", address + start, address + start, count, dtype, _SUM, self._comm, None
+            )
+        reduction.divide(data, self.size)
+
+    def barrier(self) -> None:
+        self._largest(0)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        self.barrier()  # a root that finished and left before a slow rank came would look dead to the rest
+        if len(data):
+            self._library.call(
+                "Broadcast", data.data_ptr(), data.data_ptr(), len(data), _BYTE, root, self._comm, None
+            )
+
+    def all_gather(self, data: Tensor) -> None:
+        if share := len(data) // self.size:
+            own = data.data_ptr() + self.rank * share
+            self._library.call("AllGather", own, data.data_ptr(), share, _BYTE, self._comm, None)
+
+    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
+        """The C interface exchanges only equal parts, so unequal ones are padded, a piece at a time."""
+        longest, negated_shortest = self._largest(max(*sizes, *out_sizes), -min(*sizes, *out_sizes))
+        if longest == -negated_shortest:
+            if longest:
+                self._library.call(
+                    "AllToAll", data.data_ptr(), out.data_ptr(), longest, _BYTE, self._comm, None
+                )
+            return
+        room = min(longest, PIECE_BYTES // self.size)
+        outgoing, incoming = host_empty(2 * self.size * room).zero_().view(2, self.size, room)
+        for start in range(0, longest, room):
+            for row, part in zip(outgoing, data.split(list(sizes)), strict=True):
+                piece = part[start : start + room]
+                row[: len(piece)] = piece
+            self._library.call(
+                "AllToAll", outgoing.data_ptr(), incoming.data_ptr(), room, _BYTE, self._comm, None
+            )
+            for row, part in zip(incoming, out.split(list(out_sizes)), strict=True):
+                piece = part[start : start + room]
+                piece.copy_(row[: len(piece)])
+
+    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+        if tag >= FIRST_USER_TAG:
+            _mention_gloo()
+        return super().send(data, peer, tag)
+
+    def departed(self, *, collective: bool) -> list[int]:
+        return self.disconnected()
+
+    def close(self, *, clean: bool) -> None:
+        self._library.broken |= not clean
+        super().close(clean=clean)
+
+    def _largest(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
+        found = (ctypes.c_int64 * len(values))(*values)
+        self._library.call(
+            "AllReduce", found, found, len(values), _DTYPES[torch.int64], _MAX, self._comm, None
+        )
+        return list(found)

@@ -1,0 +1,134 @@
+"""oneCCL's C interface through ctypes: its settings, its loading, and its functions."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from collections.abc import Mapping
+from ctypes import POINTER, c_int, c_size_t, c_void_p
+from functools import cache
+
+from torch.distributed import DistBackendError
+
+from rankwise._errors import SetupError
+from rankwise.comm.backends._installed import INSTALL_CCL, SHM_FOLDER, ccl_folder
+from rankwise.comm.backends._watchdog import watchdog
+
+# A wheel's folder is not on the loader's path, so what oneCCL will ask for by name is opened first.
+_LIBRARIES = (
+    *("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so", "libur_loader.so.0", "libsycl.so.9"),
+    *("libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so", "libfabric.so.1"),
+)
+_SHM_BYTES_PER_RANK = 32 << 20  # libfabric's region, with room to spare
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_ubyte * 4096),)
+
+
+_REDUCING = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
+_MOVING = (c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p)
+_SIGNATURES = {
+    "GetUniqueId": (POINTER(UniqueId),),
+    "CommInitRank": (POINTER(c_void_p), c_size_t, UniqueId, c_int),
+    "CommDestroy": (c_void_p,),
+    "AllReduce": _REDUCING,
+    "Broadcast": _REDUCING,  # with the root in the reduction's place
+    "AllGather": _MOVING,
+    "AllToAll": _MOVING,
+}
+
+
+def settings(
+    environ: Mapping[str, str],
+    *,
+    loopback: bool,
+    one_host: bool,
+    local_ranks: int,
+    cores: list[int],
+    shm_free: int,
+) -> dict[str, str]:
+    """The variables to add to `environ`. One that the user has set is never among them."""
+    wanted = {"CCL_PLUGIN": "ONECCL_LEGACY_CPU", "CCL_ATL_TRANSPORT": "ofi", "CCL_YIELD": "sched_yield"}
+    wanted["CCL_LOG_LEVEL"] = "error"
+    if local_ranks <= len(cores):
+        wanted["CCL_WORKER_OFFLOAD"] = "0"  # our thread drives the call, which saves a hand-over
+    else:
+        # That thread would never yield. oneCCL's worker does, but must be told where to run.
+        workers = local_ranks * int(environ.get("CCL_WORKER_COUNT") or 1)
+        wanted["CCL_SPIN_COUNT"] = "1"
+        wanted["CCL_WORKER_AFFINITY"] = ",".join(str(cores[index % len(cores)]) for index in range(workers))
+    if loopback:
+        wanted |= {"CCL_KVS_IFACE": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    provider = environ.get("FI_PROVIDER")
+    room = shm_free >= local_ranks * _SHM_BYTES_PER_RANK
+    if provider == "shm" or (provider is None and one_host and room and environ.get("CCL_ATL_SHM") != "0"):
+        wanted |= {"FI_PROVIDER": "shm", "CCL_ATL_SHM": "1"}
+    return {name: value for name, value in wanted.items() if name not in environ}
+
+
+def shm_free() -> int:
+    return shutil.disk_usage(SHM_FOLDER).free if os.access(SHM_FOLDER, os.W_OK) else 0
+
+
+class Library:
+    """The loaded oneCCL. Its calls block and cannot be cancelled, so a stuck one is left running."""
+
+    def __init__(self) -> None:
+        folder = ccl_folder()
+        if (folder / "libfabric").is_dir():
+            os.environ.setdefault("FI_PROVIDER_PATH", str(folder / "libfabric"))
+        over_mpi = os.environ.get("CCL_ATL_TRANSPORT") == "mpi"
+        try:
+            for name in (*_LIBRARIES, *["libmpi.so.12"] * over_mpi):
+                if (folder / name).exists():
+                    ctypes.CDLL(str(folder / name))
+            self._library = ctypes.CDLL(str(folder / "libccl.so.2"))
+            self._functions = {name: getattr(self._library, f"oneccl{name}") for name in _SIGNATURES}
+        except (OSError, AttributeError) as error:
+            raise SetupError(f"oneCCL in {folder} could not be loaded ({error}). {INSTALL_CCL}") from error
+        for name, parameters in _SIGNATURES.items():
+            self._functions[name].argtypes = parameters
+        self._library.onecclGetErrorString.restype = self._library.onecclGetLastError.restype = (
+            ctypes.c_char_p
+        )
+        self.busy = False
+        self.broken = False
+        self._pid = os.getpid()
+        watchdog.at_exit(self._end)
+        os.register_at_fork(after_in_child=self._skip_destructors)
+
+    def call(self, name: str, *args: object) -> None:
+        self.busy = True
+        status = self._functions[name](*args)
+        self.busy = False
+        if status:
+            self.broken = True
+            texts = self._library.onecclGetErrorString(status), self._library.onecclGetLastError(None)
+            detail = ": ".join(text.decode(errors="replace") for text in texts if text)
+            raise DistBackendError(f"oneCCL's {name} returned {status} ({detail})")
+
+    def unlink_regions(self) -> None:
+        """Remove the names of this process's shared memory, which libfabric would leave behind."""
+        for region in SHM_FOLDER.glob(f"{self._pid}:{os.getuid()}:*"):
+            with contextlib.suppress(OSError):
+                region.unlink()
+
+    def _end(self) -> None:
+        self.unlink_regions()
+        if self.busy or self.broken:
+            self._skip_destructors()
+
+    @staticmethod
+    def _skip_destructors() -> None:
+        """oneCCL's destructors hang or crash beside a call that is stuck, and in a forked child.
+
+        C runs exit handlers last first and hands them the status, so this one exits with it before they run.
+        """
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+
+
+@cache
+def library() -> Library:
+    return Library()

@@ -1,0 +1,132 @@
+"""gloo as a transport, for what shared memory and oneCCL's C interface cannot carry."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from rankwise.comm.backends import _torch
+from rankwise.comm.backends._meeting import Meeting
+from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
+from rankwise.comm.backends._staging import host_empty
+from rankwise.comm.backends._transport import PRESENCE_TAG, Transfer, Transport
+
+_SLICE = timedelta(milliseconds=50)
+
+
+def require() -> None:
+    """gloo comes with torch."""
+
+
+def connect(meeting: Meeting) -> Transport:
+    return GlooTransport(meeting)
+
+
+class GlooTransport(Transport):
+    """Everything over gloo. A subclass replaces the primitives that its own library has."""
+
+    name = "gloo"
+    transfers_poll = False
+
+    def __init__(self, meeting: Meeting, *, connect: bool = True) -> None:
+        super().__init__(meeting)
+        self._gloo: Any = None
+        self._waiting: set[object] = set()
+        if connect:
+            loopback = meeting.on_loopback
+            self._gloo = _torch.new_gloo(meeting.store, self.rank, self.size, self.timeout, loopback=loopback)
+
+    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        if reduction.sums and data.dtype in LIBRARY_DTYPES:
+            self._await(self._gloo.allreduce([data], self._options("Allreduce")))
+            reduction.divide(data, self.size)
+        else:
+            super().all_reduce(data, reduction)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        options = self._options("Broadcast")
+        options.rootRank = root
+        self._await(self._gloo.broadcast([data], options))
+
+    def all_gather(self, data: Tensor) -> None:
+        if len(data):
+            parts = list(data.chunk(self.size))
+            self._await(self._gloo.allgather([parts], [parts[self.rank]], self._options("Allgather")))
+
+    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
+        self._await(
+            self._gloo.alltoall_base(out, data, list(out_sizes), list(sizes), self._options("AllToAll"))
+        )
+
+    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+        return self._transfer(peer, self._gloo.send, [data], peer, tag)
+
+    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+        if peer is None:
+            return self._transfer(peer, self._gloo.recv_anysource, [data], tag)
+        return self._transfer(peer, self._gloo.recv, [data], peer, tag)
+
+    def close(self, *, clean: bool) -> None:
+        gloo, self._gloo = self._gloo, None
+        if gloo is not None and (self._waiting or not clean):
+            # Only a time-out makes gloo close its connections, which wakes our threads and tells the peers.
+            for peer in set(range(self.size)) - {self.rank}:
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([host_empty(1)], peer, PRESENCE_TAG).wait(timedelta(milliseconds=1))
+
+    def disconnected(self) -> list[int]:
+        """The peers whose connection has closed: gloo refuses to post a receive from those."""
+        gloo, closed = self._gloo, []
+        for peer in set(range(self.size if gloo is not None else 0)) - {self.rank}:
+            try:
+                gloo.recv([host_empty(1)], peer, PRESENCE_TAG)
+            except RuntimeError:
+                closed.append(peer)
+        return closed
+
+    def _patience(self) -> timedelta:
+        """A little longer than the group's time-out, so that the error is ours and names the peer."""
+        return timedelta(seconds=self.timeout + 2)
+
+    def _options(self, op: str) -> Any:
+        options = getattr(_torch.options, f"{op}Options")()
+        options.timeout = self._patience()
+        return options
+
+    def _await(self, work: Any) -> None:
+        waited = 0.0
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # the slice is over; a real error is raised again below
+                work.wait(_SLICE)
+                return
+            waited += _SLICE.total_seconds()
+            self.check(waited)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            gone = self.departed(collective=True) or self.disconnected()
+            raise DistBackendError(self.lost(gone) if gone else str(error)) from error
+
+    def _transfer(self, peer: int | None, post: Any, *args: object) -> Transfer:
+        def explain(error: RuntimeError) -> DistBackendError:
+            return DistBackendError(str(error) if peer is None else f"{self.lost([peer])} ({error})")
+
+        try:
+            work = post(*args)
+        except RuntimeError as error:
+            raise explain(error) from error
+
+        def finish() -> int:
+            self._waiting.add(work)
+            try:
+                work.wait(self._patience())
+            except RuntimeError as error:
+                raise explain(error) from error
+            finally:
+                self._waiting.discard(work)
+            return int(work._source_rank()) if peer is None else peer
+
+        return finish

@@ -1,0 +1,77 @@
+"""Point-to-point calls, and the monitored barrier that is made of them."""
+
+import time
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from rankwise._errors import InputError
+from rankwise.comm._logger import observer
+from rankwise.comm.backends._calls import Calls
+from rankwise.comm.backends._staging import Staging, host_empty
+from rankwise.comm.backends._transport import FIRST_USER_TAG, MONITOR_TAG, Transport
+from rankwise.comm.backends._work import Work
+
+
+def check(transport: Transport, op: str, peer: int | None, tag: int) -> None:
+    if peer is not None and not 0 <= peer < transport.size:
+        raise InputError(f"{op} names rank {peer}, but the group's ranks are 0 to {transport.size - 1}.")
+    if peer == transport.rank or transport.size == 1:
+        raise InputError(f"{op} needs another rank as its peer. To move data within a rank, use copy_().")
+    if not 0 <= tag <= (highest := transport.max_tag - FIRST_USER_TAG):
+        raise InputError(
+            f"The tag is {tag}, but this {transport.name} library takes tags from 0 to {highest}."
+        )
+
+
+def post(
+    calls: Calls,
+    op: str,
+    data: Tensor,
+    peer: int | None,
+    tag: int,
+    staging: Staging,
+    results: list[Tensor],
+    record: Any,
+) -> Work:
+    """Post a send or a receive at once, so that it never queues behind a collective or another transfer."""
+    transport = calls.transport
+    try:
+        if transport.failure is not None:
+            raise DistBackendError(transport.failure)
+        start: Any = transport.send if op == "send" else transport.recv
+        transfer = start(data, peer, FIRST_USER_TAG + tag)
+    except Exception as error:
+        calls.fail(op, error)
+        if record is not None:
+            observer.end(record, failed=True)
+        raise DistBackendError(transport.failure) from None
+
+    peers = [other for other in range(transport.size) if other != transport.rank] if peer is None else [peer]
+    return calls.submit(op, lambda: staging.run(transfer), results, record, peers)
+
+
+def monitored_barrier(calls: Calls, seconds: float, name_all: bool) -> None:
+    """All report to rank 0, which then answers. Its error names the first absent rank, or all of them."""
+    transport = calls.transport
+
+    def signal(op: str, peer: int) -> Work:
+        return post(calls, op, host_empty(1), peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
+
+    with transport.timing_out_after(2 * seconds + 1):  # the deadlines below come first
+        # Rank 0 may itself come up to `seconds` late, and only it can tell who is absent.
+        peers, patience = (range(1, transport.size), seconds) if transport.rank == 0 else ([0], 2 * seconds)
+        deadline = time.monotonic() + patience
+        reports = {peer: signal("recv", peer) for peer in peers}
+        sent = [signal("send", 0)] if transport.rank else []
+        for work in reports.values():
+            work.is_completed()  # sets it going, so that all are awaited together
+        absent = [
+            peer for peer, work in reports.items() if not work.join(max(0, deadline - time.monotonic()))
+        ]
+        if absent:
+            names = transport.name_peers(absent if name_all else absent[:1])
+            calls.fail("monitored_barrier", f"{names} did not pass it within {seconds:g} s")
+        for work in [*reports.values(), *(sent or [signal("send", peer) for peer in peers])]:
+            work.wait()

@@ -1,0 +1,149 @@
+"""The mpi backend, on mpi4py. Every call is a nonblocking one that we poll, since MPI has no time-outs."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from rankwise.comm.backends import _mpi_library
+from rankwise.comm.backends._meeting import Meeting
+from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
+from rankwise.comm.backends._transport import EXCHANGE_TAG, PIECE_BYTES, PRESENCE_TAG, Transfer, Transport
+
+# Before MPI 4 a count is a C int. A longer message is described as one element of a type made for it.
+_BLOCK_BYTES = 1 << 30
+_SPINS = range(20)
+
+
+def require() -> None:
+    _mpi_library.library()
+
+
+def connect(meeting: Meeting) -> Transport:
+    return MpiTransport(meeting)
+
+
+class MpiTransport(Transport):
+    name = "mpi"
+    longest_nap = 0.0002  # MPI moves data only while it is polled
+
+    def __init__(self, meeting: Meeting) -> None:
+        super().__init__(meeting)
+        self._library, self._comm = _mpi_library.communicator(meeting)
+        mpi = self._mpi = self._library.mpi
+        self.max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
+        self._types = dict(
+            zip(LIBRARY_DTYPES, (mpi.FLOAT, mpi.DOUBLE, mpi.INT32_T, mpi.INT64_T), strict=True)
+        )
+        self._memory = mpi.buffer.fromaddress
+        self._transfers: dict[int, tuple[Any, Tensor, bool]] = {}
+        self._begun = 0
+        # A rank that leaves tells the next one how many collectives it took part in. If the group is then
+        # stuck in a later one, that rank's error ends the job, long before the time-out would.
+        self._previous, self._previous_count = (
+            (self.rank - 1) % self.size,
+            torch.zeros(1, dtype=torch.int64, device="cpu"),
+        )
+        self._farewell = self._comm.Irecv(self._message(self._previous_count), self._previous, PRESENCE_TAG)
+        self._listening = threading.Lock()
+
+    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        datatype = self._types.get(data.dtype)
+        if datatype is None or reduction.fold is not torch.add:
+            super().all_reduce(data, reduction)
+            return
+        address, nbytes = data.data_ptr(), data.nbytes
+        for start in range(0, nbytes, PIECE_BYTES):
+            piece = self._memory(address + start, min(PIECE_BYTES, nbytes - start))
+            self._collective(self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype)).Test, data)
+        if reduction.average:
+            reduction.divide(data, self.size)
+
+    def barrier(self) -> None:
+        self._collective(self._comm.Ibarrier().Test)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        self._collective(self._comm.Ibcast(self._message(data), root).Test, data)
+
+    def all_gather(self, data: Tensor) -> None:
+        if data.nbytes <= _BLOCK_BYTES:
+            self._collective(self._comm.Iallgather(self._mpi.IN_PLACE, self._message(data)).Test, data)
+        else:  # libraries overflow in their own sums of counts
+            parts = data.chunk(self.size)
+            self._exchange(parts, [parts[self.rank]] * self.size)
+
+    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
+        incoming, outgoing = out.split(list(out_sizes)), data.split(list(sizes))
+        incoming[self.rank].copy_(outgoing[self.rank])
+        self._exchange(incoming, outgoing)
+
+    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+        return self._transfer(self._comm.Isend(self._message(data), peer, tag), data, peer, receiving=False)
+
+    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+        request = self._comm.Irecv(self._message(data), self._mpi.ANY_SOURCE if peer is None else peer, tag)
+        return self._transfer(request, data, peer, receiving=True)
+
+    def departed(self, *, collective: bool) -> list[int]:
+        with self._listening:
+            if self.failure is not None or not self._farewell.Test():
+                return []
+        return [] if collective and int(self._previous_count) >= self._begun else [self._previous]
+
+    def close(self, *, clean: bool) -> None:
+        if self._mpi.Is_finalized():
+            return
+        count = torch.tensor([self._begun if clean else -1], device="cpu")
+        with self._listening:
+            farewells = [
+                self._farewell,
+                self._comm.Isend(self._message(count), (self.rank + 1) % self.size, PRESENCE_TAG),
+            ]
+        for request, _, receiving in self._transfers.values() if clean else ():
+            if receiving and request:
+                request.Cancel()
+                farewells.append(request)
+        self._library.retire(
+            self._comm, farewells, (count, self._previous_count, self._transfers), clean=clean
+        )
+
+    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> None:
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        requests = [self._comm.Irecv(self._message(incoming[peer]), peer, EXCHANGE_TAG) for peer in peers]
+        requests += [self._comm.Isend(self._message(outgoing[peer]), peer, EXCHANGE_TAG) for peer in peers]
+        self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing)
+
+    def _collective(self, test: Any, *buffers: object) -> None:
+        self._begun += 1
+        try:
+            for _ in _SPINS:
+                if test():
+                    return
+            self.wait_until(test, self._check_neighbour)
+        except BaseException:
+            self._library.abandoned.append(buffers)
+            raise
+
+    def _check_neighbour(self) -> None:
+        if gone := self.departed(collective=True):
+            raise DistBackendError(self.lost(gone))
+
+    def _transfer(self, request: Any, data: Tensor, peer: int | None, *, receiving: bool) -> Transfer:
+        self._transfers[id(request)] = request, data, receiving
+
+        def finish() -> int:
+            status = self._mpi.Status()
+            self.wait_until(lambda: request.Test(status))
+            del self._transfers[id(request)]
+            return int(status.source) if peer is None else peer
+
+        return finish
+
+    def _message(self, data: Tensor) -> tuple[Any, ...]:
+        memory, byte = self._memory(data.data_ptr(), data.nbytes), self._mpi.BYTE
+        if data.nbytes <= _BLOCK_BYTES:
+            return memory, byte
+        return memory, 1, self._library.long_type(data.nbytes, _BLOCK_BYTES)

@@ -1,0 +1,142 @@
+"""MPI for the whole process: starting it, making a group's communicator, and ending the job."""
+
+import os
+import sys
+import time
+from functools import cache
+from typing import Any
+
+from rankwise._errors import SetupError
+from rankwise.comm.backends._installed import INSTALL_MPI, clash
+from rankwise.comm.backends._meeting import Meeting
+from rankwise.comm.backends._watchdog import uncaught_exception, watchdog
+
+_HOW_TO_START = (
+    "Start it with that library's mpiexec, which `rankwise doctor` names (`mpiexec -n {size} python ...`), "
+    "with srun, or with `rankwise run --launcher mpich` (or openmpi, impi). "
+    "Or keep this launcher and choose gloo, shm or ccl."
+)
+
+
+class Library:
+    """The loaded MPI. It can be started only once, so it outlives every group and ends with the process."""
+
+    def __init__(self) -> None:
+        self._ours = "mpi4py.MPI" not in sys.modules
+        try:
+            import mpi4py
+
+            if self._ours:
+                # mpi4py would finalize in a forked child too, which hangs or breaks the parent.
+                mpi4py.rc.initialize = mpi4py.rc.finalize = False
+            from mpi4py import MPI
+        except (ImportError, RuntimeError, OSError) as error:
+            cause = str(error).splitlines()[0]
+            raise SetupError(
+                clash() or f"The mpi backend could not load mpi4py ({cause}). {INSTALL_MPI}"
+            ) from error
+        self.mpi: Any = MPI
+        self.abandoned: list[object] = []  # buffers of failed calls, which MPI may yet write to
+        self._retiring: list[tuple[Any, list[Any], object]] = []
+        self._long_types: dict[int, Any] = {}
+        self._broken = False
+        watchdog.at_exit(self._end)
+
+    def start(self) -> None:
+        mpi = self.mpi
+        if mpi.Is_finalized():
+            raise SetupError(
+                "MPI has been finalized and cannot start again. Remove the call of MPI.Finalize()."
+            )
+        if not mpi.Is_initialized():
+            mpi.Init_thread(mpi.THREAD_MULTIPLE)
+            self._ours = True
+            mpi.COMM_WORLD.Set_errhandler(mpi.ERRORS_RETURN)
+        if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+            raise SetupError(
+                "The mpi backend needs MPI_THREAD_MULTIPLE. Leave mpi4py.rc.thread_level at its default, "
+                "and use an MPI that was built with thread support."
+            )
+
+    def long_type(self, nbytes: int, block_bytes: int) -> Any:
+        """A datatype of `nbytes` bytes, made of blocks so that no count overflows."""
+        if nbytes not in self._long_types:
+            blocks, rest = divmod(nbytes, block_bytes)
+            block = self.mpi.BYTE.Create_contiguous(block_bytes)
+            whole = self.mpi.Datatype.Create_struct(
+                [blocks, rest], [0, nbytes - rest], [block, self.mpi.BYTE]
+            )
+            self._long_types[nbytes] = whole.Commit()
+            block.Free()
+        return self._long_types[nbytes]
+
+    def retire(self, comm: Any, requests: list[Any], buffers: object, *, clean: bool) -> None:
+        """Free a closed group's communicator once its last requests have ended."""
+        if clean:
+            self._retiring.append((comm, requests, buffers))
+            self._sweep()
+        else:
+            self.abandoned.append(buffers)
+            self._broken = True
+
+    def _sweep(self) -> None:
+        for entry in self._retiring.copy():
+            if self.mpi.Request.Testall(entry[1]):
+                self._retiring = [other for other in self._retiring if other is not entry]
+                entry[0].Free()
+
+    def _end(self) -> None:
+        """Finalizing waits for every rank. After a failure some never come, so the job is aborted instead."""
+        from mpi4py.run import set_abort_status
+
+        if not self.mpi.Is_initialized() or self.mpi.Is_finalized():
+            return
+        error = uncaught_exception()
+        if error is None and self._broken:
+            print("rankwise: a call on the mpi backend failed, so MPI is ending the job.", file=sys.stderr)
+        try:
+            while self._retiring and error is None and not self._broken:
+                time.sleep(0.002)
+                self._sweep()
+        except KeyboardInterrupt as interrupt:
+            error = interrupt
+        if (error is not None or self._broken) and self.mpi.COMM_WORLD.size > 1:
+            set_abort_status(error or 1)  # acted on last of all, after logs are flushed
+            return
+        for datatype in self._long_types.values():
+            datatype.Free()
+        if self._ours:
+            self.mpi.Finalize()
+
+
+@cache
+def library() -> Library:
+    return Library()
+
+
+def communicator(meeting: Meeting) -> tuple[Library, Any]:
+    """A communicator of exactly the meeting's members, in their order. Other ranks take no part."""
+    loaded = library()
+    mpi, advice = loaded.mpi, _HOW_TO_START.format(size=meeting.size)
+    name = " ".join(mpi.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+    if not mpi.Is_initialized():
+        if meeting.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise SetupError(
+                f"torchrun cannot start an MPI job: to {name}, each rank would be alone. {advice}"
+            )
+        if not meeting.whole_job:
+            raise SetupError("Every rank must start MPI together. Make the first mpi group one of all ranks.")
+    loaded.start()
+    members = meeting.exchange(mpi.COMM_WORLD.rank)
+    if len(set(members)) < meeting.size:
+        raise SetupError(
+            f"This job has {meeting.size} ranks, but {name} sees jobs of {mpi.COMM_WORLD.size}: "
+            f"the ranks were not started by its launcher. {advice}"
+        )
+    world = mpi.COMM_WORLD.Get_group()
+    group = world.Incl(members)
+    comm = mpi.COMM_WORLD.Create_group(group)
+    comm.Set_errhandler(mpi.ERRORS_RETURN)
+    group.Free()
+    world.Free()
+    return loaded, comm

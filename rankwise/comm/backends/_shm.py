@@ -1,0 +1,211 @@
+"""The shm backend: collectives through memory that the ranks of one host share.
+
+Ranks advance in steps. In each, a rank fills its own slot, publishes the step's number, waits until every
+peer has published it too, and reads their slots. No rank can be two steps ahead of another, so two sets of
+slots, used in turn, are enough.
+
+Nothing orders "fill, then publish" and "see, then read" but the processor: x86-64 keeps stores in order with
+stores and loads with loads, and memmove fences the non-temporal stores that it may use. See `require_shm`.
+"""
+
+import logging
+import zlib
+from collections.abc import Sequence
+from ctypes import memmove
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from rankwise.comm.backends._gloo import GlooTransport
+from rankwise.comm.backends._installed import require_shm
+from rankwise.comm.backends._meeting import Meeting, host_identity
+from rankwise.comm.backends._reduction import Reduction
+from rankwise.comm.backends._shm_mapping import Mapping
+from rankwise.comm.backends._transport import Transport, pieces
+
+# Each rank has two cache lines to itself. They hold its step, then its call in an even and in an odd step.
+_WORDS = 16
+_SLOT_BYTES = 1 << 19
+_GROUP_BYTES = 16 << 20
+# With more than two ranks, above this size each reduces a share and hands it round, rather than all of it.
+_ONE_STEP_BYTES = 32 << 10
+_SPINS = range(200)
+
+
+def require() -> None:
+    require_shm()
+
+
+def connect(meeting: Meeting) -> Transport:
+    if len(set(meeting.exchange(host_identity()))) == 1:
+        return ShmTransport(meeting)
+    if meeting.rank == 0:
+        logging.getLogger("rankwise").warning(
+            "rankwise: a shm group of %d ranks spans hosts, so gloo carries it.", meeting.size
+        )
+    return GlooTransport(meeting)
+
+
+@lru_cache(maxsize=1024)
+def _signature(*call: object) -> int:
+    """A number that is equal on ranks which make the same call."""
+    return zlib.crc32(repr(call).encode())
+
+
+class ShmTransport(GlooTransport):
+    name = "shm"
+
+    def __init__(self, meeting: Meeting, *, with_gloo: bool = True) -> None:
+        size = meeting.size
+        self._slot = max(1 << 16, min(_SLOT_BYTES, _GROUP_BYTES // (2 * size) & -4096))
+        header = -(-size * _WORDS * 8 // 4096) * 4096
+        self._mapping = Mapping(meeting, header + 2 * size * self._slot)
+        super().__init__(meeting, connect=with_gloo)
+        self._words = memoryview(self._mapping.memory)[:header].cast("q")
+        self._slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header).view(
+            2, size, -1
+        )
+        self._addresses: list[list[int]] = [[slot.data_ptr() for slot in slots] for slots in self._slots]
+        self._views: dict[tuple[object, ...], list[list[Tensor]]] = {}
+        self._peers = [peer for peer in range(size) if peer != self.rank]
+        self._own_word, self._peer_words = self.rank * _WORDS, [peer * _WORDS for peer in self._peers]
+        self._step = 0
+
+    def barrier(self) -> None:
+        self._meet(_signature("barrier"))
+
+    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        nbytes = data.nbytes
+        call = _signature("all_reduce", nbytes, data.dtype, reduction.name)
+        reduce = self._reduce_whole if self.size <= 2 or nbytes <= _ONE_STEP_BYTES else self._reduce_shares
+        if nbytes <= self._slot:
+            reduce(data, reduction, call)
+        else:
+            for piece in pieces(data, self._slot):
+                reduce(piece, reduction, call)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        call, address = _signature("broadcast", len(data), root), data.data_ptr()
+        for start, length in _spans(len(data), self._slot):
+            if self.rank == root:
+                memmove(self._next_slot(), address + start, length)
+            side = self._meet(call)
+            if self.rank != root:
+                memmove(address + start, self._addresses[side][root], length)
+
+    def all_gather(self, data: Tensor) -> None:
+        call, address, share = _signature("all_gather", len(data)), data.data_ptr(), len(data) // self.size
+        for start, length in _spans(share, self._slot):
+            memmove(self._next_slot(), address + self.rank * share + start, length)
+            slots = self._addresses[self._meet(call)]
+            for peer in self._peers:
+                memmove(address + peer * share + start, slots[peer], length)
+
+    def reduce_scatter(self, out: Tensor, data: Tensor, counts: Sequence[int], reduction: Reduction) -> None:
+        call = _signature("reduce_scatter", *counts, data.dtype, reduction.name)
+        item, firsts = data.element_size(), [0, *accumulate(counts)]
+        room = self._slot // self.size // 64 * 64 // item  # a slot has a compartment for each rank
+        own = data[firsts[self.rank] : firsts[self.rank + 1]]
+        for start, _ in _spans(max(counts), room):
+            slot = self._next_slot()
+            for peer in self._peers:
+                if (count := min(room, counts[peer] - start)) > 0:
+                    memmove(
+                        slot + peer * room * item,
+                        data.data_ptr() + (firsts[peer] + start) * item,
+                        count * item,
+                    )
+            side = self._meet(call)
+            if len(result := out[start : start + room]):
+                parts = self._parts(data.dtype, result.shape, self.rank * room * item)[side].copy()
+                parts[self.rank] = own[start : start + room]
+                reduction.combine(parts, result)
+
+    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
+        self._meet(
+            _signature("all_to_all")
+        )  # so that an absent rank is named, and none leaves before all come
+        super().all_to_all(out, out_sizes, data, sizes)
+
+    def absent(self) -> list[int]:
+        return [peer for peer in self._peers if self._words[peer * _WORDS] < self._step]
+
+    def departed(self, *, collective: bool) -> list[int]:
+        return [peer for peer in self._peers if not self._mapping.holds(peer)]
+
+    def _check_peers(self) -> None:
+        # In this order: a peer that published its step and then left is not at fault.
+        gone = {peer for peer in self.absent() if not self._mapping.holds(peer)}
+        if dead := sorted(gone.intersection(self.absent())):
+            raise DistBackendError(self.lost(dead))
+
+    def close(self, *, clean: bool) -> None:
+        self._mapping.close()
+        super().close(clean=clean)
+
+    def _reduce_whole(self, data: Tensor, reduction: Reduction, call: int) -> None:
+        """One step: every rank reduces all of `data`."""
+        memmove(self._next_slot(), data.data_ptr(), data.nbytes)
+        parts = self._parts(data.dtype, data.shape, 0)[self._meet(call)]
+        if self.size == 2:
+            parts = [parts[0], data] if self.rank else [data, parts[1]]  # one buffer fewer to read
+        reduction.combine(parts, data)
+
+    def _reduce_shares(self, data: Tensor, reduction: Reduction, call: int) -> None:
+        """Two steps: every rank reduces its share of `data`, then collects the other shares."""
+        address, nbytes = data.data_ptr(), data.nbytes
+        share = -(-nbytes // (64 * self.size)) * 64
+        edges = [min(rank * share, nbytes) for rank in range(self.size + 1)]
+        start, end = edges[self.rank : self.rank + 2]
+        memmove(self._next_slot(), address, nbytes)
+        side = self._meet(call)
+        parts = self._parts(data.dtype, ((end - start) // data.element_size(),), start)
+        reduction.combine(parts[side], parts[1 - side][self.rank])
+        for rank, slot in enumerate(self._addresses[self._meet(call)]):
+            memmove(address + edges[rank], slot + edges[rank], edges[rank + 1] - edges[rank])
+
+    def _next_slot(self) -> int:
+        return self._addresses[~self._step & 1][self.rank]
+
+    def _parts(self, dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> list[list[Tensor]]:
+        """A tensor at `offset` in each slot, by side and rank. Making one is slow, so they are kept."""
+        parts = self._views.get((dtype, shape, offset))
+        if parts is None:
+            if len(self._views) * self.size > 4096:
+                self._views.clear()
+            region = self._slots[:, :, offset:].view(dtype)[:, :, : torch.Size(shape).numel()]
+            parts = self._views[dtype, shape, offset] = [
+                [slot.view(shape) for slot in side] for side in region
+            ]
+        return parts
+
+    def _meet(self, call: int) -> int:
+        """Take a step, and return the side whose slots may now be read."""
+        words = self._words
+        step = self._step = self._step + 1
+        side = step & 1
+        words[self._own_word + 1 + side] = call
+        words[self._own_word] = step
+        for word in self._peer_words:
+            for _ in _SPINS:
+                if words[word] >= step:
+                    break
+            else:
+                self._await_word(word, step)
+            if words[word + 1 + side] != call:
+                peer = self.name_peers([word // _WORDS])
+                raise DistBackendError(
+                    f"{peer} made another call, or passed another size, dtype, root or reduction"
+                )
+        return side
+
+    def _await_word(self, word: int, step: int) -> None:
+        self.wait_until(lambda: self._words[word] >= step, self._check_peers)
+
+
+def _spans(total: int, most: int) -> list[tuple[int, int]]:
+    """(start, length) of each step's part. An empty call takes a step too, so that a mismatch shows."""
+    return [(start, min(most, total - start)) for start in range(0, max(total, 1), most)]

@@ -1,0 +1,111 @@
+"""Presents any tensor to a transport as flat host memory, and carries results back to it."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rankwise._errors import InputError
+from rankwise.accelerator._selection import accelerator_for
+from rankwise.comm.backends._reduction import Reduction
+
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_Result = TypeVar("_Result")
+
+
+def host_empty(count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Flat host memory, whatever the user's default device."""
+    return torch.empty(count, dtype=dtype, device="cpu")
+
+
+def as_bytes(data: Tensor) -> Tensor:
+    return data.view(torch.uint8)
+
+
+class Staging:
+    """The buffers of one call. Contiguous host tensors are used where they lie; others go through a copy.
+
+    Buffers are taken on the caller's thread, which orders them after its stream's work. `run` may be on any.
+    """
+
+    def __init__(self) -> None:
+        self._returns: list[tuple[Tensor, Tensor]] = []
+
+    def read(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The tensors' elements, end to end."""
+        return self._buffer(tensors, read=True, write=False)
+
+    def update(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The same, and what is written there reaches the tensors."""
+        return self._buffer(tensors, read=True, write=True)
+
+    def write(self, tensors: Sequence[Tensor], *, apart_from: Tensor | None = None) -> Tensor:
+        """Room for the tensors' new elements, sharing no memory with `apart_from`."""
+        return self._buffer(tensors, read=False, write=True, apart_from=apart_from)
+
+    def run(self, step: Callable[[], _Result]) -> _Result:
+        """Communicate, then copy what was written to where it belongs."""
+        # Only in this mode may tensors made in it be written, and it is not passed from thread to thread.
+        with torch.inference_mode():
+            result = step()
+            for tensor, buffer in self._returns:
+                tensor.copy_(buffer)
+        return result
+
+    def _buffer(
+        self, tensors: Sequence[Tensor], *, read: bool, write: bool, apart_from: Tensor | None = None
+    ) -> Tensor:
+        for tensor in tensors:
+            if tensor.layout is not torch.strided or tensor.is_meta:
+                raise InputError(
+                    f"Expected a dense tensor with data, not a {tensor.layout} one on {tensor.device}."
+                )
+            if tensor.dtype is not tensors[0].dtype:
+                raise InputError(
+                    f"The tensors must share a dtype: found {tensors[0].dtype} and {tensor.dtype}."
+                )
+        if len(tensors) == 1 and _lies_flat(tensors[0]):
+            # `data` keeps autograd out of it, as it is out of torch's own backends.
+            flat = tensors[0].data.as_strided((tensors[0].numel(),), (1,))
+            if apart_from is None or not overlap(flat, apart_from):
+                return flat
+        counts = [tensor.numel() for tensor in tensors]
+        whole = host_empty(sum(counts), tensors[0].dtype if tensors else torch.uint8)
+        for tensor, piece in zip(tensors, whole.split(counts), strict=True):
+            tensor, buffer = (
+                tensor.data if type(tensor) in ORDINARY_TYPES else tensor.detach(),
+                piece.view(tensor.shape),
+            )
+            if read:
+                buffer.copy_(tensor if tensor.is_cpu else tensor.cpu())
+            elif not tensor.is_cpu:
+                # Kernels still queued may use the memory that another thread is about to fill.
+                accelerator_for(tensor.device.type).current_stream(tensor.device.index).synchronize()
+            if write:
+                self._returns.append((tensor, buffer))
+        return whole
+
+
+def usable_in_place(tensor: Tensor, reduction: Reduction) -> bool:
+    """Whether a transport can reduce `tensor` as it is, on this thread, with no staging."""
+    return (
+        type(tensor) in ORDINARY_TYPES
+        and tensor.dtype in reduction.dtypes
+        and reduction.factor is None
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and (not tensor.is_inference() or torch.is_inference_mode_enabled())
+    )
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two contiguous tensors share memory."""
+    one, other = first.data_ptr(), second.data_ptr()
+    return one < other + second.nbytes and other < one + first.nbytes
+
+
+def _lies_flat(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in ORDINARY_TYPES and not tensor.is_conj() and not tensor.is_neg()
+    return ordinary and tensor.is_cpu and tensor.is_contiguous()

@@ -1,0 +1,170 @@
+"""What a backend supplies: a few primitives on contiguous host memory. The rest is composed from them."""
+
+import contextlib
+import ctypes
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from rankwise.comm.backends._meeting import Meeting, name_ranks
+from rankwise.comm.backends._reduction import Reduction
+from rankwise.comm.backends._staging import as_bytes, host_empty
+
+# Waits for a posted send or receive to end, and returns the peer.
+Transfer = Callable[[], int]
+
+# Tags of our own messages. A user's tag is sent as FIRST_USER_TAG + tag.
+PRESENCE_TAG, MONITOR_TAG, EXCHANGE_TAG, FIRST_USER_TAG = range(4)
+
+# Large reductions go in pieces of this size, which bounds scratch memory and keeps it in the cache.
+PIECE_BYTES = 4 << 20
+_ONE_STEP_BYTES = 64 << 10
+
+# Before Python 3.12, os.sched_yield keeps the interpreter's lock.
+_yield_core: Callable[[], object] = (
+    ctypes.CDLL(None).sched_yield if os.name == "posix" else lambda: time.sleep(0)
+)
+_EAGER_SECONDS = 0.002
+_CHECK_SECONDS = 0.02
+
+
+def pieces(data: Tensor, nbytes: int) -> Iterator[Tensor]:
+    """Flat views of a contiguous tensor, of at most `nbytes` each."""
+    flat, step = data.view(-1), nbytes // data.element_size()
+    return (flat[start : start + step] for start in range(0, len(flat), step))
+
+
+class Transport(ABC):
+    """One group's link to a library. Collectives are called one at a time, and return when they have ended.
+
+    Ranks are places in the group. Tensors are flat and hold bytes, except in reductions.
+    """
+
+    name: str
+    # Whether a wait heeds the time-out and Ctrl-C. One that does not is kept off the caller's thread.
+    collectives_poll = True
+    transfers_poll = True
+    max_tag = 2**31 - 1
+    longest_nap = 0.001
+
+    def __init__(self, meeting: Meeting) -> None:
+        self.rank, self.size, self.ranks, self.timeout = (
+            meeting.rank,
+            meeting.size,
+            meeting.ranks,
+            meeting.timeout,
+        )
+        self.failure: str | None = None
+
+    @abstractmethod
+    def broadcast(self, data: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, data: Tensor) -> None:
+        """`data` has an equal part for each rank, and this rank's is filled. Fill the others."""
+
+    @abstractmethod
+    def all_to_all(
+        self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]
+    ) -> None: ...
+
+    @abstractmethod
+    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+        """Post a message, without waiting."""
+
+    @abstractmethod
+    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+        """Post a receive, without waiting. None is any peer."""
+
+    @abstractmethod
+    def close(self, *, clean: bool) -> None:
+        """Release the library's resources. `clean` is false if a call failed or was cut short."""
+
+    def connect(self) -> None:  # noqa: B027
+        """The part of setting up that cannot poll. It runs as the group's first collective."""
+
+    def disconnect(self) -> None:  # noqa: B027
+        """Undoes `connect`, as the last collective of a group that is in good order."""
+
+    def departed(self, *, collective: bool) -> list[int]:
+        """Peers known to have left, which a call that is still running would wait for in vain."""
+        return []
+
+    def absent(self) -> list[int]:
+        """Peers known not to have reached the running collective."""
+        return []
+
+    def barrier(self) -> None:
+        self.all_gather(host_empty(self.size))
+
+    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        """Reduce `data`, which is contiguous and of any shape, in place."""
+        for piece in pieces(data, PIECE_BYTES):
+            share = len(piece) // self.size if piece.nbytes * self.size > _ONE_STEP_BYTES else 0
+            even, rest = piece[: share * self.size], piece[share * self.size :]
+            if share:
+                own = even[self.rank * share :][:share]
+                Transport.reduce_scatter(self, own, even, [share] * self.size, reduction)
+                self.all_gather(as_bytes(even))
+            if len(rest):
+                parts = host_empty(self.size * len(rest), data.dtype).view(self.size, -1)
+                parts[self.rank] = rest
+                self.all_gather(as_bytes(parts.view(-1)))
+                reduction.combine(parts.unbind(), rest)
+
+    def reduce_scatter(self, out: Tensor, data: Tensor, counts: Sequence[int], reduction: Reduction) -> None:
+        """`data` holds `counts[r]` elements for rank r. Reduce those meant for this rank into `out`."""
+        parts = host_empty(self.size * len(out), data.dtype)
+        sizes = [count * data.element_size() for count in counts]
+        self.all_to_all(as_bytes(parts), [out.nbytes] * self.size, as_bytes(data), sizes)
+        reduction.combine(parts.view(self.size, len(out)).unbind(), out)
+
+    @contextlib.contextmanager
+    def timing_out_after(self, seconds: float) -> Iterator[None]:
+        """Give one call a time-out of its own, if `seconds` is positive."""
+        usual = self.timeout
+        self.timeout = seconds if seconds > 0 else usual
+        try:
+            yield
+        finally:
+            self.timeout = usual
+
+    def wait_until(self, ready: Callable[[], object], check_peers: Callable[[], None] = lambda: None) -> None:
+        """Poll, giving the core to whoever needs it: by yielding at first, then in ever longer naps."""
+        start = active = checked = time.monotonic()
+        while True:
+            before = time.monotonic()
+            if ready():
+                return
+            now = time.monotonic()
+            if now - before > 30e-6:
+                active = now  # a slow poll is a library moving data, which naps would throttle
+            if now - checked > _CHECK_SECONDS:
+                checked = now
+                check_peers()
+                self.check(now - start)
+            if now - active < _EAGER_SECONDS:
+                _yield_core()
+            else:
+                time.sleep(min((now - active) / 32, self.longest_nap))
+
+    def check(self, waited: float) -> None:
+        """Raise if a wait should not go on."""
+        if self.failure is not None:
+            raise DistBackendError(self.failure)
+        if waited > self.timeout:
+            raise DistBackendError(self.timed_out(self.absent()))
+
+    def timed_out(self, peers: Sequence[int]) -> str:
+        whom = self.name_peers(peers) if peers else "a peer, which has died, hangs or made another call"
+        return f"timed out after {self.timeout:g} s waiting for {whom}"
+
+    def lost(self, peers: Sequence[int]) -> str:
+        return f"{self.name_peers(peers)} died or left the group"
+
+    def name_peers(self, peers: Sequence[int]) -> str:
+        return name_ranks(self.ranks[peer] for peer in peers)

@@ -1,0 +1,159 @@
+"""The handle of one call: torch's `Work`, with a future that completes whether or not anyone waits."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.comm._logger import observer
+
+if TYPE_CHECKING:
+    from rankwise.comm.backends._calls import Calls
+
+# Does the call's communication. A receive returns its sender.
+Task = Callable[[], Any]
+
+
+class Work(dist.Work):
+    """A call that has been made. It ends once: by running, or by being failed from another thread."""
+
+    def __init__(
+        self, calls: "Calls", op: str, task: Task, results: list[Tensor], record: Any, peers: list[int] | None
+    ) -> None:
+        super().__init__()
+        self.op = op
+        self.peers = peers  # those that could end a transfer; None for a collective
+        self.done = False
+        self.started: float | None = None
+        self.strikes = 0  # rounds of the watchdog for which its peer has been gone
+        self._calls, self._results, self._record = calls, results, record
+        self._task: Task | None = task
+        self._source: int | None = None
+        self._error: str | None = None
+        self._trigger: torch.futures.Future[None] | None = None
+        self._future: Any = None
+        self._state = threading.Lock()
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def claim(self) -> bool:
+        """Take on the duty of executing a transfer, unless another thread has."""
+        with self._state:
+            free = self.started is None and not self.done
+            if free:
+                self.started = time.monotonic()
+            return free
+
+    def execute(self) -> None:
+        task = self._task
+        if task is None:
+            return
+        self.started = time.monotonic()
+        try:
+            source = task()
+        except BaseException as error:
+            self._calls.fail(self.op, error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            self.finish(None, source if self.op == "recv" else None)
+
+    def finish(self, error: str | None, source: int | None = None) -> None:
+        with self._state:
+            if self.done:
+                return
+            self._error, self._source, self._task = error, source, None
+            if self._record is not None:
+                observer.end(self._record, failed=error is not None, source=source)
+            if self._trigger is not None:
+                self._calls.notifier.run(self._resolve)
+            self.done = True
+        self._calls.pending.pop(self, None)
+        self._running.release()
+
+    def join(self, seconds: float | None = None) -> bool:
+        """Wait for the call to end, well or badly. False if it has not within `seconds`."""
+        if not self.done:
+            try:
+                self._calls.advance(self, here=seconds is None)
+                if self._running.acquire(timeout=-1 if seconds is None else seconds):
+                    self._running.release()
+            except KeyboardInterrupt as interrupt:
+                self._calls.fail(self.op, interrupt)
+                raise
+        return self.done
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.join(timeout.total_seconds() if timeout else None):
+            raise dist.DistBackendError(f"{self.op} had not ended after the {timeout} given to wait().")
+        self._outcome()
+        if self._future is not None and not self._calls.notifier.is_current():
+            self._future.wait()
+        return True
+
+    def get_future(self) -> Any:
+        if self._calls.notifier.is_current():
+            self.join()  # a callback may block on this future, which its own thread would have to resolve
+        with self._state:
+            if self._future is None:
+                trigger: torch.futures.Future[None] = torch.futures.Future()
+                # C++ sees an exception raised in a callback. It would take set_exception for a result.
+                self._future = trigger.then(lambda _: self._outcome())
+                self._trigger = trigger
+                if self.done:
+                    self._resolve()
+        self._calls.advance(self, here=False)
+        return self._future
+
+    def is_completed(self) -> bool:
+        self._calls.advance(self, here=False)
+        return self.done and (self._future is None or self._future.done())
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return None if self._error is None else dist.DistBackendError(self._error)
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+    def source_rank(self) -> int:
+        return -1 if self._source is None else self._source
+
+    _source_rank = source_rank
+
+    def _resolve(self) -> None:
+        trigger, self._trigger = self._trigger, None
+        if trigger is not None:
+            trigger.set_result(None)
+
+    def _outcome(self) -> list[Tensor]:
+        if self._error is not None:
+            raise dist.DistBackendError(self._error)
+        return self._results
+
+
+class Batch(dist.Work):
+    """Several calls, awaited as one. A blocking call returns an empty batch: nothing is left to do."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._works:
+            work.wait(timeout)
+        return True
+
+    def is_completed(self) -> bool:
+        return sum(work.is_completed() for work in self._works) == len(self._works)
+
+    def get_future(self) -> Any:
+        futures = torch.futures.collect_all([work.get_future() for work in self._works])
+        return futures.then(lambda done: [tensor for future in done.value() for tensor in future.value()])
