@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -26,28 +27,25 @@ _PATIENCE_FOR_STARTER = 5.0
 class _Starter:
     """A running ssh, pdsh, mpirun or srun, or the local node process. What it prints reaches the console."""
 
-    def __init__(self, process: subprocess.Popen[bytes], output: int, console: Console) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes], output: int, on_output: Callable[["_Starter", bytes], None]
+    ) -> None:
         self.process = process
-        self._output, self._console = output, console
-        self._tail = b""
-        self._printer: threading.Thread | None = None
+        self.tail = b""
+        self._printer = in_background(self._print, output, on_output)
 
-    def watch(self) -> None:
-        self._printer = in_background(self._print)
-
-    def _print(self) -> None:
-        with open(self._output, "rb", buffering=0) as pipe:
+    def _print(self, output: int, on_output: Callable[["_Starter", bytes], None]) -> None:
+        with open(output, "rb", buffering=0) as pipe:
             while data := pipe.read(1 << 16):
-                self._tail = (self._tail + data)[-4096:]
-                self._console.write_aside(self.process.pid, data)
+                self.tail = (self.tail + data)[-4096:]
+                on_output(self, data)
 
     def ending(self, timeout: float) -> Message:
         """Its status, or None if it still runs, and the last that it printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
-            if self._printer is not None:
-                self._printer.join(0.2)  # a connection that ssh keeps for reuse holds the pipe open
-        return {"status": self.process.returncode, "data": self._tail}
+            self._printer.join(0.2)  # a connection that ssh keeps for reuse holds the pipe open
+        return {"status": self.process.returncode, "data": self.tail}
 
 
 class Fleet:
@@ -80,25 +78,33 @@ class Fleet:
         for link in list(self._links.values()):
             link.send(kind, b"", **fields)
 
-    def close(self) -> None:
-        """Hang up, which ends every node process, and wait until the starters have gone too."""
+    def close(self, orderly: bool) -> None:
+        """Hang up, which ends every node process, and wait until the starters have gone too.
+
+        Unless every node has said that it is done, a starter may never end by itself, and is told to.
+        """
         with self._lock:
-            complete, self._links = len(self._links) == len(self._plan.nodes), {}
+            self._links = {}
             self._stop_listening()
         for connection in self._sockets:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-        for number in (None, signal.SIGTERM, signal.SIGKILL)[0 if complete else 1 :]:
-            deadline = time.monotonic() + _PATIENCE_FOR_STARTER
-            running = [starter for starter in self._starters if starter.process.poll() is None]
-            for starter in running if number else ():
-                _processes.signal_group(starter.process.pid, number or 0)
-            for starter in running:
-                starter.ending(max(0, deadline - time.monotonic()))
+        self._wait(_PATIENCE_FOR_STARTER if orderly else 0.5)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for starter in self._starters:
+                if starter.process.poll() is None:
+                    _processes.signal_group(starter.process.pid, number)
+            self._wait(_PATIENCE_FOR_STARTER)
         for reader in list(self._readers):
             reader.join(0.2)
         for connection in self._sockets:
             connection.close()
+
+    def _wait(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for starter in self._starters:
+            if starter.process.returncode is None:
+                starter.ending(max(0, deadline - time.monotonic()))
 
     def _spawn(self, command: Command, channel: int | None = None) -> _Starter:
         """The terminal's signals must not reach a starter: it would drop the links that carry our own."""
@@ -124,9 +130,20 @@ class Fleet:
             raise SetupError(f"{command.argv[0]} could not start: {error.strerror}.") from None
         finally:
             os.close(its_output)
-        self._starters.append(_Starter(process, output, self._console))
-        self._starters[-1].watch()
+        self._starters.append(_Starter(process, output, functools.partial(self._hear, command)))
         return self._starters[-1]
+
+    def _hear(self, command: Command, starter: _Starter, data: bytes) -> None:
+        self._console.write_aside(starter.process.pid, data)
+        for name in map(os.fsdecode, re.findall(command.gives_up, starter.tail) if command.gives_up else ()):
+            if name in command.names:
+                self._cut(command.names.index(name), "ssh ended", {"status": None, "data": starter.tail})
+
+    def _cut(self, node: int, reason: str, ending: Message) -> None:
+        """The starter has let go of a node. If that has a link, it can still say how its ranks ended."""
+        self._post(
+            {"kind": "cut" if node in self._links else "lost", "node": node, "reason": reason, **ending}
+        )
 
     def _start_with_channel(self, node: int, host: str) -> None:
         options = self._plan.options
@@ -203,12 +220,11 @@ class Fleet:
             self._server = None
 
     def _outlive(self, starter: _Starter) -> None:
-        """A node that has called reports for itself. The others never will, once their starter has ended."""
+        """No node ends before the front process hangs up, so a starter that does has failed."""
         starter.process.wait()
         ending = starter.ending(0)
         for node in range(len(self._plan.nodes)):
-            if node not in self._links:
-                self._post({"kind": "lost", "node": node, "reason": "it never called back", **ending})
+            self._cut(node, "its starter ended", ending)
 
     def _read(self, node: int, link: Link, message: Message, starter: _Starter) -> None:
         timeout = None  # a node sends beats once its ranks have started

@@ -22,7 +22,7 @@ from rankwise.launcher._network import reserve_port
 from rankwise.launcher._rank_logs import RankLogs
 from rankwise.launcher._setup import set_up
 from rankwise.launcher._spec import NodeSpec
-from rankwise.launcher._supervisor import Supervisor
+from rankwise.launcher._supervisor import ORPHANED, Supervisor
 
 _CONNECT_TIMEOUT = 20.0
 
@@ -41,8 +41,8 @@ def main(arguments: Sequence[str]) -> int:
         if supervisor := os.fork():
             return _guard(supervisor)
         os.setsid()  # out of reach of a starter that kills its process group
-        _processes.follow_parent(guard, signal.SIGALRM)
-        signal.signal(signal.SIGALRM, _abandon)
+        _processes.adopt_orphans()
+        _processes.follow_parent(guard, ORPHANED)
         try:
             link.send("hello", version=__version__, **hello)
             _serve(link, holds)
@@ -62,11 +62,6 @@ def _guard(supervisor: int) -> int:
     _processes.end_descendants(0)
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
-
-
-def _abandon(*_: object) -> None:
-    _processes.end_descendants(0)
-    os._exit(1)
 
 
 def _connect(holds: contextlib.ExitStack, mode: str, *details: str) -> tuple[Link, Message]:

@@ -46,7 +46,7 @@ class Screen:
     def write(
         self, writer: Hashable, data: bytes, now: float, prefix: bytes = b"", eager: bool = False
     ) -> None:
-        """An `eager` writer's unfinished lines are shown; of the others', only bars and debuggers' prompts."""
+        """Unfinished lines are shown if the writer is `eager`, or if they are bars or a debugger's prompt."""
         line = self._lines.setdefault(writer, _Line(prefix, eager))
         end = data.rfind(b"\n") + 1
         if not end and len(line.text) > _MAX_BUFFER:

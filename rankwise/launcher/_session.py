@@ -42,7 +42,7 @@ class Session:
         self._fleet = Fleet(plan, self._console, self._events.put)
         self._active = set(range(len(plan.nodes)))
         self._failures: list[Failure] = []
-        self._stopped = 0
+        self._stopped = self._done = 0
         self._verdict: tuple[int, str] | None = None  # why the job ends, where no rank is to blame
         self._remarks: list[str] = []
         self._next_beat = 0.0
@@ -61,7 +61,7 @@ class Session:
             except _Interrupted as interruption:
                 status = 128 + interruption.args[0]
             finally:
-                self._fleet.close()
+                self._fleet.close(orderly=self._done == len(self._plan.nodes))
                 patience = 2 if self._signalled_at < math.inf else -1
                 self._console.close(words and f"rankwise run: {words}\n", patience)
         return status
@@ -109,7 +109,7 @@ class Session:
             elif event["kind"] == "error":
                 where = f"On {self._host(event['node'])}: " if self._plan.remote else ""
                 raise SetupError(where + event["message"])
-            elif event["kind"] == "lost":
+            elif event["kind"] in ("lost", "cut"):
                 raise SetupError(self._describe_loss(event, "could not start on"))
             elif event["kind"] == "caught" and event["number"] in STOP_SIGNALS:
                 raise _Interrupted(event["number"])
@@ -140,12 +140,14 @@ class Session:
             case "exit":
                 self._note_exit(event)
             case "done":
+                self._done += 1
                 self._active.discard(event["node"])
                 if event["stuck"]:
                     stuck = f"{name_ranks(event['stuck'])} on {self._host(event['node'])}"
                     self._remarks.append(f"Even SIGKILL did not end {stuck}: a driver or a mount may hang.")
-            case "lost":
-                self._active.discard(event["node"])
+            case "lost" | "cut" if event["node"] in self._active:
+                if event["kind"] == "lost":  # a node that is only cut from its starter goes on reporting
+                    self._active.discard(event["node"])
                 self._end(1, self._describe_loss(event, "lost"))
             case "error":
                 self._end(1, f"On {self._host(event['node'])}: {event['message']}")

@@ -28,6 +28,7 @@ class Command:
     argv: Sequence[str]
     names: Sequence[str] = ()
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    gives_up: bytes = b""  # matches the line in which a tool that then runs on names a host that it lost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +71,12 @@ def _pdsh(options: Options, hosts: Sequence[str], callback: Callback) -> Command
     ]
     remote = shlex.join(node[:-1]).replace("%", "%%") + " %h"
     ssh_options = f"{os.environ.get('PDSH_SSH_ARGS_APPEND', '')} {' '.join(_ssh_options(options))}".strip()
-    argv = [_find("pdsh"), "-S", "-k", "-f", str(len(hosts)), "-w", ",".join(hosts)]
+    argv = [_find("pdsh"), "-S", "-f", str(len(hosts)), "-w", ",".join(hosts)]
     return Command(
         [*argv, *options.launcher_args, remote],
         list(map(without_user, hosts)),
         {"PDSH_RCMD_TYPE": "ssh", "PDSH_SSH_ARGS_APPEND": ssh_options},
+        gives_up=rb"(?m)^pdsh@\S+: (\S+): ssh (?:exited|killed)",
     )
 
 

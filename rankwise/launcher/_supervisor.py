@@ -20,6 +20,8 @@ from rankwise.launcher._relay import Relay
 from rankwise.launcher._setup import Setup
 from rankwise.launcher._spec import NodeSpec
 
+ORPHANED = signal.SIGALRM  # what the kernel sends the supervisor when its parent dies
+
 _SHORT_GRACE = 1.0  # for ranks whose launcher is gone, and for the children that ranks leave behind
 _PATIENCE_FOR_ORDERS = 3.0  # the front process says when to stop, unless a blocked console keeps news from it
 
@@ -38,7 +40,7 @@ class Supervisor:
         self._stop_at = self._kill_at = math.inf
 
     def run(self) -> None:
-        for number in (*STOP_SIGNALS, *PASSED_SIGNALS):
+        for number in (*STOP_SIGNALS, *PASSED_SIGNALS, ORPHANED):
             signal.signal(number, lambda number, _: self._events.put({"kind": "caught", "number": number}))
         try:
             for local_rank in range(len(self._spec.slots)):
@@ -118,10 +120,13 @@ class Supervisor:
                 self._signal(signal.Signals[event["signal"]])
             case "caught" if event["number"] in PASSED_SIGNALS:
                 self._signal(event["number"])
+            case "caught" if event["number"] == ORPHANED:
+                self._handle({"kind": "lost", "reason": "its node process was killed"})
             case "caught":
                 self._relay.report("interrupted", signal=signal.Signals(event["number"]).name)
                 self._stop(event["number"], self._spec.grace_on_signal)
             case "lost":
+                self._relay.report("cut", reason=event["reason"], status=None)
                 self._stop(signal.SIGTERM, min(_SHORT_GRACE, self._spec.grace_on_failure))
 
     def _stop(self, number: int, grace: float) -> None:
@@ -137,7 +142,7 @@ class Supervisor:
 
     def _listen(self) -> None:
         timeout = self._spec.link_timeout
-        with contextlib.suppress(LinkLost):
+        try:
             while True:
                 message = self._link.receive(timeout)
                 # A front process that is suspended with Ctrl-Z is silent, but not lost.
@@ -146,7 +151,8 @@ class Supervisor:
                     self._input.put(message["data"])
                 elif message["kind"] != "beat":
                     self._events.put(message)
-        self._events.put({"kind": "lost"})
+        except LinkLost:
+            self._events.put({"kind": "lost", "reason": "its connection to the launcher broke"})
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -1,0 +1,179 @@
+"""Jobs on two hosts, through each real tool that can start them."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.cluster import ADDRESSES, need
+from support.launcher import AWKWARD, alive, wait_until
+
+STARTERS = {"ssh": "ssh", "pdsh": "pdsh", "openmpi": "mpirun.openmpi", "mpich": None, "slurm": "srun"}
+
+
+@pytest.fixture(params=STARTERS)
+def through(request, cluster, login):
+    """The flags for a job on both hosts through one starter."""
+    if request.param == "mpich" and not Path(sys.executable).with_name("mpiexec.hydra").exists():
+        pytest.skip("the mpich wheel is not installed")
+    need(STARTERS[request.param] or "ssh")
+    if request.param == "slurm":
+        login.env |= cluster.slurm()
+    return ["--hostfile", "hosts", "--launcher", request.param]
+
+
+def test_every_starter_gives_the_same_variables_arguments_and_logs(login, through):
+    login.write("hosts", "beta slots=2\nalpha slots=4\n")  # not the order that Slurm or pdsh would choose
+    login.write(".deepspeed_env", 'export WHERE="on $(hostname)"\nTEXT=\'$HOME "x"\'\n')
+    flags = [*through, "--enable_each_rank_log", "logs", "--log-dir", "calls"]
+    done = login.run(*flags, "show.py", *AWKWARD, env={"UCX_TLS": "a b;$c", "GLOO_SOCKET_IFNAME": "eth0"})
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+    logs = sorted((login.folder / "logs").iterdir())
+    assert [log.name for log in logs] == [f"{logs[0].name[:14]}_rank{rank}.log" for rank in range(6)]
+    ranks = [json.loads(log.read_text()) for log in logs]
+    places = [("beta", 0, 2, local) for local in range(2)] + [("alpha", 1, 4, local) for local in range(4)]
+    for number, (rank, (host, node, size, local)) in enumerate(zip(ranks, places, strict=True)):
+        expected = {"RANK": number, "WORLD_SIZE": 6, "LOCAL_RANK": local, "LOCAL_SIZE": size}
+        expected |= {"LOCAL_WORLD_SIZE": size, "CROSS_RANK": node, "GROUP_RANK": node, "CROSS_SIZE": 2}
+        expected |= {"MASTER_ADDR": ADDRESSES["beta"], "MASTER_PORT": ranks[0]["env"]["MASTER_PORT"]}
+        expected |= {
+            "UCX_TLS": "a b;$c",
+            "GLOO_SOCKET_IFNAME": "eth0",
+            "RANKWISE_LOG_DIR": login.folder / "calls",
+        }
+        expected |= {"WHERE": f"on {host}", "TEXT": '$HOME "x"'}
+        assert {name: rank["env"].get(name) for name in expected} == {k: str(v) for k, v in expected.items()}
+        assert rank["argv"] == [f"--local_rank={local}", *AWKWARD]
+        assert (rank["host"], rank["cwd"]) == (host, str(login.folder))
+        assert rank["env"]["PYTHONPATH"].split(":")[0] == str(login.folder)
+        assert rank["cores"] == sorted(psutil.Process().cpu_affinity())
+        assert not {"RANKWISE_LINK_TOKEN", "PMI_FD", "PMIX_RANK"} & rank["env"].keys()
+        for theirs in ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID"):
+            assert rank["env"].get(theirs, str(number)) == str(number)
+
+
+def test_a_failure_on_one_host_stops_the_other_and_gives_its_status(login, through):
+    launcher, family = login.family(3, *through)
+    login.write("go", "if rank == 2: print('out of data'); sys.exit(3)")
+    done = login.finish(launcher)
+    assert done.returncode == 3
+    assert done.stderr.endswith(
+        "rankwise run: rank 2 on beta exited with status 3.\nIts last lines:\n  | rank 2 is up\n"
+        "  | out of data\nThe launcher stopped 2 other ranks.\n"
+    )
+    assert sorted(done.stdout.splitlines()) == ["out of data", *(f"rank {n} is up" for n in range(3))]
+    assert not alive(family)
+
+
+def test_a_signal_reaches_the_ranks_of_every_host(login, through):
+    launcher, family = login.family(3, *through)
+    launcher.send_signal(signal.SIGINT)
+    assert login.finish(launcher).returncode == 130
+    assert [login.signals(rank) for rank in range(3)] == [["SIGINT"]] * 3
+    assert not alive(family)
+
+
+def test_nothing_survives_a_killed_launcher(login, through):
+    launcher, family = login.family(3, *through)
+    starters = psutil.Process(launcher.pid).children(recursive=True)
+    launcher.kill()
+    wait_until(lambda: not alive(family + starters), "every process to end")
+
+
+def test_nothing_survives_a_killed_starter(login, through):
+    launcher, family = login.family(3, *through)
+    psutil.Process(launcher.pid).children()[-1].kill()
+    done = login.finish(launcher)
+    assert done.returncode != 0
+    assert re.search("The job (lost|got SIG[A-Z]+ on) (alpha|beta)", done.stderr), done.stderr
+    wait_until(lambda: not alive(family), "the ranks to end")
+
+
+def test_a_link_that_falls_silent_ends_the_job_on_both_sides(cluster, login):
+    launcher, family = login.family(3, "-H", "hosts", "--link_timeout", 2)
+    cluster.on("head", "ip link set beta nomaster")
+    try:
+        done = login.finish(launcher)
+        wait_until(lambda: not alive(family), "the ranks behind the cut to end")
+    finally:
+        cluster.on("head", "ip link set beta master eth0")
+    assert done.returncode == 1
+    assert "The job lost beta: nothing came from it for 2 s" in done.stderr
+
+
+@pytest.mark.parametrize("starter", ["ssh", "pdsh"])
+def test_names_that_only_ssh_knows_another_port_and_a_talkative_login(cluster, login, starter):
+    need(starter)
+    login.write("hosts", "root@first:1\nsecond:1\n")
+    login.write("activate", "export ACTIVATED=yes; echo activating")
+    (cluster.folder / ".bashrc").write_text("printf 'welcome, with no line break'")
+    try:
+        ranks = login.show(
+            "-H", "hosts", "--launcher", starter, "--ssh_port", 2222, "--venv_script", "activate"
+        )
+    finally:
+        (cluster.folder / ".bashrc").unlink()
+    assert [rank["host"] for rank in ranks] == ["alpha", "beta"]
+    for rank in ranks:
+        assert (rank["env"]["MASTER_ADDR"], rank["env"]["ACTIVATED"]) == (ADDRESSES["alpha"], "yes")
+        assert rank["env"]["SSH_CONNECTION"].endswith(" 2222")
+
+
+@pytest.mark.parametrize("starter", ["ssh", "pdsh"])
+def test_no_rank_starts_if_a_host_cannot_be_reached(login, starter):
+    need(starter)
+    login.write("hosts", "alpha\nhead\n")  # no sshd runs there
+    error = login.refusal("-H", "hosts", "--launcher", starter, "show.py")
+    assert "could not start on" in error
+    assert "connect to host head port 22: Connection refused" in error
+
+
+def test_no_rank_starts_and_no_log_stays_if_one_host_is_not_ready(login):
+    login.write(".deepspeed_env", "CUDA_VISIBLE_DEVICES=5")
+    flags = ["-H", "hosts", "--enable_each_rank_log", "logs"]
+    error = login.refusal(*flags, "show.py", env={"DS_ACCELERATOR": "cuda"})
+    assert "On beta: The job needs 2 devices, but CUDA_VISIBLE_DEVICES='5' allows 1" in error
+    assert not list((login.folder / "logs").iterdir())
+
+
+def test_one_host_that_is_not_this_one_is_reached_and_gets_its_chosen_devices(login):
+    env = {"DS_ACCELERATOR": "cuda", "NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "7", "SECRET": "x"}
+    (rank,) = login.show("-H", "hosts", "--include", "beta:1", env=env)
+    assert rank["host"] == "beta"
+    assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "1", None]
+
+
+def test_standard_input_reaches_a_debugger_on_a_remote_rank_0(login):
+    login.write("debug.py", "import os\nif os.environ['RANK'] == '0':\n    breakpoint()\n    pass")
+    launcher = login.start("-H", "hosts", "debug.py", stdin=subprocess.PIPE)
+    done = login.finish(launcher, b"p 6 * 7\ncontinue\n")
+    assert done.returncode == 0
+    assert "(Pdb) 42\n" in done.stdout
+
+
+def test_without_ssh_each_host_starts_its_own_share(cluster, login):
+    jobs = []
+    for node, host in enumerate(["alpha", "beta"]):
+        login.prefix = cluster.enter(host)
+        jobs.append(login.show("-H", "hosts", "--no_ssh", "--node_rank", node))
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    assert [[" ".join(rank["env"][name] for name in names) for rank in job] for job in jobs] == [
+        ["0 0 3 alpha 29500"],
+        ["1 0 3 alpha 29500", "2 1 3 alpha 29500"],
+    ]
+
+
+def test_ranks_on_two_hosts_reduce_a_tensor(login):
+    shutil.copy(Path(__file__).parents[2] / "examples" / "launch_hello.py", login.folder)
+    done = login.run("-H", "hosts", "--num_gpus", 1, "launch_hello.py")
+    assert sorted(done.stdout.splitlines()) == [
+        "rank 0 of 2, local rank 0 on alpha (cpu): the ranks' numbers add up to 1",
+        "rank 1 of 2, local rank 0 on beta (cpu): the ranks' numbers add up to 1",
+    ], done.stderr

@@ -1,0 +1,131 @@
+"""From the command line to a plan, with no process started."""
+
+import os
+
+import pytest
+
+from rankwise.cli._run import parse
+from rankwise.launcher import _cores, _starters
+from rankwise.launcher._last_words import Failure, blame, name_ranks
+from rankwise.launcher._options import Options
+from rankwise.launcher._plan import make_plan
+
+
+@pytest.mark.parametrize(
+    ("argv", "expected"),
+    [
+        ("--num-gpus 2 --no-local_rank s", {"num_gpus": 2, "no_local_rank": True}),
+        ("--num_accelerators=2 --enable logs s", {"num_gpus": 2, "enable_each_rank_log": "logs"}),
+        ("-Hhosts -i a:0 -q s", {"hostfile": "hosts", "include": "a:0", "log_level": "error"}),
+        ("--num_nodes -1 --num_gpus=-1 --include= --autotuning= --enable_each_rank_log None s", {}),
+        (
+            "--launcher OpenMPI --launcher_args --oversubscribe s",
+            {"launcher": "openmpi", "launcher_args": ["--oversubscribe"]},
+        ),
+        (
+            "--no_ssh --node_rank 0 --no_ssh_check --grace 0 s",
+            {"no_ssh": True, "node_rank": 0, "grace_period": 0},
+        ),
+    ],
+)
+def test_flags_are_read_as_deepspeed_reads_them(argv, expected):
+    assert parse([*argv.split(), "--no", "--", "-h"]) == Options("s", ["--no", "--", "-h"], **expected)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--autotuning run s", "--autotuning is DeepSpeed's own"),
+        ("-i a -e b s", "--include cannot be combined with --exclude"),
+        ("-e a --num_gpus 1 s", "--exclude cannot be combined with --num_gpus"),
+        ("--module --no_python s", "--module cannot be combined with --no_python"),
+        ("--num_gpus 2.5 s", "'2.5' is not a whole number from 1 to 4096"),
+        ("--master_port 70000 s", "from 1 to 65535"),
+        ("--grace_period nan s", "not a number of seconds"),
+        ("--launcher_args ' s", "cannot be split"),
+        ("--nproc-per-node 2 s", "Did you mean --num_gpus?"),
+        ("--num 2 s", "--num could mean"),
+        ("--hostfile --quiet s", "--hostfile needs a value"),
+        ("--num_gpus 2", "name the script"),
+    ],
+)
+def test_bad_flags_exit_with_2(capsys, argv, message):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        parse(argv.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "hosts").write_text("a slots=2\nidle slots=0\nb slots=4\nc slots=1\n")
+    warnings = []
+    return lambda flags: (make_plan(parse(["-H", "hosts", *flags.split(), "s"]), warnings.append), warnings)
+
+
+def test_hosts_and_slots_can_be_counted_off(plan):
+    nodes = plan("--num_nodes 2 --num_gpus 3")[0].nodes
+    assert [(node.host, list(node.ranks), node.world_size) for node in nodes] == [
+        ("a", [0, 1, 2], 6),
+        ("b", [3, 4, 5], 6),
+    ]
+    everything, warnings = plan("--num_nodes 9")
+    assert [node.first_rank for node in everything.nodes] == [0, 2, 6]
+    assert warnings == ["--num_nodes is 9, but hosts has only 3: using all of them."]
+
+
+def test_variables_that_aisc_sets_for_each_host_are_held_back(plan, monkeypatch):
+    for name in ("NCCL_IB_HCA", "NCCL_DEBUG", "UCX_NET_DEVICES", "MLFLOW_RUN_ID", "AISC_JOB_NAME"):
+        monkeypatch.setenv(name, "x")
+    made = plan("")[0]
+    assert made.forwarded(["NCCL_IB", "NCCL_DEBUG"]) == {"NCCL_DEBUG": "x"}
+    assert "MLFLOW_RUN_ID" in made.nodes[0].variables
+    assert "UCX_NET_DEVICES" not in made.nodes[0].variables
+
+
+def test_a_printed_command_does_not_hold_the_jobs_token():
+    command = _starters.Command(
+        ["pdsh", "env RANKWISE_LINK_TOKEN=0123abcd x"], variables={"RANKWISE_LINK_TOKEN": "0123abcd"}
+    )
+    assert _starters.render(command) == "RANKWISE_LINK_TOKEN=TOKEN pdsh 'env RANKWISE_LINK_TOKEN=TOKEN x'"
+
+
+@pytest.fixture
+def two_sockets(tmp_path, monkeypatch):
+    """Eight cores that alternate between two NUMA nodes, with second threads 8 to 15."""
+    files = {f"cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)}
+    files |= {f"node/node{n}/cpulist": ",".join(map(str, range(n, 16, 2))) for n in (0, 1)}
+    for name, text in {**files, "node/node2/cpulist": ""}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    return tmp_path
+
+
+def test_shares_are_physical_cores_of_one_numa_node_where_they_can_be(two_sockets):
+    def shares(ranks, listed=""):
+        return [(share.cores, share.numa_node) for share in _cores.share_cores(ranks, listed, two_sockets)]
+
+    assert shares(2) == [([0, 2, 4, 6], 0), ([1, 3, 5, 7], 1)]
+    assert shares(3) == [([0, 2], 0), ([4, 6], 0), ([1, 3], 1)]
+    assert shares(2, "0,2-5") == [([0, 2], 0), ([3, 4], None)]
+
+
+@pytest.mark.parametrize(("quota", "ranks", "threads"), [("max", 2, 4), ("max", 20, 1), ("450000", 2, 2)])
+def test_threads_stay_within_the_cores_and_the_quota(two_sockets, quota, ranks, threads):
+    (two_sockets / "cpu.max").write_text(f"{quota} 100000\n")
+    assert _cores.threads_per_rank(ranks, two_sockets, two_sockets) == threads
+
+
+def test_last_words_show_a_bars_last_frame_and_explain_a_wrappers_status():
+    failures = [
+        Failure(4, "a", 137, b"\r10%\r90%\nKilled\n", ""),
+        *(Failure(n, "b", 1, b"", "") for n in (7, 0, 1)),
+    ]
+    lines = blame(failures, 0).splitlines()
+    assert lines[0].startswith(
+        "rank 4 on a exited with status 137, as a shell does when its command gets SIGKILL"
+    )
+    assert lines[1:] == ["Its last lines:", "  | 90%", "  | Killed", "Also failed: ranks 0-1, 7."]
+    assert name_ranks([3]) == "rank 3"
