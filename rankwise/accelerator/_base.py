@@ -284,7 +284,7 @@ class Accelerator(Device):
 
         self._loaded  # noqa: B018 (a vendor registers its backend as it is imported)
         known = torch.compiler.list_backends(exclude_tags=())
-        if backend not in known:
+        if backend not in (*known, type(self)._compile_backend):
             raise AcceleratorError(
                 f"{backend!r} is not a backend of torch.compile. Choices: {', '.join(known)}."
             )

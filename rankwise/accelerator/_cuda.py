@@ -10,15 +10,10 @@ from typing import Any
 
 from rankwise.accelerator._base import Accelerator
 from rankwise.accelerator._limits import NCCL
+from rankwise.accelerator._signs import built_for
 from rankwise.accelerator._visible import entries
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and HIP's value too
-
-
-def _is_rocm() -> bool:
-    import torch
-
-    return torch.version.hip is not None
 
 
 def _mig_instances() -> list[str]:
@@ -29,36 +24,34 @@ def _mig_instances() -> list[str]:
 class CudaAccelerator(Accelerator):
     name = "cuda"
     _remedy = "Install a CUDA or ROCm build of torch (https://pytorch.org/get-started) and the GPU's driver"
-    _limits = {"nccl": NCCL}  # noqa: RUF012
+    _limits = NCCL
 
     def communication_backend_name(self) -> str:
         return "nccl"  # RCCL goes by this name too
 
     def _count(self, module: Any) -> int:
         """`is_available()` would start the driver, after which no forked child can use a GPU."""
-        import torch
-
-        if (instances := _mig_instances()) and torch.version.cuda and not module.is_initialized():
+        if (instances := _mig_instances()) and built_for("cuda") and not module.is_initialized():
             return len(instances)  # NVML cannot count these, so torch would start the driver to do it
         return int(module.device_count())
 
     def _why_no_devices(self) -> str:
         import torch
 
-        if torch.version.cuda or torch.version.hip:
+        if built_for("cuda") or built_for("hip"):
             return super()._why_no_devices()
         return f"torch {torch.__version__} was built without CUDA or ROCm"
 
     def visible_devices_envs(self) -> list[str]:
         # HIP's list beats CUDA's. Both count within ROCR_VISIBLE_DEVICES, which therefore stays as it is.
-        return ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if _is_rocm() else ["CUDA_VISIBLE_DEVICES"]
+        return ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if built_for("hip") else ["CUDA_VISIBLE_DEVICES"]
 
     def _visible_lists(self) -> dict[str, str]:
-        outer = os.environ.get("ROCR_VISIBLE_DEVICES") if _is_rocm() else None
+        outer = os.environ.get("ROCR_VISIBLE_DEVICES") if built_for("hip") else None
         return super()._visible_lists() | ({} if outer is None else {"ROCR_VISIBLE_DEVICES": outer})
 
     def export_envs(self) -> list[str]:
-        return ["NCCL", "TORCH_NCCL", *(["RCCL"] if _is_rocm() else [])]
+        return ["NCCL", "TORCH_NCCL", *(["RCCL"] if built_for("hip") else [])]
 
     def _bind(self, local_rank: int, local_size: int | None) -> None:
         instances = _mig_instances()
@@ -84,7 +77,7 @@ class CudaAccelerator(Accelerator):
     def is_triton_supported(self) -> bool:
         if not self.is_available() or find_spec("triton") is None:
             return False
-        return _is_rocm() or self._module.get_device_capability()[0] >= 7
+        return built_for("hip") or self._module.get_device_capability()[0] >= 7
 
     def range_push(self, msg: str) -> None:
         self._module.nvtx.range_push(msg)
@@ -99,7 +92,7 @@ class CudaAccelerator(Accelerator):
         import torch
 
         try:
-            if _is_rocm():
+            if built_for("hip"):
                 bundled = Path(torch.__file__).parent / "lib" / "libamdhip64.so"
                 runtime = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
                 exchange = runtime.hipThreadExchangeStreamCaptureMode

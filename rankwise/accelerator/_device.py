@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._errors import AcceleratorError, summarize
-from rankwise.accelerator._limits import Limits
+from rankwise.accelerator._limits import GLOO, Limits
 from rankwise.accelerator._visible import narrow, shared_by_torchrun
 
 if TYPE_CHECKING:
@@ -31,8 +31,11 @@ class Device(ABC):
     _futures_follow_device = True
     """Whether an event recorded in a callback of `work.get_future()` fires when the collective ends."""
 
-    _limits: Mapping[str, Limits] = {}
-    """By the name of a communication library, what it cannot do."""
+    _for_one_process = False
+    """Whether a job on this accelerator can have only one rank."""
+
+    _limits: Limits | None = None
+    """What the library of `communication_backend_name()` can do; None if that is not known."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.name!r}>"
@@ -93,7 +96,7 @@ class Device(ABC):
 
     def _deserves_notice(self) -> bool:
         """Whether the user who gets another accelerator probably expected this one."""
-        return bool(self._why_passed_over())
+        return bool(self._why_passed_over()) and self.is_available()
 
     @cached_property
     def _module(self) -> Any:
@@ -239,6 +242,11 @@ class Device(ABC):
     def _communication_device(self) -> str:
         """Where the tensors that rankwise makes for communication live."""
         return self.current_device_name()
+
+    def _limits_of(self, library: str) -> Limits | None:
+        if library == "gloo":
+            return GLOO
+        return self._limits if self._limits and library == self.communication_backend_name() else None
 
     def _process_group_options(self) -> dict[str, Any]:
         """Extra keywords for `init_process_group`, when it starts this accelerator's own library."""

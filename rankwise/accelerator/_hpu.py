@@ -30,7 +30,7 @@ class HpuAccelerator(Accelerator):
     )
     _compile_backend = "hpu_backend"
     _futures_follow_device = False  # they are complete from the start
-    _limits = {"hccl": HCCL}  # noqa: RUF012
+    _limits = HCCL
 
     def communication_backend_name(self) -> str:
         return "hccl"
@@ -62,8 +62,9 @@ class HpuAccelerator(Accelerator):
             raise AcceleratorError(
                 f"{cards.CARD}={card} is not among {cards.VISIBLE}={','.join(allowed)}. Unset {cards.CARD}."
             )
-        if card and card != "".join(self._modules()[local_rank : local_rank + 1]) and card != str(local_rank):
-            return  # not derived from the local rank, so the user gave this process its card
+        derived = allowed[min(local_rank, len(allowed) - 1)] if allowed else str(local_rank)
+        if card and card != derived:
+            return  # the import did not choose it, so the user gave this process its card
         if card or allowed or local_rank or (local_size or 1) > 1:  # a lone process takes any free card
             super()._bind(local_rank, local_size)
 

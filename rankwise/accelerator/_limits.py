@@ -1,4 +1,4 @@
-"""What each communication library cannot do. `rankwise.comm` reads this and makes up for it."""
+"""What each communication library can do. `rankwise.comm` reads this and makes up for the rest."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,16 @@ class Limits(NamedTuple):
     """Dtypes go by their names in torch, and operations by their names in `ReduceOp`."""
 
     ops: frozenset[str]
-    """The reductions that the library has."""
+    """The reductions that the library has. AVG counts for floating-point types only."""
 
     reduces: frozenset[str]
     """The dtypes that it reduces without losing anything."""
 
     moves: frozenset[str]
-    """The dtypes that it broadcasts, gathers and sends unchanged."""
+    """The dtypes that it broadcasts, gathers and exchanges unchanged."""
 
-    rounds_in_all_to_all: frozenset[str] = frozenset()
-    """Those of `moves` that `all_to_all_single` does change."""
+    host_only: frozenset[str] = frozenset()
+    """Dtypes that the device lays out in its own way, so that only the host can see their bytes."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -24,21 +24,17 @@ def _names(text: str) -> frozenset[str]:
 
 
 _ARITHMETIC = _names("SUM PRODUCT MIN MAX")
-_COMMON = _names("uint8 int8 int32 int64 float16 bfloat16 float32 float64")
-_FLOAT8 = _names("float8_e4m3fn float8_e5m2")
+_NUMBERS = _names("uint8 int8 int32 int64 float16 bfloat16 float32 float64")
+_MOVED = _NUMBERS | {"bool"}  # no library's sum of bools is relied on: some add the bytes
 
-# Its AVG and its sum of bools differ between releases of torch, so neither is relied on.
-GLOO = Limits(ops=_ARITHMETIC | _names("BAND BOR BXOR"), reduces=_COMMON, moves=_COMMON | {"bool"})
+GLOO = Limits(_ARITHMETIC | _names("AVG BAND BOR BXOR"), _NUMBERS, _MOVED)
+NCCL = Limits(_ARITHMETIC | _names("AVG PREMUL_SUM"), _NUMBERS, _MOVED)
+ONECCL = Limits(_ARITHMETIC, _NUMBERS, _MOVED)  # whether it has AVG depends on its release
 
-NCCL = Limits(_ARITHMETIC | _names("AVG PREMUL_SUM"), reduces=_COMMON | {"bool"}, moves=_COMMON | {"bool"})
-
-# AVG depends on the release of oneCCL.
-ONECCL = Limits(ops=_ARITHMETIC, reduces=_COMMON | {"bool"}, moves=_COMMON | {"bool"})
-
-# It reduces every other dtype through float32, which holds float16 and bool but not the integers' results.
+# Other dtypes go through float32 in a reduction, as float64 does in all_to_all_single. Only float16 fits.
 HCCL = Limits(
-    ops=_ARITHMETIC,
-    reduces=_names("float32 bfloat16 float16 bool"),
-    moves=_COMMON | _FLOAT8 | {"bool"},
-    rounds_in_all_to_all=_names("float64"),
+    _ARITHMETIC,
+    reduces=_names("float32 bfloat16 float16"),
+    moves=_MOVED - {"float64"},
+    host_only=_names("float64 complex128"),
 )

@@ -22,6 +22,7 @@ _ONE_PROCESS = "no library moves mps tensors between ranks"
 class MpsAccelerator(Accelerator):
     name = "mps"
     _remedy = "Use a Mac with Apple silicon and the macOS build of torch"
+    _for_one_process = True
     _peak_allocated = _peak_reserved = 0  # torch.mps keeps no peaks, so these are of our own readings
 
     def communication_backend_name(self) -> str:

@@ -26,8 +26,6 @@ _BUILT_IN = {
 }
 _VENDORS = ("cuda", "xpu", "hpu")
 _LAST_RESORTS = ("mps", "cpu")
-# What the drivers of NVIDIA, its Jetson boards, AMD, WSL, Intel's GPUs, and Gaudi or the like put in /dev.
-_DRIVER_FILES = ("nvidiactl", "nvmap", "kfd", "dxg", "dri", "accel")
 _ALIASES = {"gpu": "cuda", "nvidia": "cuda", "rocm": "cuda", "hip": "cuda", "amd": "cuda", "intel": "xpu"}
 _ALIASES |= {"gaudi": "hpu", "habana": "hpu", "metal": "mps", "apple": "mps"}
 
@@ -64,21 +62,6 @@ def _other_device_types() -> list[str]:
     from rankwise.accelerator._torch import device_types
 
     return [name for name in device_types() if name not in _BUILT_IN]
-
-
-def _may_have_devices() -> bool:
-    """False if detection is sure to find no device for several ranks. This does not import torch."""
-    from importlib.metadata import entry_points
-    from importlib.util import find_spec
-
-    return (
-        "torch" in sys.modules
-        or sys.platform not in ("linux", "darwin")
-        or any(os.path.exists(f"/dev/{name}") for name in _DRIVER_FILES)
-        or find_spec("habana_frameworks") is not None
-        or any(point.name != "rankwise" for point in entry_points(group="torch.backends"))
-        or bool(_plugins())
-    )
 
 
 def _validated(accelerator: Accelerator) -> Accelerator:
@@ -130,9 +113,11 @@ class Selector:
         return made
 
     def for_launching(self) -> Accelerator:
-        if self._choice or os.environ.get(VARIABLE, "").strip() or _may_have_devices():
-            return self.choice().accelerator
-        return self._named("cpu", "", "").accelerator
+        from rankwise.accelerator._signs import evident_accelerator
+
+        decided = self._choice or os.environ.get(VARIABLE, "").strip()
+        name = None if decided or "torch" in sys.modules or _plugins() else evident_accelerator()
+        return self.choice().accelerator if name is None else self._named(name, "", "").accelerator
 
     def survey(self) -> Iterator[Finding]:
         """Each accelerator in the order of detection. Nothing is imported for those that are never reached."""
@@ -227,5 +212,5 @@ def accelerator_for(device_type: str) -> Accelerator:
 
 
 def accelerator_for_launching() -> Accelerator:
-    """What the ranks on this host will choose. On a host with no sign of a device, torch is not imported."""
+    """What the ranks on this host will choose. torch is imported only if nothing else can tell."""
     return SELECTOR.for_launching()

@@ -1,9 +1,11 @@
 """Every private name of torch that this package uses."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def call_when_initialized(module: Any, callback: Callable[[], object]) -> None:
@@ -35,3 +37,9 @@ def default_backend(device_type: str) -> str | None:
 
 def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -11,6 +11,7 @@ from typing import Any
 from rankwise.accelerator._base import Accelerator
 from rankwise.accelerator._errors import AcceleratorError, summarize
 from rankwise.accelerator._limits import ONECCL
+from rankwise.accelerator._signs import built_for
 
 
 def _import_if_built_for_this_torch(distribution: str, module: str) -> str:
@@ -36,7 +37,7 @@ class XpuAccelerator(Accelerator):
         "Install Intel's GPU driver and an XPU build of torch "
         "(pip install torch --index-url https://download.pytorch.org/whl/xpu)"
     )
-    _limits = {"xccl": ONECCL, "ccl": ONECCL}  # noqa: RUF012
+    _limits = ONECCL
 
     @cached_property
     def _why_no_ipex(self) -> str:
@@ -56,7 +57,7 @@ class XpuAccelerator(Accelerator):
     def _why_no_devices(self) -> str:
         import torch
 
-        if torch.version.xpu:
+        if built_for("xpu"):
             return super()._why_no_devices()
         return f"torch {torch.__version__} was built without XPU support"
 

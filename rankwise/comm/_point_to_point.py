@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup, Work
 from rankwise._errors import InputError
 from rankwise.comm._calling import Debug, call
 from rankwise.comm._groups import check_peer
+from rankwise.comm._portable import for_batch, moving
 
 Group = ProcessGroup | None
 
@@ -20,14 +21,15 @@ def send(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> None:
     """Send `tensor` to rank `dst` of the whole job."""
     _check_other("send", "dst", dst, group)
-    call("send", prof, log_name, debug, dist.send, tensor, dst, group, tag)
+    call("send", prof, log_name, debug, moving(dist.send, tensor, group, None), tensor, dst, group, tag)
 
 
 def isend(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
           prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Any:
     """Start a `send`, and return a handle to `wait()` on."""
     check_peer("isend", "dst", dst, group)
-    return call("isend", prof, log_name, debug, dist.isend, tensor, dst, group, tag)
+    return call("isend", prof, log_name, debug,
+                moving(dist.isend, tensor, group, None), tensor, dst, group, tag)
 
 
 def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0,
@@ -35,7 +37,8 @@ def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int =
     """Fill `tensor` from rank `src` of the whole job, or from any rank, and return the sender's rank."""
     if src is not None:
         _check_other("recv", "src", src, group)
-    sender: int = call("recv", prof, log_name, debug, dist.recv, tensor, src, group, tag)
+    sender: int = call("recv", prof, log_name, debug,
+                       moving(dist.recv, tensor, group), tensor, src, group, tag)
     return sender
 
 
@@ -44,7 +47,7 @@ def irecv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int 
     """Start a `recv`, and return a handle to `wait()` on."""
     if src is not None:
         check_peer("irecv", "src", src, group)
-    return call("irecv", prof, log_name, debug, dist.irecv, tensor, src, group, tag)
+    return call("irecv", prof, log_name, debug, moving(dist.irecv, tensor, group), tensor, src, group, tag)
 
 
 def batch_isend_irecv(p2p_op_list: list[dist.P2POp],
@@ -83,4 +86,4 @@ class P2POp(dist.P2POp):
     ) -> None:
         if peer is not None:
             check_peer("P2POp", "peer", peer, group)
-        super().__init__(_TORCH_FUNCTIONS.get(op, op), tensor, peer, group, tag, group_peer)
+        super().__init__(_TORCH_FUNCTIONS.get(op, op), for_batch(tensor, group), peer, group, tag, group_peer)

@@ -12,7 +12,7 @@ class SimAccelerator(Accelerator):
     name = "sim"
     _remedy = "Use torch 2.13 or later, and choose sim before the first backward pass"
     _compile_backend = "aot_eager"  # inductor has no code generator for it
-    _limits = {"sim": GLOO}  # noqa: RUF012
+    _limits = GLOO
 
     def communication_backend_name(self) -> str:
         return "sim"

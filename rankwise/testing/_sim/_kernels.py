@@ -49,7 +49,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
                 f"cpu, in {op}. Move each with .to(get_accelerator().current_device_name())."
             )
         target = args[0].device if name == "copy_" else kwargs.get("device")
-        leaves = target is not None and target.type != "sim"
+        leaves = target is not None and target.type in ("cpu", "meta")
         if leaves or name in _MAKE_THE_HOST_WAIT:
             TIMELINE.catch_up()
         result = op(*host_args, **host_kwargs)

@@ -55,8 +55,8 @@ def storage_over(host: torch.UntypedStorage) -> Any:
 
 
 def _follow_host(storage: Any) -> None:
-    host = getattr(storage, "host", storage)
-    if (storage.data_ptr(), storage.nbytes()) != (host.data_ptr(), host.nbytes()):
+    host = getattr(storage, "host", None)
+    if host is not None and (storage.data_ptr(), storage.nbytes()) != (host.data_ptr(), host.nbytes()):
         # torch swaps pointers only between storages of one size, or with an empty one.
         for target in (torch.UntypedStorage(), host):
             storage._swap_data_ptr_(_pointing_at(target, "sim:0"))

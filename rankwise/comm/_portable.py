@@ -1,0 +1,111 @@
+"""One result on every vendor: picks torch's own function where the library is right, and a substitute elsewhere.
+
+The substitutes are in `_substitutes.py`. Choosing is on the path of every call, so the answer is kept.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup, ReduceOp
+
+from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._limits import Limits
+from rankwise.accelerator._selection import accelerator_for
+from rankwise.accelerator._torch import constant_when_compiled
+from rankwise.comm import _substitutes
+from rankwise.comm._substitutes import dtype_name, op_name
+
+Function = Callable[..., Any]
+
+_SUM = ReduceOp.SUM
+_EVERYWHERE = (torch.float32, torch.bfloat16, torch.float16)  # every library sums and moves these
+_OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
+_LASTING = {id(kind) for _, kind in _OPS} | {id(None)}
+_WORLD = dist.group
+
+_native: set[tuple[int, int, torch.dtype, bool]] = set()
+"""(group, operation, dtype, on the CPU) of the calls that have been found to need no help."""
+
+
+def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
+    """`function`, one of torch's reductions, or what must be called with its arguments instead."""
+    if op is _SUM and getattr(tensor, "dtype", None) in _EVERYWHERE:
+        return function
+    return _choose(function, tensor, op, group, 0)
+
+
+def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
+    """The same for a call that only moves data. `writes` is the place of the argument that it fills."""
+    if getattr(tensor, "dtype", None) in _EVERYWHERE:
+        return function
+    return _choose(function, tensor, None, group, writes)
+
+
+def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
+    """The tensor, or a view of its bytes, for `batch_isend_irecv`, in which nothing can be copied back."""
+    if is_dynamo_compiling() or moving(dist.isend, tensor, group) is dist.isend:
+        return tensor
+    limits = _limits_of(group or _WORLD.WORLD, tensor.device.type)
+    if limits is None or dtype_name(tensor.dtype) in limits.host_only:
+        return tensor  # the library sends these unchanged; only its collectives round them
+    return _substitutes.as_bytes(limits, tensor)
+
+
+def _choose(function: Function, tensor: Any, op: Any, group: Any, writes: int | None) -> Function:
+    if not isinstance(tensor, torch.Tensor):
+        return function  # torch has the words for that
+    if is_dynamo_compiling():
+        names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler passes on plain values only
+        if _is_native_for_device(tensor.device.type, tensor.dtype, names[0]):
+            return function
+        return _outside_the_graph(function, tensor, op, group, writes)
+    if group is None:
+        group = _WORLD.WORLD
+    key = id(group), id(op), tensor.dtype, tensor.is_cpu
+    if key in _native or not isinstance(group, ProcessGroup) or tensor.is_sparse or tensor.is_meta:
+        return function
+    limits = _limits_of(group, tensor.device.type)
+    if limits is None or _is_native(limits, tensor.dtype, op_name(op)):
+        if id(op) in _LASTING:
+            _native.add(key)
+            weakref.finalize(group, _native.discard, key)  # the next group may get its id
+        return function
+    if op is None:
+        return functools.partial(_substitutes.move, limits, function, writes)
+    return functools.partial(_substitutes.REDUCTIONS[function.__name__], limits)
+
+
+def _outside_the_graph(*question: Any) -> Function:
+    """A substitute cannot be traced, so the compiled graph is broken around it."""
+    return torch.compiler.disable(lambda *args, **options: _choose(*question)(*args, **options))
+
+
+def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
+    if name is None:
+        return dtype_name(dtype) in limits.moves
+    if (name == "AVG" and not dtype.is_floating_point) or (name.startswith("B") and dtype.is_floating_point):
+        return False
+    return name in limits.ops and dtype_name(dtype) in limits.reduces
+
+
+@constant_when_compiled
+def _is_native_for_device(device_type: str, dtype: torch.dtype, name: str | None) -> bool:
+    """The compiler cannot look into a group, so this asks of the library that the whole job uses."""
+    limits = None if _WORLD.WORLD is None else _limits_of(_WORLD.WORLD, device_type)
+    return limits is None or _is_native(limits, dtype, name)
+
+
+def _limits_of(group: ProcessGroup, device_type: str) -> Limits | None:
+    """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
+    try:
+        config = dist.get_backend_config(group)
+    except (ValueError, RuntimeError, KeyError):
+        return None  # a group that torch did not make
+    libraries = {device: library for device, _, library in (p.partition(":") for p in config.split(","))}
+    library = libraries.get(device_type) or str(dist.get_backend(group))
+    return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)

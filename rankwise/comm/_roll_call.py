@@ -1,0 +1,49 @@
+"""`monitored_barrier` for the libraries that lack it, which is all but gloo: a roll call through the store."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from rankwise.comm._logger import observer
+from rankwise.logging import _words
+
+
+def monitored_barrier(group: ProcessGroup | None, timeout: timedelta | float | None, wait_all_ranks: bool) -> None:
+    whole = dist.group.WORLD if group is None else group
+    if getattr(whole, "stages_through_host", False):
+        own: Callable[..., Any] = whole.monitored_barrier  # type: ignore[union-attr]
+        own(timeout, wait_all_ranks)
+    elif not isinstance(whole, ProcessGroup) or dist.get_backend(whole) == "gloo":
+        dist.monitored_barrier(group, timeout, wait_all_ranks)
+    else:
+        limit = dist.default_pg_timeout if timeout is None else timeout
+        call = observer.begin("monitored_barrier", whole, 0, None)
+        failed = True
+        try:
+            _roll_call(whole, limit.total_seconds() if isinstance(limit, timedelta) else limit)
+            failed = False
+        finally:
+            if call is not None:
+                observer.end(call, failed=failed)
+
+
+def _roll_call(group: ProcessGroup, seconds: float) -> None:
+    """Counters only, so the store does not grow. No rank can reach the next turn before all have reached this."""
+    store = dist.PrefixStore("rankwise/roll_call", group.get_group_store())
+    turn = store.add(str(group.rank()), 1)
+    arrived = store.add("all", 1)
+    deadline, pause = time.monotonic() + seconds, 0.0002
+    while arrived < turn * group.size():
+        if time.monotonic() > deadline:
+            members = enumerate(dist.get_process_group_ranks(group))
+            if absent := [rank for place, rank in members if store.add(str(place), 0) < turn]:
+                raise dist.DistBackendError(
+                    f"{_words.ranks(absent).capitalize()} did not reach monitored_barrier() in {seconds:g} s."
+                )
+            return
+        time.sleep(pause := min(pause * 1.5, 0.05))
+        arrived = store.add("all", 0)

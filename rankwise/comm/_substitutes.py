@@ -1,0 +1,259 @@
+"""Collectives made from what a library does have: data as bytes, wider types, and gathering in order to sum.
+
+Each takes the library's limits, then the arguments of the torch function that it stands for.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+
+from rankwise._errors import InputError
+from rankwise.accelerator._limits import Limits
+from rankwise.comm import _torch
+
+Group = ProcessGroup | None
+Finish = Callable[[], object]
+
+GATHERED_BYTES = 256 << 20
+"""The most that is gathered at once in order to be reduced. A larger tensor goes in several calls."""
+
+_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+_ON_BOOLS = {"SUM": "MAX", "BOR": "MAX", "PRODUCT": "MIN", "BAND": "MIN"}  # "any" and "all", as NCCL has it
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def op_name(op: Any) -> str | None:
+    kind = op if isinstance(op, ReduceOp.RedOpType) else getattr(op, "op", None)
+    return getattr(kind, "name", None)
+
+
+class Handle(dist.Work):
+    """An asynchronous call whose result is put in place when its caller learns that it has ended."""
+
+    def __init__(self, works: Sequence[Any], finish: Finish, results: list[Tensor]) -> None:
+        super().__init__()
+        self._works, self._results = works, results
+        self._finish: Finish | None = finish
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: Any = None) -> bool:
+        for work in self._works:
+            work.wait(*(() if timeout is None else (timeout,)))
+        with self._lock, torch.no_grad():
+            if self._finish is not None:
+                self._finish()
+                self._finish = None
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works) and self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def get_future(self) -> Any:
+        futures = [work.get_future() for work in self._works]
+        ended = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
+        return ended.then(lambda _: self.result())
+
+
+def conclude(works: Sequence[Any], finish: Finish, results: list[Tensor], async_op: bool) -> Handle | None:
+    handle = Handle([work for work in works if work is not None], finish, results)
+    if async_op:
+        return handle
+    handle.wait()
+    return None
+
+
+def as_bytes(limits: Limits, tensor: Tensor) -> Tensor:
+    """The tensor with one more dimension, of bytes: a view of it, unless only the host can see them."""
+    source = tensor.cpu() if dtype_name(tensor.dtype) in limits.host_only else tensor
+    return source.detach().unsqueeze(-1).view(torch.uint8).to(tensor.device)
+
+
+def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.cpu().view(dtype).squeeze(-1)
+
+
+def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args: Any) -> Any:
+    """Call `function` with the bytes of every tensor among its arguments."""
+    copies: list[tuple[Tensor, Tensor]] = []
+    dtypes: set[torch.dtype] = set()
+
+    def convert(value: Any, written: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [convert(item, written) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        dtypes.add(value.dtype)
+        data = as_bytes(limits, value if written else value.resolve_conj())
+        if written and dtype_name(value.dtype) in limits.host_only:
+            copies.append((value, data))
+        return data
+
+    def finish() -> None:
+        for tensor, data in copies:
+            tensor.detach().copy_(_from_bytes(data, tensor.dtype))
+
+    converted = [convert(value, place == writes) for place, value in enumerate(args)]
+    if len(dtypes) > 1:  # as bytes, the library could no longer tell
+        raise InputError(f"The tensors of one call must have one dtype, not {sorted(map(dtype_name, dtypes))}.")
+    if function is _torch.all_gather_single:
+        converted[:2] = [data.view(-1) for data in converted[:2]]
+    result = function(*converted)
+    if isinstance(result, dist.Work) and copies:
+        return Handle([result], finish, [tensor for tensor, _ in copies])
+    finish()
+    return result
+
+
+def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
+    if name not in (*_FOLDS, "AVG"):
+        if name in limits.ops:
+            return "the library has it for floating-point types only"
+        return "this group's library lacks it. Multiply the tensor, then use SUM"
+    if name.startswith("B") and (dtype.is_floating_point or dtype.is_complex):
+        return "it is for integers and bools"
+    if dtype.is_complex and name not in ("SUM", "AVG"):
+        return "libraries reduce the real and imaginary parts separately, which is right only for SUM and AVG"
+    if name == "AVG" and dtype == torch.bool:
+        return "an average is not a bool. Convert the tensor to float32 first"
+    if dtype == torch.uint64 and name in ("MIN", "MAX", "AVG"):
+        return "no library has that type, and no wider one can hold it. Use int64"
+    return ""
+
+
+class _Reduction:
+    """A copy of the input in a type that the library can work on, and the way back to the caller's."""
+
+    def __init__(self, limits: Limits, source: Tensor, op: Any, group: Group) -> None:
+        name, dtype = op_name(op), source.dtype
+        if name is None:
+            raise InputError(f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM.")
+        if reason := _refusal(name, dtype, limits):
+            raise InputError(f"ReduceOp.{name} cannot be used on a {dtype_name(dtype)} tensor: {reason}.")
+        self._limits, self._group, self._size = limits, group, dist.get_world_size(group)
+        self._averages = name == "AVG"
+        self._name = "SUM" if self._averages else _ON_BOOLS.get(name, name) if dtype == torch.bool else name
+        source = torch.view_as_real(source.resolve_conj()) if dtype.is_complex else source
+        self.data = source.detach().to(self._carrier(source.dtype)).reshape(-1)
+        self.op = getattr(ReduceOp, self._name)
+        self.is_native = self._name in limits.ops and dtype_name(self.data.dtype) in limits.reduces
+
+    def _carrier(self, dtype: torch.dtype) -> torch.dtype:
+        """A type that holds every value, and for an average their sum. Integers wrap alike in a wider one."""
+        if dtype.is_floating_point:
+            return torch.float32 if dtype.itemsize == 1 or dtype == torch.float16 else dtype
+        if dtype == torch.bool and self._name in self._limits.ops and "uint8" in self._limits.reduces:
+            return torch.uint8
+        return torch.int64 if self._averages or dtype.itemsize == 8 or dtype == torch.uint32 else torch.int32
+
+    def gather(self, async_op: bool) -> tuple[list[Any], Callable[[], Tensor]]:
+        """Start the reduction as a gathering, which every library does exactly. Each rank folds in order."""
+        step = max(1, GATHERED_BYTES // (self._size * self.data.itemsize))
+        *earlier, last = self.data.split(step)
+        done = [self._gather(part, False)[1]() for part in earlier]
+        work, fold = self._gather(last, async_op)
+        return [work], lambda: torch.cat([*done, fold()])
+
+    def _gather(self, part: Tensor, async_op: bool) -> tuple[Any, Callable[[], Tensor]]:
+        opaque = dtype_name(part.dtype) in self._limits.host_only
+        sent = (as_bytes(self._limits, part) if opaque else part).contiguous()
+        rows = sent.new_empty((self._size, *sent.shape))
+        work = _torch.all_gather_single(rows.view(-1), sent.view(-1), self._group, async_op)
+
+        def fold() -> Tensor:
+            values = _from_bytes(rows, part.dtype) if opaque else rows
+            return functools.reduce(_FOLDS[self._name], values.unbind())
+
+        return work, fold
+
+    def deliver(self, reduced: Tensor, target: Tensor) -> None:
+        if self._averages:  # an integer's is cut toward zero, as NCCL's is
+            reduced = reduced.div(self._size, rounding_mode=None if reduced.is_floating_point() else "trunc")
+        target = torch.view_as_real(target.detach()) if target.is_complex() else target.detach()
+        target.copy_(reduced.view(target.shape))
+
+
+def _reduce(limits: Limits, tensor: Tensor, dst: int | None, op: Any, group: Group, async_op: bool) -> Any:
+    reduction = _Reduction(limits, tensor, op, group)
+    if not reduction.is_native:
+        works, reduced = reduction.gather(async_op)
+    elif dst is None:
+        data = reduction.data.contiguous()
+        works, reduced = [dist.all_reduce(data, reduction.op, group, async_op)], lambda: data
+    else:
+        data = reduction.data.clone()
+        works, reduced = [dist.reduce(data, dst, reduction.op, group, async_op)], lambda: data
+    if dst is not None and dst != dist.get_rank():
+        return conclude(works, lambda: None, [tensor], async_op)
+    return conclude(works, lambda: reduction.deliver(reduced(), tensor), [tensor], async_op)
+
+
+def _all_reduce(limits: Limits, tensor: Tensor, op: Any, group: Group, async_op: bool) -> Any:
+    return _reduce(limits, tensor, None, op, group, async_op)
+
+
+def _reduce_scatter_single(
+    limits: Limits, output: Tensor, tensor: Tensor, op: Any, group: Group, async_op: bool
+) -> Any:
+    size, rank = dist.get_world_size(group), dist.get_rank(group)
+    if (tensor.numel(), tensor.dtype) != (output.numel() * size, output.dtype):
+        raise InputError(
+            f"A reduce-scatter over {size} ranks into {output.numel()} elements of {output.dtype} needs "
+            f"{output.numel() * size} of that dtype as its input, not {tensor.numel()} of {tensor.dtype}."
+        )
+    reduction = _Reduction(limits, tensor, op, group)
+    length = reduction.data.numel() // size
+    if reduction.is_native:
+        part = reduction.data.new_empty(length)
+        work = _torch.reduce_scatter_single(part, reduction.data.contiguous(), reduction.op, group, async_op)
+        return conclude([work], lambda: reduction.deliver(part, output), [output], async_op)
+    works, reduced = reduction.gather(async_op)
+    own = slice(rank * length, (rank + 1) * length)
+    return conclude(works, lambda: reduction.deliver(reduced()[own], output), [output], async_op)
+
+
+def _reduce_scatter(
+    limits: Limits, output: Tensor, inputs: Sequence[Tensor], op: Any, group: Group, async_op: bool
+) -> Any:
+    if len(inputs) != dist.get_world_size(group):
+        raise InputError(
+            f"reduce_scatter() got {len(inputs)} inputs for {dist.get_world_size(group)} ranks: pass one for each."
+        )
+    if len({tensor.numel() for tensor in inputs}) == 1:
+        whole = torch.cat([tensor.reshape(-1) for tensor in inputs])
+        return _reduce_scatter_single(limits, output, whole, op, group, async_op)
+    # Parts of different sizes: each is reduced on its own rank.
+    parts, members = [tensor.clone() for tensor in inputs], dist.get_process_group_ranks(group or dist.group.WORLD)
+    works = [_reduce(limits, part, dst, op, group, async_op) for part, dst in zip(parts, members, strict=True)]
+    own = parts[dist.get_rank(group)]
+    return conclude(works, lambda: output.detach().copy_(own.view_as(output)), [output], async_op)
+
+
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "all_reduce": _all_reduce,
+    "reduce": _reduce,
+    "reduce_scatter": _reduce_scatter,
+    "reduce_scatter_tensor": _reduce_scatter_single,
+    "reduce_scatter_single": _reduce_scatter_single,
+}
+"""By the name of the torch function."""
