@@ -83,6 +83,7 @@ class Observer:
 
     def follow(self, settings: Settings) -> None:
         if settings.enabled and not self.active:
+            self._recorder.resumed_at = now()
             gc.callbacks.append(self._on_gc)
         elif self.active and not settings.enabled:
             with contextlib.suppress(ValueError):

@@ -39,6 +39,7 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
         "status": log.status,
         "taken_at": log.taken_at,
         "clock_origin": log.clock_origin,
+        "resumed_at": log.resumed_at,
         "steps": log.steps,
         "first_step": log.first_step,
         "stack": log.stack,

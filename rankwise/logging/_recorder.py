@@ -47,6 +47,7 @@ class Recorder:
         self.dtypes = [""]
         self.groups: list[Group] = []
         self.step = 0
+        self.resumed_at = 0
         self.finished = 0
         """How many calls have entered the window."""
         self.lock = threading.RLock()
@@ -142,6 +143,7 @@ class Recorder:
                 identity=identity,
                 clock_origin=time.time_ns() - now,
                 taken_at=now,
+                resumed_at=self.resumed_at,
                 calls=calls[np.argsort(calls["start"], kind="stable")],
                 cells=tally.totals.cells,
                 names=tuple(self.names),

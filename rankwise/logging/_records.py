@@ -134,6 +134,8 @@ class RankLog:
     """On the records' clock."""
     clock_origin: int
     """What turns the records' clock into nanoseconds since 1970."""
+    resumed_at: int = 0
+    """When logging was last switched on. Calls made while it was off are not counted."""
     steps: int = 0
     """How many were marked, after the `first_step` that came before this log began."""
     first_step: int = 0

@@ -3,20 +3,29 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging._records import RankLog, timed
 from rankwise.logging._spans import covered
 
 
-def per_step(log: RankLog) -> dict[str, Any] | None:
+def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> dict[str, Any] | None:
     """Averages over the whole steps in the window, leaving out the first. None if no step was marked.
 
-    A step is measured from its first call to the next step's. Calls that overlap count once.
+    A step is measured from its first call to the next step's. Calls that overlap count once. `waits`
+    holds each call's wait for other ranks, where that is known.
     """
     if not log.steps:
         return None
-    figures = {"count": log.steps, "avg_step_ms": None, "avg_comm_ms": None, "comm_share": None}
-    calls = log.calls[timed(log.calls)]
+    figures = {
+        "count": log.steps,
+        "avg_step_ms": None,
+        "avg_comm_ms": None,
+        "avg_wait_ms": None,
+        "comm_share": None,
+    }
+    has_latency = timed(log.calls)
+    calls = {name: log.calls[name][has_latency] for name in ("start", "end", "step")}
     steps, firsts = np.unique(calls["step"], return_index=True)
     ended = steps < log.first_step + log.steps  # what follows the last mark is no step
     steps, firsts = steps[ended][1:], firsts[ended][1:]
@@ -25,8 +34,10 @@ def per_step(log: RankLog) -> dict[str, Any] | None:
     edges = calls["start"][firsts[[0, -1]]]
     count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
     inside = float(np.diff(covered(calls["start"], calls["end"], edges))[0])
+    within = (log.calls["start"] >= edges[0]) & (log.calls["start"] < edges[1])
     return figures | {
         "avg_step_ms": elapsed / count / 1e6,
         "avg_comm_ms": inside / count / 1e6,
+        "avg_wait_ms": None if waits is None else float(waits[within].sum(dtype=np.float64)) / count / 1e6,
         "comm_share": inside / elapsed,
     }

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rankwise.logging import _words
 from rankwise.logging._records import Group, Table
-from rankwise.logging._totals import Totals, cells_of, runs
+from rankwise.logging._totals import Totals, by_row, cells_of
 
 Rows = dict[str, dict[int, dict[str, Any]]]
 _TRIM = 0.1
@@ -17,6 +17,7 @@ _TRIM = 0.1
 
 @dataclass(frozen=True)
 class Row:
+    code: int
     name: str
     size: int
     totals: Table
@@ -39,16 +40,10 @@ def rows_of(cells: Table, calls: Table, names: Sequence[str], groups: Sequence[G
     totals = Totals()
     totals.restore(cells)
     singles = totals.placed(cells_of(calls, groups))
-    recent = dict(by_row(singles))
+    recent = dict(by_row(singles["name"], singles["size"]))
     everything = np.concatenate([cells, singles[calls["end"] == 0]])
-    for (name, size), index in by_row(everything):
-        yield Row(names[name], size, everything[index], singles[recent.get((name, size), slice(0))])
-
-
-def by_row(cells: Table) -> Iterator[tuple[tuple[int, int], NDArray[np.intp]]]:
-    order, begins = runs(cells, "name", "size")
-    for index in np.split(order, begins[1:]) if len(cells) else ():
-        yield (int(cells["name"][index[0]]), int(cells["size"][index[0]])), index
+    for (name, size), index in by_row(everything["name"], everything["size"]):
+        yield Row(name, names[name], size, everything[index], singles[recent.get((name, size), slice(0))])
 
 
 def summarize(rows: Iterator[Row]) -> Rows:

@@ -1,13 +1,16 @@
 """Totals of any number of calls in bounded memory: a histogram of latency for each row of the summary."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._operations import bandwidths
 from rankwise.logging._records import CELL, Group, Table, timed
+
+Codes = NDArray[Any]
 
 MAX_SIZES_PER_NAME = 64
 MAX_SIZES = 2048
@@ -38,19 +41,25 @@ def cells_of(calls: Table, groups: Sequence[Group]) -> Table:
     return cells
 
 
-def runs(table: Table, *keys: str) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The order that sorts a table by `keys`, and where in that order each distinct key begins."""
-    order = np.lexsort([table[key] for key in reversed(keys)])
-    begins = np.zeros(len(table), bool)
+def _runs(*columns: Codes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The order that sorts by the columns, and where in that order each distinct combination begins."""
+    order = np.lexsort(columns[::-1])
+    begins = np.zeros(len(order), bool)
     begins[:1] = True
-    for key in keys:
-        column = table[key][order]
-        begins[1:] |= column[1:] != column[:-1]
+    for column in columns:
+        ordered = column[order]
+        begins[1:] |= ordered[1:] != ordered[:-1]
     return order, np.flatnonzero(begins)
 
 
+def by_row(names: Codes, keys: Codes) -> Iterator[tuple[tuple[int, int], NDArray[np.intp]]]:
+    order, begins = _runs(names, keys)
+    for index in np.split(order, begins[1:]) if len(order) else ():
+        yield (int(names[index[0]]), int(keys[index[0]])), index
+
+
 def _merge(cells: Table) -> Table:
-    order, begins = runs(cells, "name", "size", "bucket")
+    order, begins = _runs(cells["name"], cells["size"], cells["bucket"])
     merged: Table = cells[order[begins]]
     for field in ("count", "bytes", "latency", "tput", "busbw"):
         merged[field] = np.add.reduceat(cells[field][order], begins)
@@ -79,16 +88,25 @@ class Totals:
 
     def placed(self, cells: Table) -> Table:
         """A copy of `cells` in which `size` is the row that each belongs to."""
-        order, begins = runs(cells, "name", "size")
+        placed = cells.copy()
+        placed["size"] = self._row_keys(cells["name"], cells["size"])
+        return placed
+
+    def split(self, names: Codes, sizes: Codes) -> Iterator[tuple[tuple[int, int], NDArray[np.intp]]]:
+        """Each row that these calls belong to, and which of them do."""
+        return by_row(names, self._row_keys(names, sizes))
+
+    def _row_keys(self, names: Codes, sizes: Codes) -> NDArray[np.int64]:
+        order, begins = _runs(names, sizes)
         firsts = order[begins]
-        names, sizes = cells["name"][firsts].tolist(), cells["size"][firsts].tolist()
+        pairs = list(zip(names[firsts].tolist(), sizes[firsts].tolist(), strict=True))
         exact = np.zeros(len(firsts), bool)
         for index in np.argsort(firsts).tolist():
-            exact[index] = self._admit(names[index], sizes[index])
-        rows = np.where(exact, cells["size"][firsts], range_key(cells["size"][firsts]))
-        placed = cells.copy()
-        placed["size"][order] = np.repeat(rows, np.diff(begins, append=len(cells)))
-        return placed
+            exact[index] = self._admit(*pairs[index])
+        keys = np.empty(len(sizes), np.int64)
+        rows = np.where(exact, sizes[firsts], range_key(sizes[firsts]))
+        keys[order] = np.repeat(rows, np.diff(begins, append=len(sizes)))
+        return keys
 
     def _admit(self, name: int, size: int) -> bool:
         if (name, size) not in self._rows:

@@ -1,0 +1,69 @@
+"""`rankwise report`: the verdict on a finished, running, hung or killed job."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+
+from rankwise.logging._analysis import analyse
+from rankwise.logging._output import write_whole
+from rankwise.logging._reader import read_run
+from rankwise.logging._report import summary_of
+from rankwise.logging._stuck import STUCK_AFTER_SECONDS
+from rankwise.logging._tables import print_summary
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 10")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankwise report",
+        description="Name the slow rank or explain the hang, from the logs of a job run with RANKWISE_LOG_DIR=DIR.",
+    )
+    parser.add_argument(
+        "log_dir", metavar="DIR", help="a log folder (its newest run is read), or one run's folder"
+    )
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")
+    parser.add_argument(
+        "--perfetto", metavar="FILE", type=Path, help="also write a trace for ui.perfetto.dev"
+    )
+    parser.add_argument(
+        "--stuck-after",
+        metavar="SECONDS",
+        type=_seconds,
+        default=STUCK_AFTER_SECONDS,
+        help="how long a call must be unfinished to count as stuck (default: %(default)g)",
+    )
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    run = read_run(options.log_dir, options.stuck_after)
+    findings = analyse(run.job, options.stuck_after)
+    summary = summary_of(run, findings)
+    if options.json:
+        print(json.dumps(summary, indent=2, allow_nan=False), flush=True)
+    else:
+        print_summary(summary)
+    if options.perfetto:
+        from rankwise.logging._perfetto import trace_lines
+
+        write_whole(options.perfetto, trace_lines(findings))
+        print(f"Trace: {options.perfetto}", file=sys.stderr if options.json else sys.stdout)
+    if options.html:
+        from rankwise.logging._page import render_page
+
+        write_whole(options.html, [render_page(summary, findings)])
+        print(f"Page: {options.html}", file=sys.stderr if options.json else sys.stdout)
+    return 0

@@ -1,0 +1,113 @@
+"""Lines up ranks that work together, with the time that each spent outside communication, slice by slice.
+
+Ranks that share a group advance at one pace, so the one that holds the others up is the one with the most
+time of its own. A rank that is late because it waited in another group has no more than its peers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._arrivals import Arrivals
+from rankwise.logging._job import Job
+from rankwise.logging._matching import Match
+from rankwise.logging._records import NEVER
+from rankwise.logging._spans import Times, covered
+
+MIN_SLICES = 3
+_MAX_SLICES = 1024
+_MAX_PIPELINE_SLICES = 24
+_START_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The arrays are members by slices, in nanoseconds."""
+
+    members: list[int]
+    edges: Times
+    """Where the slices begin and end, on each member's own clock."""
+    own: NDArray[np.float64]
+    gc: NDArray[np.float64]
+    is_pipeline: bool
+
+    @property
+    def lengths(self) -> NDArray[np.float64]:
+        lengths: NDArray[np.float64] = np.diff(self.edges).mean(axis=0)
+        return lengths
+
+
+def cohorts_of(job: Job, matches: list[Match], arrivals: Arrivals) -> list[Cohort]:
+    plans = [
+        (found.lane.members, edges, False)
+        for found in matches
+        if not found.lane.is_pair and (edges := _edges_at_calls(job, found)) is not None
+    ]
+    plans += [(members, edges, True) for members, edges in _pipelines(job, matches)]
+    cohorts = [
+        Cohort(members, edges, np.diff(edges).astype(float), np.zeros(np.diff(edges).shape), is_pipeline)
+        for members, edges, is_pipeline in plans
+    ]
+    rows: list[list[tuple[Cohort, int]]] = [[] for _ in job.logs]
+    for cohort in cohorts:
+        for row, member in enumerate(cohort.members):
+            rows[member].append((cohort, row))
+    for position, own_rows in enumerate(rows):
+        if own_rows:
+            _measure(job, arrivals, position, own_rows)
+    for cohort in cohorts:
+        if cohort.is_pipeline:  # its members' slices differ in length
+            cohort.own[:] *= cohort.lengths / np.maximum(np.diff(cohort.edges), 1)
+    return cohorts
+
+
+def _measure(job: Job, arrivals: Arrivals, position: int, rows: list[tuple[Cohort, int]]) -> None:
+    calls = job.logs[position].calls
+    moments = np.concatenate([cohort.edges[row] for cohort, row in rows])
+    held = covered(*arrivals.held(job, position), moments)
+    collected = np.concatenate([[0], np.cumsum(calls["gc_us"] * 1e3)])[
+        np.searchsorted(calls["start"], moments)
+    ]
+    at = 0
+    for cohort, row in rows:
+        part = slice(at, at := at + cohort.edges.shape[1])
+        cohort.own[row] -= np.diff(held[part])
+        cohort.gc[row] = np.diff(collected[part])
+
+
+def _edges_at_calls(job: Job, found: Match) -> Times | None:
+    """Slices end with the group's last call in each step, or with every call if steps are not marked."""
+    first = job.logs[found.lane.members[0]].calls[found.index[0]]
+    chosen = np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))
+    if len(chosen) < 2 * MIN_SLICES:
+        chosen = np.flatnonzero(first["lead_us"] != NEVER)
+    chosen = _after_start_up(chosen)
+    if len(chosen) <= MIN_SLICES:
+        return None
+    chosen = chosen[:: -(-len(chosen) // _MAX_SLICES)]
+    ends: Times = Match(found.lane, found.index[:, chosen]).column(job, "end")
+    return np.maximum.accumulate(ends, axis=1)
+
+
+def _after_start_up(items: NDArray[np.int64]) -> NDArray[np.int64]:
+    return items[int(len(items) * _START_UP) :]
+
+
+def _pipelines(job: Job, matches: list[Match]) -> Iterator[tuple[list[int], Times]]:
+    """Ranks joined by send and receive. They share no call to cut at, so each one's time is cut evenly."""
+    chains: dict[int, set[int]] = {}
+    ends: dict[int, list[Times]] = {}
+    for found in matches:
+        if found.lane.is_pair:
+            joined = set().union(*(chains.get(member, {member}) for member in found.lane.members))
+            chains |= dict.fromkeys(joined, joined)
+            for member, times in zip(found.lane.members, found.column(job, "end"), strict=True):
+                ends.setdefault(member, []).append(_after_start_up(times))
+    for members in (sorted(chain) for member, chain in chains.items() if member == min(chain)):
+        times = [np.concatenate(ends[member]) for member in members]
+        slices = min(_MAX_PIPELINE_SLICES, min(map(len, times)) - 1)
+        if slices >= MIN_SLICES:
+            shares = np.linspace(0, 1, slices + 1)
+            yield members, np.stack([own.min() + (np.ptp(own) * shares).astype(np.int64) for own in times])

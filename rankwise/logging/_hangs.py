@@ -1,0 +1,170 @@
+"""Explains a hang by following who waits for whom to its root: an absent rank, a disagreement or a cycle."""
+
+from collections.abc import Iterator
+
+from rankwise.logging import _words
+from rankwise.logging._job import Job
+from rankwise.logging._matching import Lane
+from rankwise.logging._mismatches import Mismatch, mismatches
+from rankwise.logging._operations import OPERATIONS, RECV, SEND
+from rankwise.logging._problems import Problem
+from rankwise.logging._records import Timing
+from rankwise.logging._stuck import Blockage, blockages
+
+_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/rankwise/comm/", "<frozen ")
+_MAX_CLAUSES = 4
+_LAG_NS = 1_000_000_000
+
+
+def problems_of(job: Job, lanes: list[Lane], stuck_after: float) -> list[Problem]:
+    """One entry for each root cause, and none for the ranks that merely wait behind it."""
+    disagreements = list(mismatches(job, lanes))
+    problems = [found.problem for found in disagreements]
+    blocked = blockages(job, stuck_after)
+    if not blocked:
+        return problems
+    explained = {rank for found in disagreements for rank in _halted_by(job, found)}
+    for problem in _crossed_messages(job, blocked):
+        problems.append(problem)
+        explained |= set(problem.ranks)
+    waits_for = _waits_for(blocked, explained)
+    problems += _missing(job, waits_for, explained)
+    problems += _deadlocks(job, waits_for)
+    return problems or list(_all_inside(job, blocked, stuck_after))
+
+
+def _halted_by(job: Job, mismatch: Mismatch) -> Iterator[int]:
+    for log, progress in zip(job.logs, job.progress, strict=True):
+        beyond = progress[mismatch.group].collectives - mismatch.number if mismatch.group in progress else 0
+        if beyond == 1 or (beyond > 1 and mismatch.shifts):
+            yield log.identity.rank
+
+
+def _waits_for(blocked: list[Blockage], explained: set[int]) -> dict[Blockage, list[int]]:
+    """The ranks that each stuck call needs, earliest call first."""
+    # A device runs a rank's calls in order: one that is queued behind a stuck call has not really begun.
+    first: dict[int, tuple[int, Blockage]] = {}
+    for blockage in blocked:
+        for rank, call in blockage.calls.items():
+            if call["op"] not in (SEND, RECV) and (rank not in first or call["start"] < first[rank][0]):
+                first[rank] = int(call["start"]), blockage
+    waits_for = {}
+    for blockage in blocked:
+        queued = [
+            rank
+            for rank in blockage.calls
+            if blockage.waited >= _LAG_NS and first.get(rank, (0, blockage))[1] is not blockage
+        ]
+        awaited = blockage.awaited or ([] if blockage.call["op"] in (SEND, RECV) else queued)
+        if awaited and not (explained.issuperset(blockage.calls) and explained.issuperset(awaited)):
+            waits_for[blockage] = awaited
+    return waits_for
+
+
+def _waiters(blockage: Blockage, awaited: list[int]) -> list[int]:
+    return sorted(blockage.calls.keys() - set(awaited))
+
+
+def _missing(job: Job, waits_for: dict[Blockage, list[int]], explained: set[int]) -> Iterator[Problem]:
+    accounted = explained | {rank for entry in waits_for.items() for rank in _waiters(*entry)}
+    for blockage, awaited in waits_for.items():
+        roots = [rank for rank in awaited if rank not in accounted]
+        if not roots:
+            continue
+        accounted |= set(roots)
+        waiters, call = _waiters(blockage, awaited), blockage.call
+        length = _words.duration(blockage.waited)
+        fate = (
+            f"it failed on {_words.ranks(waiters)} after"
+            if blockage.failed
+            else f"{_words.ranks(waiters)} waited"
+        )
+        if blockage.reached(roots[0]):
+            what = f"stopped inside {job.name_call(call)}"
+        elif call["op"] in (SEND, RECV):
+            what = f"never made the {'recv' if call['op'] == SEND else 'send'} to match {job.name_call(call)}"
+        else:
+            what = f"never reached {job.name_call(call)}"
+        sentences = [f"{job.name_ranks(roots)} {what}; {fate} {length}", *_whereabouts(job, roots)]
+        yield Problem(
+            "missing", tuple(roots), OPERATIONS[call["op"]].name, " ".join(map(_words.sentence, sentences))
+        )
+
+
+def _whereabouts(job: Job, ranks: list[int]) -> list[str]:
+    places: dict[str, list[int]] = {}
+    for rank in ranks:
+        places.setdefault(_place(job, rank), []).append(rank)
+    return [f"{_words.ranks(own)}: {place}" for place, own in list(places.items())[:_MAX_CLAUSES]]
+
+
+def _place(job: Job, rank: int) -> str:
+    if rank not in job.positions:
+        return "left no log, so it may never have started"
+    log = job.logs[job.positions[rank]]
+    own = [frame for frame in log.stack if not any(folder in frame for folder in _LIBRARY_FOLDERS)]
+    frame = (own or log.stack or [""])[-1]
+    last = f"after {job.name_call(log.calls[-1])}" if len(log.calls) else "before any call was logged"
+    where = f"at {frame}" if frame else last
+    return {
+        "running": f"is {where}" if frame else f"is running, {last}",
+        "exited": f"ended with {log.error} {where}" if log.error else f"exited {last}",
+        "died": f"was killed or crashed {where}",
+        "frozen": f"is suspended, or holds Python's lock; last seen {where}",
+    }[log.status]
+
+
+def _deadlocks(job: Job, waits_for: dict[Blockage, list[int]]) -> Iterator[Problem]:
+    if len(waits_for) < 2:
+        return
+    import networkx
+
+    graph = networkx.DiGraph()
+    for blockage, awaited in waits_for.items():
+        graph.add_edges_from((rank, blockage) for rank in _waiters(blockage, awaited))
+        graph.add_edges_from((blockage, rank) for rank in awaited)
+    cycles = networkx.condensation(graph)
+    for node, members in cycles.nodes(data="members"):
+        # A cycle that also waits for an outsider may be no more than a queue behind it.
+        if len(members) > 1 and cycles.out_degree(node) == 0:
+            calls = [blockage for blockage in waits_for if blockage in members]
+            ranks = tuple(sorted(member for member in members if isinstance(member, int)))
+            clauses = [
+                f"{_words.ranks(members.intersection(_waiters(blockage, waits_for[blockage])))} in "
+                f"{job.name_call(blockage.call)} for {_words.ranks(waits_for[blockage])}"
+                for blockage in calls[:_MAX_CLAUSES]
+            ]
+            more = f"; and {len(calls) - _MAX_CLAUSES:,} more calls" if len(calls) > _MAX_CLAUSES else ""
+            message = f"Deadlock: {_words.ranks(ranks)} wait for each other: {'; '.join(clauses)}{more}."
+            yield Problem("deadlock", ranks, OPERATIONS[calls[0].call["op"]].name, message)
+
+
+def _crossed_messages(job: Job, blocked: list[Blockage]) -> Iterator[Problem]:
+    """A send and the receive meant for it are both stuck, and differ in tag, size or dtype."""
+    pairs = [(rank, call) for blockage in blocked for rank, call in blockage.calls.items()]
+    receives = {(c["group"], c["peer"], rank, c["number"]): c for rank, c in pairs if c["op"] == RECV}
+    for sender, sent in pairs:
+        receiver = int(sent["peer"])
+        asked = (
+            receives.get((sent["group"], sender, receiver, sent["number"])) if sent["op"] == SEND else None
+        )
+        if asked is not None and any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype")):
+            message = (
+                f"A send and its receive disagree: {job.name_ranks([sender])} is in {job.name_call(sent)} with tag "
+                f"{sent['tag']}, while {job.name_ranks([receiver])} is in {job.name_call(asked)} with tag {asked['tag']}."
+            )
+            yield Problem("mismatch", tuple(sorted((sender, receiver))), "send", message)
+
+
+def _all_inside(job: Job, blocked: list[Blockage], stuck_after: float) -> Iterator[Problem]:
+    """Everyone came and agreed, and still the call does not end."""
+    for blockage in blocked:
+        call = blockage.call
+        if not blockage.parties and len(blockage.calls) > 1 and blockage.waited >= stuck_after * 1e9:
+            ending = "it failed" if call["timing"] == Timing.FAILED else "none has left it"
+            message = (
+                f"All ranks entered {job.name_call(call)} and agree on it, but after "
+                f"{_words.duration(blockage.waited)} {ending}. Suspect the network or the library."
+            )
+            yield Problem("deadlock", tuple(sorted(blockage.calls)), OPERATIONS[call["op"]].name, message)
+            return

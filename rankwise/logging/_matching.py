@@ -1,0 +1,93 @@
+"""Finds the records of one call on different ranks: by group and number, never by position in a list."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._job import Job
+from rankwise.logging._operations import RECV, SEND
+from rankwise.logging._records import Table, timed
+
+Index = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Calls that share a numbering: a group's collectives, or the messages from one rank to another."""
+
+    group: int
+    is_pair: bool
+    members: list[int]
+    """Positions in the job's logs, of the ranks that have such records."""
+    indices: list[Index]
+    """For each member, where its records are in its log, by ascending number."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """The calls of a lane that all of its members finished."""
+
+    lane: Lane
+    index: Index
+    """Members by calls: where each record is in its member's log."""
+
+    def column(self, job: Job, name: str) -> NDArray[Any]:
+        rows = zip(self.lane.members, self.index, strict=True)
+        return np.stack([job.logs[member].calls[name][index] for member, index in rows])
+
+
+def lanes_of(job: Job) -> list[Lane]:
+    found: defaultdict[tuple[int, int, int], list[tuple[int, Index]]] = defaultdict(list)
+    for position, log in enumerate(job.logs):
+        rank = log.identity.rank
+        for group, op, peer, index in _own_lanes(log.calls):
+            if job.groups[group].shared and peer != rank:
+                ends = (rank, peer) if op == SEND else (peer, rank) if op == RECV else (-1, -1)
+                found[(group, *ends)].append((position, index))
+    return [
+        Lane(group, sender >= 0, [position for position, _ in entries], [index for _, index in entries])
+        for (group, sender, _), entries in found.items()
+    ]
+
+
+def _own_lanes(calls: Table) -> Iterator[tuple[int, int, int, Index]]:
+    op, numbers = calls["op"].astype(np.int64), calls["number"].copy()
+    is_pair = (op == SEND) | (op == RECV)
+    keys = calls["group"].astype(np.int64) << 36 | np.where(
+        is_pair, op << 32 | calls["peer"].view(np.uint32), 0
+    )
+    order = np.flatnonzero(numbers >= 0).astype(np.int32)
+    order = order[np.argsort(keys[order], kind="stable")]
+    for index in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(order) else ():
+        if (np.diff(numbers[index]) <= 0).any():
+            index = index[np.unique(numbers[index], return_index=True)[1]]
+        first = index[0]
+        pair = (int(op[first]), int(calls["peer"][first])) if is_pair[first] else (-1, -1)
+        yield int(calls["group"][first]), *pair, index
+
+
+def match(job: Job, lane: Lane) -> Match | None:
+    if len(lane.members) < 2:
+        return None
+    usable, numbers = [], []
+    for member, index in zip(lane.members, lane.indices, strict=True):
+        calls = job.logs[member].calls
+        usable.append(index[timed(calls)[index]])
+        numbers.append(calls["number"][usable[-1]])
+    common = numbers[0]
+    for own in numbers[1:]:
+        if not np.array_equal(own, common):
+            common = common[np.isin(common, own, assume_unique=True)]
+    rows = [
+        index if len(own) == len(common) else index[np.searchsorted(own, common)]
+        for index, own in zip(usable, numbers, strict=True)
+    ]
+    found = Match(lane, np.stack(rows))
+    if not lane.is_pair:
+        ops = found.column(job, "op")
+        found = Match(lane, found.index[:, (ops == ops[0]).all(axis=0)])
+    return found if found.index.size else None

@@ -1,0 +1,94 @@
+"""Finds the first call in each group at which the ranks disagree on operation, size, dtype or root."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankwise.logging import _words
+from rankwise.logging._job import Job
+from rankwise.logging._matching import Lane
+from rankwise.logging._operations import OPERATIONS
+from rankwise.logging._problems import Problem
+
+_ASPECTS = {"op": "operation", "dtype": "dtype", "bytes": "size", "peer": "root"}
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    problem: Problem
+    group: int
+    number: int
+    shifts: bool
+    """The operations differ, so a call was skipped or added and every later one is out of step too."""
+
+
+def mismatches(job: Job, lanes: list[Lane]) -> Iterator[Mismatch]:
+    for lane in lanes:
+        if (
+            not lane.is_pair
+            and len(lane.members) > 1
+            and (number := _first_difference(job, lane)) is not None
+        ):
+            yield _describe(job, lane, number)
+
+
+def _first_difference(job: Job, lane: Lane) -> int | None:
+    def columns(row: int) -> dict[str, Any]:
+        calls = job.logs[lane.members[row]].calls
+        return {name: calls[name][lane.indices[row]] for name in ("number", "uneven", *_ASPECTS)}
+
+    def furthest(row: int) -> int:
+        return int(job.logs[lane.members[row]].calls["number"][lane.indices[row][-1]])
+
+    reference, differences = columns(max(range(len(lane.members)), key=furthest)), []
+    for own in map(columns, range(len(lane.members))):
+        other = reference
+        if not np.array_equal(own["number"], reference["number"]):
+            at = np.minimum(np.searchsorted(reference["number"], own["number"]), len(reference["number"]) - 1)
+            other = {name: column[at] for name, column in reference.items()}
+        differs = (own["bytes"] != other["bytes"]) & (own["uneven"] | other["uneven"] == 0)
+        for name in ("op", "dtype", "peer"):
+            differs |= own[name] != other[name]
+        differences += own["number"][differs & (own["number"] == other["number"])][:1].tolist()
+    return min(differences, default=None)
+
+
+def _describe(job: Job, lane: Lane, number: int) -> Mismatch:
+    calls, before = {}, set()
+    for member, index in zip(lane.members, lane.indices, strict=True):
+        log = job.logs[member]
+        at = int(np.searchsorted(log.calls["number"][index], number))
+        if at < len(index) and log.calls["number"][index[at]] == number:
+            calls[log.identity.rank] = log.calls[index[at]]
+            before |= {_signature(call) for call in log.calls[index[max(at - 64, 0) : at]]}
+    any_even = any(not call["uneven"] for call in calls.values())
+    camps: dict[tuple[int, ...], list[int]] = {}
+    for rank, call in calls.items():
+        camps.setdefault(_signature(call, sized=any_even), []).append(rank)
+    # Between camps of one size, a call that the group has made before is likelier the intended one.
+    standing = {key: (len(ranks), key in before) for key, ranks in camps.items()}
+    ordered = sorted(camps, key=standing.__getitem__, reverse=True)
+    tie = standing[ordered[0]] == standing[ordered[1]]
+    at_fault = tuple(sorted(rank for key in ordered[0 if tie else 1 :] for rank in camps[key]))
+    aspects = [word for at, word in enumerate(_ASPECTS.values()) if len({key[at] for key in camps}) > 1]
+    shifts = aspects[0] == "operation"
+    deeds = [f"{job.name_ranks(camps[key])} called {_deed(job, calls[camps[key][0]])}" for key in ordered]
+    others = "; ".join(deeds[1:5]) + ("; and so on" if len(deeds) > 5 else "")
+    message = (
+        f"Ranks disagree on the {_words.listed(aspects[:1] if shifts else aspects)} of call #{number} in "
+        f"{job.name_group(lane.group)}: {others}, while {deeds[0]}."
+    )
+    op = OPERATIONS[calls[camps[ordered[0]][0]]["op"]].name
+    return Mismatch(Problem("mismatch", at_fault, op, message), lane.group, number, shifts)
+
+
+def _signature(call: Any, sized: bool = True) -> tuple[int, ...]:
+    return tuple(int(call[name]) if sized or name != "bytes" else 0 for name in _ASPECTS)
+
+
+def _deed(job: Job, call: Any) -> str:
+    text = OPERATIONS[call["op"]].name
+    text += f" on {call['bytes']:,} bytes of {job.dtypes[call['dtype']]}" if call["dtype"] else ""
+    return text + (f" with root {call['peer']}" if call["peer"] >= 0 else "")

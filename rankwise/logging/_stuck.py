@@ -1,0 +1,126 @@
+"""Which calls are stuck, and which ranks each of them is waiting for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rankwise.logging._job import Job
+from rankwise.logging._operations import RECV, SEND
+from rankwise.logging._records import NEVER, RankLog, Timing, timed
+
+STUCK_AFTER_SECONDS = 10.0
+_BRIEF_NS = 250_000_000
+"""When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
+_LAG_NS = 1_000_000_000  # how far behind a killed rank's log may be
+
+
+@dataclass(eq=False)
+class Blockage:
+    """One call, and the ranks that are stuck in it."""
+
+    job: Job
+    calls: dict[int, Any]
+    """Each of those ranks' record."""
+
+    @property
+    def call(self) -> Any:
+        return next(iter(self.calls.values()))
+
+    @property
+    def failed(self) -> bool:
+        return any(call["timing"] == Timing.FAILED for call in self.calls.values())
+
+    @cached_property
+    def began(self) -> int:
+        """In nanoseconds since 1970."""
+        return min(int(call["start"]) + self._log(rank).clock_origin for rank, call in self.calls.items())
+
+    @cached_property
+    def waited(self) -> int:
+        return max(
+            int(call["end"] or self._log(rank).taken_at) - int(call["start"])
+            for rank, call in self.calls.items()
+        )
+
+    @cached_property
+    def parties(self) -> list[int]:
+        """The other ranks that the call needs."""
+        is_pair = self.call["op"] in (SEND, RECV) and self.call["peer"] >= 0
+        needed = [int(self.call["peer"])] if is_pair else self.job.groups[self.call["group"]].ranks
+        return [rank for rank in needed if rank not in self.calls]
+
+    @cached_property
+    def awaited(self) -> list[int]:
+        """Those that never reached the call or, if all did, those that stopped inside it."""
+        absent = [rank for rank in self.parties if not self._reached(rank)]
+        if absent:
+            return [rank for rank in absent if self._long_enough(rank)]
+        if not self.failed and self.waited < _LAG_NS:
+            return []
+        involved = [*self.calls, *self.parties]
+        stopped = [rank for rank in involved if self._stopped_inside(rank)]
+        return stopped if len(stopped) < len(involved) else []
+
+    def _log(self, rank: int) -> RankLog:
+        return self.job.logs[self.job.positions[rank]]
+
+    def _last_heard(self, rank: int) -> int:
+        return self._log(rank).taken_at + self._log(rank).clock_origin
+
+    def reached(self, rank: int) -> bool:
+        return rank in self.calls or self._reached(rank)
+
+    def _reached(self, rank: int) -> bool:
+        call, job = self.call, self.job
+        group = job.progress[job.positions[rank]].get(int(call["group"])) if rank in job.positions else None
+        if group is None or call["number"] < 0:
+            return False
+        theirs = self._log(rank).calls
+        theirs = theirs[theirs["end"] == 0]
+        if call["op"] == SEND and ((theirs["op"] == RECV) & (theirs["peer"] < 0)).any():
+            return True  # it is receiving from any rank
+        counterpart = {SEND: RECV, RECV: SEND}.get(int(call["op"]), int(call["op"]))
+        return bool(group.issued(counterpart, next(iter(self.calls))) > call["number"])
+
+    def _long_enough(self, rank: int) -> bool:
+        if self.failed or rank not in self.job.positions or self._log(rank).status in ("exited", "frozen"):
+            return True
+        return max(self.waited, self._last_heard(rank) - self.began) >= _BRIEF_NS
+
+    def _stopped_inside(self, rank: int) -> bool:
+        log, call = self._log(rank), self.calls.get(rank)
+        if log.status == "running" or (call is not None and call["timing"] == Timing.FAILED):
+            return False
+        return self.failed or self._last_heard(rank) < self.began + self.waited - _LAG_NS
+
+
+def blockages(job: Job, stuck_after: float) -> list[Blockage]:
+    found: dict[tuple[int, ...], Blockage] = {}
+    for log in job.logs:
+        rank = log.identity.rank
+        for call in _stuck_calls(log, int(stuck_after * 1e9)):
+            if job.groups[call["group"]].shared:
+                pair = (rank, int(call["op"]), int(call["peer"])) if call["op"] in (SEND, RECV) else ()
+                key = (int(call["group"]), int(call["number"]), *pair)
+                found.setdefault(key, Blockage(job, {})).calls[rank] = call
+    return sorted(found.values(), key=lambda blockage: blockage.began)
+
+
+def _stuck_calls(log: RankLog, stuck_after_ns: int) -> Iterator[Any]:
+    """The first stuck call in each group. Later ones only queue behind it."""
+    calls = log.calls
+    last_success = calls["start"][timed(calls)].max(initial=0)
+    seen = set()
+    for call in calls[calls["timing"] >= Timing.FAILED]:
+        went_on, is_pair = call["start"] < last_success, call["op"] in (SEND, RECV)
+        if call["timing"] == Timing.FAILED:
+            stuck = not went_on
+        elif is_pair and call["lead_us"] == NEVER and (went_on or log.status == "exited"):
+            stuck = False  # a receive posted ahead, for which nobody is waiting yet
+        else:
+            stuck = log.status != "running" or log.taken_at - call["start"] >= stuck_after_ns
+        lane = (int(call["group"]), int(call["op"]), int(call["peer"])) if is_pair else int(call["group"])
+        if stuck and lane not in seen:
+            seen.add(lane)
+            yield call

@@ -1,0 +1,134 @@
+"""The verdict on speed, and the sentences that give it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+import numpy as np
+
+from rankwise.logging import _words
+from rankwise.logging._arrivals import Arrivals, Lengths
+from rankwise.logging._cohorts import cohorts_of
+from rankwise.logging._job import Job
+from rankwise.logging._lateness import (
+    NOTICEABLE_NS,
+    STAGE_SHARE,
+    Suspect,
+    rotation,
+    suspects,
+    weighted_median,
+)
+from rankwise.logging._ledger import Ledger
+from rankwise.logging._matching import Match
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Literal["none", "straggler", "imbalance"]
+    message: str
+    lost_ms: float = 0.0
+    lost_share: float = 0.0
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    """Those whose ranks are all slow."""
+    since: str | None = None
+    since_step: int | None = None
+
+
+def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) -> Verdict:
+    cohorts = cohorts_of(job, matches, arrivals)
+    comparisons = sum(len(cohort.members) for cohort in cohorts)
+    with_peers = {member for cohort in cohorts if not cohort.is_pipeline for member in cohort.members}
+    found: dict[int, Suspect] = {}
+    for cohort in cohorts:
+        by_design = cohort.is_pipeline and with_peers.issuperset(cohort.members)
+        for suspect in suspects(cohort, comparisons, STAGE_SHARE if by_design else 0.0):
+            if suspect.share > found.get(suspect.position, suspect).share or suspect.position not in found:
+                found[suspect.position] = suspect
+    blamed = _holding_others_up(job, arrivals, list(found.values()))
+    if blamed:
+        return _straggler(job, arrivals, ledger, blamed)
+
+    calls = sum(found.index.shape[1] for found in matches)
+    lost_ms = float(ledger.waited.sum() / 1e6)
+    if rotations := [found for cohort in cohorts if (found := rotation(cohort)) is not None]:
+        worst = max(rotations, key=lambda found: found.share)
+        cause = (
+            "Garbage collection causes most of it: collect on all ranks at the same step."
+            if worst.gc_share >= 0.5
+            else "Look for uneven batches or stalls in loading data."
+        )
+        message = (
+            f"No single rank is slow, but lateness rotates: the last to arrive is typically "
+            f"{_words.duration(worst.typical_ns)} behind, and ranks lose {worst.share:.0%} of their time to it. {cause}"
+        )
+        return Verdict("imbalance", message, lost_ms, worst.share)
+
+    spans = [log.calls["end"].max() - log.calls["start"][0] for log in job.logs if log.calls["end"].any()]
+    share = float(min(ledger.waited.sum() / max(sum(spans), 1), 1))
+    if job.world_size == 1:
+        message = "No straggler: the job has one rank."
+    elif not cohorts:
+        message = f"No straggler was found, but the ranks have too few calls in common to tell ({calls:,})."
+    else:
+        message = f"No straggler: no rank is persistently late in {calls:,} calls."
+    return Verdict("none", message, lost_ms, share)
+
+
+def _margins(job: Job, arrivals: Arrivals, suspect: Suspect) -> Lengths:
+    """By how much the suspect was last in each matched call since it became slow; 0 where it was not last."""
+    part = job.part(suspect.position)
+    wanted = (job.logs[suspect.position].calls["start"] >= suspect.since) & ~np.isnan(arrivals.least[part])
+    margins: Lengths = arrivals.margin[part][wanted]
+    return margins
+
+
+def _holding_others_up(job: Job, arrivals: Arrivals, found: list[Suspect]) -> list[Suspect]:
+    """The worst first. Being slow is no fault while nobody waits, or while all wait for a far slower rank."""
+    noticed = [s for s in found if weighted_median(np.sort(_margins(job, arrivals, s))[:-1]) >= NOTICEABLE_NS]
+    if not noticed:
+        return []
+    worst = max(suspect.share for suspect in noticed)
+    # Of several equally slow ranks, only the slowest is seen to arrive last.
+    blamed = [s for s in found if s.share >= worst * (1 / 3 if s in noticed else 2 / 3)]
+    return sorted(blamed, key=lambda suspect: -suspect.share)
+
+
+def _straggler(job: Job, arrivals: Arrivals, ledger: Ledger, blamed: list[Suspect]) -> Verdict:
+    worst, positions = blamed[0], [suspect.position for suspect in blamed]
+    log = job.logs[worst.position]
+    ranks = tuple(sorted(job.logs[position].identity.rank for position in positions))
+    hosts = _slow_hosts(job, set(positions))
+    margins = [_margins(job, arrivals, suspect) for suspect in blamed]
+    calls = max(map(len, margins))
+    last = min(sum(np.count_nonzero(own) for own in margins) / calls, 1)
+    typical = _words.duration(weighted_median(np.sort(np.concatenate(margins))[:-1]))
+    one = len(ranks) == 1
+    sentences = [
+        f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} last to "
+        f"arrive in {last:.0%} of {calls:,} calls, typically by {typical}",
+        f"the others lost {worst.share:.0%} of their time waiting for {'it' if one else 'them'}",
+    ]
+    first = (
+        0 if worst.from_start else min(np.searchsorted(log.calls["start"], worst.since), len(log.calls) - 1)
+    )
+    since = datetime.fromtimestamp((int(log.calls["start"][first]) + log.clock_origin) / 1e9).astimezone()
+    since_step = int(log.calls["step"][first]) if log.steps else None
+    if not worst.from_start:
+        sentences.append(
+            f"this began at {'' if since_step is None else f'step {since_step}, '}{since:%H:%M:%S}"
+        )
+    if hosts:
+        sentences.append(f"all ranks on {_words.listed(list(hosts))} are slow together, so suspect the host")
+    if worst.gc_share >= 0.5:
+        sentences.append(f"garbage collection accounts for {min(worst.gc_share, 1):.0%} of the delay")
+    lost_ms = float(ledger.caused[positions].sum() / 1e6)
+    message = " ".join(map(_words.sentence, sentences))
+    return Verdict("straggler", message, lost_ms, worst.share, ranks, hosts, since.isoformat(), since_step)
+
+
+def _slow_hosts(job: Job, blamed: set[int]) -> tuple[str, ...]:
+    by_host: dict[str, set[int]] = {}
+    for position, log in enumerate(job.logs):
+        by_host.setdefault(log.identity.host, set()).add(position)
+    return tuple(host for host, own in by_host.items() if len(own) > 1 and own <= blamed)
