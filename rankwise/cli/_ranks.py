@@ -15,6 +15,10 @@ def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None
         raise InputError(f"--ranks must be 1 or more, not {ranks}.")
     if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
         return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
+    if backend is not None:  # said once here, and not by every rank
+        from rankwise.comm import _startup, backends
+
+        backends.require(_startup.torch_name(backend))
     from rankwise.cli import _run
 
     return _run.main(["--num_gpus", str(ranks), "--no_local_rank", "--quiet", "--module", module, *args])
@@ -30,6 +34,7 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
     outer = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     env = {name: value for name, value in os.environ.items() if name not in outer}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    env.setdefault("I_MPI_PIN", "0")  # unbound, like ranks that our own launcher starts
     env.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL) as job:
         previous = signal.signal(signal.SIGTERM, lambda *_: job.terminate())

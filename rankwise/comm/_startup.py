@@ -55,7 +55,7 @@ def init_distributed(
     if not isinstance(timeout, timedelta):
         raise InputError(f"init_distributed() got timeout={timeout!r}; expected a datetime.timedelta.")
     accelerator = get_accelerator()
-    backend = _torch_name(dist_backend)
+    backend = torch_name(dist_backend)
     backends.require(backend)
     placement = _placed(discover(use_mpi=auto_mpi_discovery), rank, world_size)
     accelerator._bind(placement.local_rank, placement.local_size)
@@ -85,7 +85,7 @@ def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
     """Take over a job that is running: say if it is not on the library asked for, and bind the device."""
     running = get_backend()
     if dist_backend is not None:
-        asked = _torch_name(dist_backend)
+        asked = torch_name(dist_backend)
         if OUR_NAMES.get(asked, asked) not in (running, dist.get_backend()) and dist.get_rank() == 0:
             logging.getLogger("rankwise").warning(
                 "rankwise: dist_backend=%r has no effect, since the job already runs over %s. "
@@ -106,7 +106,8 @@ def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
         accelerator._bind(placement.local_rank, placement.local_size)
 
 
-def _torch_name(dist_backend: str | None) -> str:
+def torch_name(dist_backend: str | None) -> str:
+    """What torch calls the library that a user has asked for."""
     name = "torch" if dist_backend is None else str(dist_backend).strip().lower()
     accelerator = get_accelerator()
     own = accelerator.communication_backend_name()

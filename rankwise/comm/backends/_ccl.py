@@ -71,10 +71,10 @@ class CclTransport(GlooTransport):
     def connect(self) -> None:
         identity = _ccl_library.UniqueId()
         if self.rank == 0:
-            self._library.call("GetUniqueId", identity)
+            self._library.start("GetUniqueId", identity)
         shared = bytes.fromhex(self._meeting.exchange(bytes(identity).hex() if self.rank == 0 else "")[0])
         identity = _ccl_library.UniqueId.from_buffer_copy(shared)
-        self._library.call("CommInitRank", ctypes.byref(self._comm), self.size, identity, self.rank)
+        self._library.start("CommInitRank", ctypes.byref(self._comm), self.size, identity, self.rank)
         if self._meeting.whole_job:
             # Once every pair has spoken, the regions need no names, and a killed job leaves nothing.
             self.all_to_all(host_empty(self.size), [1] * self.size, host_empty(self.size), [1] * self.size)

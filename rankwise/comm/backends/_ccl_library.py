@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from functools import cache
@@ -92,8 +93,7 @@ class Library:
         self._library.onecclGetErrorString.restype = self._library.onecclGetLastError.restype = (
             ctypes.c_char_p
         )
-        self.busy = False
-        self.broken = False
+        self.busy = self.broken = self._has_communicator = False
         self._pid = os.getpid()
         watchdog.at_exit(self._end)
         os.register_at_fork(after_in_child=self._skip_destructors)
@@ -107,6 +107,21 @@ class Library:
             texts = self._library.onecclGetErrorString(status), self._library.onecclGetLastError(None)
             detail = ": ".join(text.decode(errors="replace") for text in texts if text)
             raise DistBackendError(f"oneCCL's {name} returned {status} ({detail})")
+
+    def start(self, name: str, *args: object) -> None:
+        """`call`, for what may be oneCCL's first function, which reports its settings as it starts."""
+        if self._has_communicator or sys.stdout is None:
+            self.call(name, *args)
+            return
+        sys.stdout.flush()
+        output = os.dup(1)
+        os.dup2(2, 1)  # standard output is the program's, and may be JSON
+        try:
+            self.call(name, *args)
+        finally:
+            os.dup2(output, 1)
+            os.close(output)
+        self._has_communicator = name == "CommInitRank"
 
     def unlink_regions(self) -> None:
         """Remove the names of this process's shared memory, which libfabric would leave behind."""

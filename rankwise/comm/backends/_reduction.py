@@ -84,7 +84,7 @@ SUM = Reduction("SUM", torch.add, _FLOATS | _BITS)
 MAX = Reduction("MAX", torch.maximum, _FLOATS | _BITS)
 _PREMUL_SUM = Reduction("PREMUL_SUM", torch.add, _FLOATS)
 _BY_CODE = {
-    int(getattr(ReduceOp.RedOpType, reduction.name)): reduction
+    getattr(ReduceOp.RedOpType, reduction.name).value: reduction
     for reduction in (
         SUM,
         MAX,
@@ -101,7 +101,7 @@ _BY_CODE = {
 
 def reduction_for(op: Any) -> Reduction:
     """The reduction that a `ReduceOp`, or one of its constants, stands for."""
-    reduction = _BY_CODE[int(getattr(op, "op", op))]
+    reduction = _BY_CODE[getattr(op, "op", op).value]
     if reduction is not _PREMUL_SUM:
         return reduction
     if not hasattr(op, "op"):

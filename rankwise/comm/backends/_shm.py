@@ -28,7 +28,7 @@ from rankwise.comm.backends._transport import Transport, pieces
 
 # Each rank has two cache lines to itself. They hold its step, then its call in an even and in an odd step.
 _WORDS = 16
-_SLOT_BYTES = 1 << 19
+_SLOT_BYTES = 1 << 20
 _GROUP_BYTES = 16 << 20
 # With more than two ranks, above this size each reduces a share and hands it round, rather than all of it.
 _ONE_STEP_BYTES = 32 << 10

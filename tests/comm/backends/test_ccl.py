@@ -1,0 +1,65 @@
+"""What is particular to oneCCL: its settings, and that it is the library which does the work."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rankwise.comm as dist
+from rankwise.comm.backends._ccl_library import settings
+from support import backends
+
+ROOMY = {"loopback": False, "one_host": True, "local_ranks": 2, "cores": [0, 1], "shm_free": 1 << 30}
+NAMES = sorted({*settings({}, **ROOMY | {"loopback": True}), *settings({}, **ROOMY | {"local_ranks": 3})})
+
+
+@given(st.sets(st.sampled_from(NAMES)), st.booleans(), st.booleans(), st.integers(1, 9))
+def test_a_variable_that_the_user_set_is_never_replaced(names, loopback, one_host, local_ranks):
+    facts = ROOMY | {"loopback": loopback, "one_host": one_host, "local_ranks": local_ranks}
+    assert not names & set(settings(dict.fromkeys(names, "1"), **facts))
+
+
+@pytest.mark.parametrize(
+    ("environ", "facts", "provider"),
+    [
+        ({}, {}, "shm"),
+        ({}, {"one_host": False}, None),  # libfabric picks the best network
+        ({}, {"shm_free": 1 << 20, "loopback": True}, "tcp"),
+        ({"CCL_ATL_SHM": "0"}, {"loopback": True}, "tcp"),
+    ],
+)
+def test_the_provider_suits_the_job(environ, facts, provider):
+    assert settings(environ, **ROOMY | facts).get("FI_PROVIDER") == provider
+
+
+def test_oneccl_carries_every_collective_and_stays_on_loopback(job):
+    def exercise():
+        transport, rank = dist.get_world_group().calls.transport, dist.get_rank()
+        with mock.patch.object(transport, "_gloo", None):
+            dist.all_reduce(data := torch.ones(4).bfloat16())
+            dist.all_to_all_single(torch.empty(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
+            dist.scatter(torch.empty(1), None if rank else [torch.ones(1)] * 2)
+            dist.barrier()
+        process = psutil.Process()
+        # torch's own store listens on every interface.
+        sockets = [s for s in process.net_connections() if s.laddr.port != int(os.environ["MASTER_PORT"])]
+        addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets} - {"127.0.0.1", "::1"}
+        loaded = any("libccl.so" in mapped.path for mapped in process.memory_maps())
+        return data.tolist(), loaded, addresses, list(Path("/dev/shm").glob(f"{os.getpid()}:*"))
+
+    assert job("ccl", 2).run(exercise) == [([2] * 4, True, set(), [])] * 2
+
+
+def test_oneccl_works_over_tcp(fresh_ranks):
+    def exercise():
+        backends.start("ccl")
+        dist.all_reduce(data := torch.ones(100_000))
+        return data.unique().item(), os.environ["FI_PROVIDER"], os.environ.get("CCL_ATL_SHM")
+
+    backends.need("ccl")
+    assert fresh_ranks(2, FI_PROVIDER="tcp").run(exercise) == [(2, "tcp", None)] * 2

@@ -1,0 +1,97 @@
+"""What is particular to MPI: how it is started, and long messages."""
+
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+import rankwise.comm as dist
+from rankwise._errors import SetupError
+from support import backends
+
+
+@pytest.fixture(autouse=True)
+def _needs_mpi():
+    backends.need("mpi")
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({"TORCHELASTIC_RUN_ID": "a"}, "torchrun cannot start an MPI job"),
+        ({}, "has 2 ranks, but .* sees jobs of 1"),
+    ],
+    ids=["torchrun", "another"],
+)
+def test_a_launcher_that_is_not_mpis_is_explained(fresh_ranks, env, words):
+    def exercise():
+        with pytest.raises(SetupError, match=f"{words}.*mpiexec -n 2 python"):
+            backends.start("mpi")
+
+    fresh_ranks(2, **backends.MPI_ENV, **env).run(exercise)
+
+
+def test_missing_mpi4py_is_an_error_with_the_install_command(fresh_ranks):
+    def exercise():
+        with mock.patch.dict(sys.modules, mpi4py=None), pytest.raises(SetupError) as raised:
+            backends.start("mpi")
+        return str(raised.value)
+
+    assert "pip install 'rankwise[mpich]'" in fresh_ranks(1).run(exercise)[0]
+
+
+def move(count):
+    """Each primitive on about `count` bytes. Returns the names of those whose result was wrong."""
+    rank, wrong = dist.get_rank(), []
+    period = torch.arange(251, dtype=torch.uint8)
+    data = period.repeat(count // 251 + 1)
+
+    def check(name, tensor):
+        if not torch.equal(tensor.view(-1, 251), period.expand(len(tensor) // 251, -1)):
+            wrong.append(name)
+
+    dist.broadcast(data.zero_() if rank else data, 0)
+    check("broadcast", data)
+    dist.recv(data.zero_()) if rank else dist.send(data, 1)
+    check("recv", data)
+    whole = torch.zeros(2 * len(data), dtype=torch.uint8)
+    dist.all_gather_into_tensor(whole, data)
+    check("all_gather", whole)
+    del whole
+    floats = data[: len(data) // 4 * 4].view(torch.float32).fill_(rank + 1)
+    dist.all_reduce(floats)
+    return wrong + ["all_reduce"] * (floats.aminmax() != (3, 3))
+
+
+def test_messages_longer_than_a_block_arrive_whole(job):
+    def exercise():
+        with mock.patch("rankwise.comm.backends._mpi._BLOCK_BYTES", 4096):
+            return move(50_000)
+
+    assert job("mpi", 2).run(exercise) == [[], []]
+
+
+@backends.thorough
+def test_buffers_above_2_gib(job):
+    if psutil.virtual_memory().available < 15 << 30:
+        pytest.skip("It needs 15 GiB of free memory.")
+    assert job("mpi", 2).run(move, 2**31 + 1000, timeout=200) == [[], []]
+
+
+@backends.thorough
+def test_rankwise_run_starts_it(tmp_path):
+    from rankwise.comm.backends._installed import mpi_library
+
+    script, folder = tmp_path / "sum.py", backends.mpiexec().rpartition("/")[0]
+    script.write_text(
+        "import torch, rankwise.comm as dist\ndist.init_distributed('mpi')\n"
+        "dist.all_reduce(total := torch.ones(1))\nprint('total', total.item())\n"
+    )
+    (hostfile := tmp_path / "hosts").write_text("127.0.0.1 slots=2\n")
+    path = f"{folder}:{backends.environment()['PATH']}"
+    done = backends.rankwise(
+        "run", "--launcher", mpi_library().family, "--hostfile", hostfile, script, PATH=path
+    )
+    assert (done.returncode, done.stdout.count("total 2.0")) == (0, 2), done.stderr

@@ -1,0 +1,156 @@
+"""What is particular to shared memory."""
+
+import logging
+import os
+import platform
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed import DistBackendError
+
+import rankwise.comm as dist
+from rankwise._errors import SetupError
+from support import backends
+
+
+@pytest.fixture(autouse=True)
+def _needs_shm():
+    backends.need("shm")
+
+
+def shared_files():
+    """This process's open files in /dev/shm."""
+    links = list(Path("/proc/self/fd").iterdir())
+    return [link.stat() for link in links if link.exists() and str(link.readlink()).startswith("/dev/shm/#")]
+
+
+def warnings_of(action):
+    with mock.patch.object(logging.getLogger("rankwise"), "warning") as warning:
+        action()
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+def test_the_memory_has_no_name_to_leave_behind_and_is_private(job):
+    def inspect():
+        return {(file.st_nlink, stat.S_IMODE(file.st_mode)) for file in shared_files()}
+
+    assert job("shm", 2).run(inspect) == [{(0, 0o600)}] * 2
+
+
+def test_destroyed_groups_give_their_memory_and_threads_back(job):
+    def exercise():
+        import gc
+        import threading
+
+        counts = []
+        for _ in range(3):
+            dist.all_reduce(
+                torch.ones(1), group=(group := dist.new_group()), async_op=True
+            ).get_future().wait()
+            dist.destroy_process_group(group)
+            gc.collect()
+            counts.append((len(shared_files()), threading.active_count()))
+        return len(set(counts))
+
+    assert job("shm", 2).run(exercise) == [1, 1]
+
+
+def test_ranks_that_disagree_get_an_error_and_not_a_wrong_sum(expendable):
+    def exercise():
+        with pytest.raises(
+            DistBackendError, match=f"rank {1 - dist.get_rank()} made another call, or passed"
+        ):
+            dist.all_reduce(torch.ones(4 + dist.get_rank()))
+
+    expendable("shm", 2).run(exercise)
+
+
+def test_thousands_of_steps_on_one_core_keep_their_data_apart(expendable):
+    """Ranks that only spun would take a time slice for each step, and this would outlast its time-out."""
+
+    def exercise():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        wrong = 0
+        for step in range(3000):
+            dist.all_reduce(data := torch.full((1 + step % 5 * 4000,), step + dist.get_rank()))
+            dist.broadcast(copy := torch.full((3,), step * dist.get_rank()), step % 3)
+            wrong += not (data.eq(3 * step + 3).all() and copy.eq(step * (step % 3)).all())
+        return wrong
+
+    assert expendable("shm", 3).run(exercise, timeout=60) == [0, 0, 0]
+
+
+def test_a_group_that_spans_hosts_says_that_gloo_carries_it(fresh_ranks):
+    def exercise():
+        with mock.patch("socket.gethostname", lambda: "far" if os.environ["RANK"] == "2" else "near"):
+            said = warnings_of(lambda: backends.start("shm"))
+            unshared, near = not shared_files(), dist.new_group([0, 1])
+        dist.inference_all_reduce(total := torch.ones(300_000))
+        dist.all_reduce(halves := torch.ones(300_000).bfloat16())
+        dist.broadcast(gathered := torch.tensor([dist.get_rank()]), 2)
+        if dist.get_rank() < 2:
+            dist.all_reduce(total, group=near)
+        return (
+            said,
+            unshared,
+            bool(shared_files()),
+            total.unique().item(),
+            halves.unique().item(),
+            gathered.item(),
+        )
+
+    assert fresh_ranks(3).run(exercise) == [
+        (["rankwise: a shm group of 3 ranks spans hosts, so gloo carries it."], True, True, 6, 3, 2),
+        ([], True, True, 6, 3, 2),
+        ([], True, False, 3, 3, 2),
+    ]
+
+
+def test_inference_all_reduce_takes_a_gloo_group_through_shared_memory(fresh_ranks):
+    def exercise():
+        import gc
+
+        backends.start("gloo")
+        with mock.patch("torch.distributed.all_reduce", side_effect=AssertionError("gloo was used")):
+            dist.inference_all_reduce(plain := torch.ones(2))
+            dist.inference_all_reduce((matrix := torch.ones(2, 2).bfloat16())[:, 0])
+        mapped = bool(shared_files())
+        dist.destroy_process_group()
+        gc.collect()
+        return plain.tolist(), matrix.tolist(), mapped, shared_files()
+
+    assert fresh_ranks(2).run(exercise) == [([2, 2], [[2, 1], [2, 1]], True, [])] * 2
+
+
+def test_another_processor_is_declined_and_inference_all_reduce_goes_round_it(fresh_ranks):
+    def exercise():
+        with mock.patch.object(platform, "machine", lambda: "aarch64"):
+            with pytest.raises(SetupError, match=r"memory ordering of x86-64.*aarch64.*Use gloo or mpi"):
+                backends.start("shm")
+            backends.start("gloo")
+            dist.inference_all_reduce(data := torch.ones(1))
+        return data.item(), shared_files()
+
+    assert fresh_ranks(2).run(exercise) == [(2, [])] * 2
+
+
+def test_a_small_dev_shm_is_explained():
+    private = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"',
+        "sh",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("Mounting a private /dev/shm needs root.")
+    program = [sys.executable, "-c", "import rankwise.comm as dist; dist.init_distributed('shm')"]
+    done = subprocess.run([*private, *program], capture_output=True, text=True, timeout=90)
+    assert "/dev/shm is too small: a group of 1 needs 2.0 MiB, and 1.0 MiB is free. Enlarge it" in done.stderr
