@@ -135,9 +135,11 @@ def _is_part(path: Path) -> bool:
 
 def _stored_type(metric: Metric, array: Array) -> DType:
     """The declared dtype if it loses nothing, else a wide one: a custom reduce may add to what it reads."""
+    if array.dtype.kind == "f":
+        return array.dtype
     if metric.dtype is not None and np.array_equal(array.astype(metric.dtype), array):
-        return metric.dtype if array.dtype.kind != "f" else array.dtype
-    return np.dtype("<i8") if array.dtype.kind != "f" and array.itemsize < 8 else array.dtype
+        return metric.dtype
+    return np.dtype("<i8") if array.itemsize < 8 else array.dtype
 
 
 def _label(job: Job, share: range) -> dict[str, int]:

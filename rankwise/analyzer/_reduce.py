@@ -18,7 +18,7 @@ from rankwise.analyzer._scores import (
     mixed_kinds,
     mixed_shapes,
 )
-from rankwise.analyzer._sort import sort
+from rankwise.analyzer._sort import Samples, sort
 from rankwise.analyzer._staging import replacing
 from rankwise.analyzer._team import Team
 from rankwise.analyzer._writer import PairWriter, write_rows
@@ -46,10 +46,10 @@ def reduce(
     """Write every metric's files, and only then put them in the place of the earlier ones."""
     folders = [job.folder(metric) for metric in job.metrics]
     with _explaining(job), contextlib.ExitStack() as publishing:
-        with team.together():
+        with team.telling():
             drafts = publishing.enter_context(replacing(folders, _is_output)) if team.writes else folders
         for metric, draft in zip(job.metrics, drafts, strict=True):
-            with team.together():
+            with team.telling():
                 score = score_of(metric)
             files = _Files(team, draft, metric.name)
             if metric.per_sample:
@@ -58,6 +58,7 @@ def reduce(
             else:
                 assert not isinstance(score, Column)
                 _add_up(files, score)
+        team.share(None)  # no rank has failed
         with team.together():
             publishing.close()
 
@@ -94,30 +95,49 @@ class _Files:
         """Without `ends`, each element is a row."""
         team = self.team
         rows = sum(team.share(len(elements if ends is None else ends)))
-        with team.together():
-            if team.writes:
-                writer = PairWriter(self.prefix(kind), dtype, rows, documents)
+        if not team.writes:
+            for array in (elements,) if ends is None else (ends, elements):
+                team.funnel(array)
+            return
+        with team.telling():
+            writer = PairWriter(self.prefix(kind), dtype, rows, documents)
         if ends is None:
-            team.funnel(elements, lambda piece: writer.add_rows(piece))
+            team.funnel(elements, writer.add_rows)
         else:
-            team.funnel(ends, lambda piece: writer.add_ends(piece))
-            team.funnel(elements, lambda piece: writer.add_elements(piece))
-        with team.together():
-            if team.writes:
-                writer.finish()
+            team.funnel(ends, writer.add_ends)
+            team.funnel(elements, writer.add_elements)
+        with team.telling():
+            writer.finish()
 
 
 def _index(job: Job, files: _Files, dialect: Dialect, column: Column | None) -> None:
-    team, values, ids = files.team, np.empty(0), None
+    team, (samples, wide_type) = files.team, _samples(job, files, column)
+    value_type = samples.values.dtype
+    id_type = samples.ids.dtype if dialect.narrow_ids else wide_type
+
+    files.write(BY_SAMPLE, value_type, samples.values, None, dialect.documents)
+    stretch = sort(team, samples, ties_by_id=dialect.ties_by_id)
+    files.write(VALUES, value_type, stretch.values, None, dialect.documents)
+    files.write(SAMPLES, id_type, stretch.ids, stretch.ends, dialect.documents)
+
+    step = max(1, stretch.rows // _MERGED_ROWS)
+    merged = stretch.ends[(-stretch.rows_before - 1) % step :: step]
+    if stretch.rows % step and team.rank == team.size - 1:
+        merged = np.append(merged, job.size)
+    files.write(MERGED, wide_type, stretch.ids, merged, 2)
+
+
+def _samples(job: Job, files: _Files, column: Column | None) -> tuple[Samples, DType]:
+    """Empty the column into arrays of the same dtypes on every rank.
+
+    Also gives the dtype that would hold both the ids and the positions.
+    """
+    team, values, ids, summary = files.team, np.empty(0), None, None
     with team.telling():
-        summary = None
         if column is not None:
-            values, ids = column.values.array(), None if column.ids is None else column.ids.array()
-            summary = [
-                len(values),
-                astuple(Extent.of(values)),
-                None if ids is None else astuple(Extent.of(ids)),
-            ]
+            values, ids = column.values.take(), None if column.ids is None else column.ids.take()
+            extents = [None if array is None else astuple(Extent.of(array)) for array in (values, ids)]
+            summary = [len(values), *extents]
     summaries = team.share(summary)
     start = sum(summary[0] for summary in summaries[: team.rank] if summary)
     _, value_extents, id_extents = zip(*filter(None, summaries), strict=True)
@@ -127,26 +147,11 @@ def _index(job: Job, files: _Files, dialect: Dialect, column: Column | None) -> 
     positions = Extent(0, job.size - 1)
     recorded = [Extent(*extent) for extent in id_extents if extent] or [positions]
     value_type = fit([Extent(*extent) for extent in value_extents], f"the values of metric {files.name!r}")
-    id_type, wide_id_type = fit(recorded, "the sample ids"), fit([*recorded, positions], "the sample ids")
-    values = values.astype(value_type, copy=False)
-    ids = (
-        np.arange(start, start + len(values), dtype=id_type)
-        if ids is None
-        else ids.astype(id_type, copy=False)
-    )
-
-    files.write(BY_SAMPLE, value_type, values, None, dialect.documents)
-    stretch = sort(team, values, ids, start, ties_by_id=dialect.ties_by_id and any(id_extents))
-    files.write(VALUES, value_type, stretch.values, None, dialect.documents)
-    files.write(
-        SAMPLES, id_type if dialect.narrow_ids else wide_id_type, stretch.ids, stretch.ends, dialect.documents
-    )
-
-    step = max(1, stretch.rows // _MERGED_ROWS)
-    merged = stretch.ends[(-stretch.rows_before - 1) % step :: step]
-    if stretch.rows % step and team.rank == team.size - 1:
-        merged = np.append(merged, job.size)
-    files.write(MERGED, wide_id_type, stretch.ids, merged, 2)
+    id_type, wide_type = fit(recorded, "the sample ids"), fit([*recorded, positions], "the sample ids")
+    if ids is None:
+        ids = np.arange(start, start + len(values), dtype=id_type)
+    values, ids = values.astype(value_type, copy=False), ids.astype(id_type, copy=False)
+    return Samples(values, ids, start, renumbered=any(id_extents)), wide_type
 
 
 def _add_up(files: _Files, own: Total | None) -> None:
@@ -166,7 +171,7 @@ def _add_up(files: _Files, own: Total | None) -> None:
             total.add(Total(files.name, total.shape, words))
 
     team.funnel(total.words[None][:0] if own is None else own.words[None], add)
-    with team.together():
-        if team.writes:
+    if team.writes:
+        with team.telling():
             row = total.array()
             write_rows(files.prefix(TOTAL), row[None], row.dtype)

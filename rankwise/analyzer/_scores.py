@@ -78,6 +78,11 @@ class Numbers:
             self._packed = [self._join(self._packed)]
         return self._packed[0]
 
+    def take(self) -> Array:
+        """The array, which is forgotten here so that the caller can free it."""
+        self.array()
+        return self._packed.pop()
+
     def pieces(self) -> list[Array]:
         return self._packed + self._loose
 

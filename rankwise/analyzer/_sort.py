@@ -11,6 +11,18 @@ from rankwise.analyzer._team import Team
 _PROBES = (64, 512)  # how many of its samples a rank shows the others, at least and at most
 
 
+@dataclass
+class Samples:
+    """One rank's samples. The sort replaces the arrays one at a time, which frees each as early as can be."""
+
+    values: Array
+    ids: Array
+    start: int
+    """The position of the first in the dataset."""
+    renumbered: bool
+    """Whether the ids are something other than the positions."""
+
+
 @dataclass(frozen=True)
 class Stretch:
     """One rank's part of the sorted samples. Samples of one value make a row, which may span ranks."""
@@ -25,24 +37,26 @@ class Stretch:
     """On all ranks."""
 
 
-def sort(team: Team, values: Array, ids: Array, start: int, *, ties_by_id: bool) -> Stretch:
-    """Sort all ranks' samples. `start` is the position of this rank's first; ties go by position or by id."""
-    order = _order(values, ids, ties_by_id)
-    values, ids = values[order], ids[order]
+def sort(team: Team, own: Samples, *, ties_by_id: bool) -> Stretch:
+    """Sort all ranks' samples, using up `own`. Ties go by id, or else by position."""
+    ties_by_id = ties_by_id and own.renumbered
     if team.size > 1:
-        order += start
-        sent = _deal(team, values, ids if ties_by_id else order)
-        del order
+        positions = _sort_here(own, ties_by_id)
+        positions += own.start
+        sent = _deal(team, own.values, own.ids if ties_by_id else positions)
+        del positions
         received = team.exchange(np.array(sent), [1] * team.size, [1] * team.size).tolist()
-        values, ids = team.exchange(values, sent, received), team.exchange(ids, sent, received)
-        order = _order(values, ids, ties_by_id)  # what came from earlier ranks has earlier positions
-        values, ids = values[order], ids[order]
-    del order
-    return _rows(team, values, ids)
+        own.values = team.exchange(own.values, sent, received)
+        own.ids = team.exchange(own.ids, sent, received)
+    _sort_here(own, ties_by_id)  # what came from earlier ranks has earlier positions
+    return _rows(team, own.values, own.ids)
 
 
-def _order(values: Array, ids: Array, ties_by_id: bool) -> Array:
-    return np.lexsort((ids, values)) if ties_by_id else np.argsort(values, kind="stable")
+def _sort_here(own: Samples, ties_by_id: bool) -> Array:
+    order = np.lexsort((own.ids, own.values)) if ties_by_id else np.argsort(own.values, kind="stable")
+    own.values = own.values[order]
+    own.ids = own.ids[order]
+    return order
 
 
 def _deal(team: Team, values: Array, ties: Array) -> list[int]:
@@ -69,7 +83,7 @@ def _rows(team: Team, values: Array, ids: Array) -> Stretch:
     if len(values):
         is_last[-1] = values[-1].item() != following
     ends = np.flatnonzero(is_last)
-    distinct = values[ends]
+    distinct = values if len(ends) == len(values) else values[ends]
     ends += sum(counts[: team.rank]) + 1
     rows = team.share(len(ends))
     return Stretch(ids, distinct, ends, sum(rows[: team.rank]), sum(rows))

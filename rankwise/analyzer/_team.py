@@ -15,7 +15,7 @@ from rankwise.analyzer._format import Array
 
 _LOG_NAME = "data_analyzer"
 _SHORT_MESSAGE = 248
-_FUNNEL_BYTES = 4 << 20
+_FUNNEL_BYTES = 2 << 20
 
 
 class Team:
@@ -45,7 +45,7 @@ class Team:
 
     @contextlib.contextmanager
     def telling(self) -> Iterator[None]:
-        """If the block raises, the other ranks raise in their next `share`."""
+        """If the block raises, the other ranks raise in their next collective, which must be a `share`."""
         try:
             yield
         except Exception as error:
@@ -71,17 +71,22 @@ class Team:
         _copy(incoming, inbox.cpu().numpy(), receive_slots, _as_bytes(result), incoming)
         return result
 
-    def funnel(self, array: Array, take: Callable[[Array], None]) -> None:
-        """Pass all ranks' entries, in order, to `take` on the rank that writes, a few MB at a time."""
+    def funnel(self, array: Array, take: Callable[[Array], None] | None = None) -> None:
+        """Pass all ranks' entries, in order, to `take` on the rank that writes, a few MB at a time.
+
+        A failure of `take` is told as by `telling`, so the next collective must be a `share`.
+        """
         edges = np.cumsum([0, *self.share(len(array))])
         step = max(1, _FUNNEL_BYTES // _entry_bytes(array))
         nothing = [0] * self.size
         for first in range(0, edges[-1], step):
+            if first:
+                self.share(None)
             counts = np.diff(edges.clip(first, first + step)).tolist()
             own = array[max(0, first - edges[self.rank]) :][: counts[self.rank]]
             piece = self.exchange(own, [len(own), *nothing[1:]], counts if self.writes else nothing)
-            with self.together():
-                if self.writes:
+            if self.writes and take:
+                with self.telling():
                     take(piece)
 
     def _share(self, message: Any, error: Exception | None) -> list[Any]:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import shutil
 import signal
 import tempfile
 import threading
@@ -14,15 +15,14 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import torch
 
-from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._selection import accelerator_for
+from rankwise.analyzer import _parcels
 from rankwise.analyzer._errors import AnalysisError, Failure, samples
 from rankwise.analyzer._hooks import map_thread
 from rankwise.analyzer._job import Job
@@ -64,15 +64,15 @@ def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) 
     with tempfile.TemporaryDirectory(prefix="rankwise-map-") as scratch:
         folder = Path(scratch)
         if method != "fork":
-            for thread in busy:  # a pickled handle to shared memory opens only once
-                (folder / f"{thread}.job").write_bytes(_pickled(job, method))
-        setup = (job if method == "fork" else None, None if method == "fork" else _device(), done, pids)
+            _parcels.pack(job, [folder / f"{thread}.job" for thread in busy], method)
+        setup = (job if method == "fork" else None, folder, done, pids)
+        device = None if method == "fork" else _device()
         watched = _Watched(context)
         with futures.ProcessPoolExecutor(
             len(busy), cast(BaseContext, watched), _Process.start, setup
         ) as pool:
             try:
-                tasks = [pool.submit(_Process.run, thread, folder) for thread in busy]
+                tasks = [pool.submit(_Process.run, thread, device) for thread in busy]
                 _await(tasks, watched, lambda: report(sum(done)), method)
             except BrokenProcessPool:
                 ended = watched.ended()
@@ -146,20 +146,6 @@ def _died(ended: list[BaseProcess], shares: dict[int | None, range], method: str
     return AnalysisError(f"A worker process {end}{task}, so nothing was written.{hint}")
 
 
-def _pickled(job: Job, method: str) -> bytes | memoryview:
-    try:
-        return ForkingPickler.dumps(job, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        raise _unsendable(method, error) from error
-
-
-def _unsendable(method: str, error: Exception) -> InputError:
-    return InputError(
-        f"Worker processes started by {method} get the dataset and the functions by pickle, which failed: "
-        f"{error}. Define the functions at the top level of a module, or use num_threads=1."
-    )
-
-
 def _load(path: Path) -> Any:
     with path.open("rb") as file:
         return pickle.load(file)
@@ -176,39 +162,38 @@ class _Process:
     """What runs in a pool's process. The attributes are set only there, as its initializer's state."""
 
     job: ClassVar[Job | None]
+    folder: ClassVar[Path]
     done: ClassVar[MutableSequence[int]]
     pids: ClassVar[MutableSequence[int]]
 
     @classmethod
-    def start(cls, job: Job | None, device: tuple[str, int] | None, done: Any, pids: Any) -> None:
-        cls.job, cls.done, cls.pids = job, done, pids
+    def start(cls, job: Job | None, folder: Path, done: Any, pids: Any) -> None:
+        cls.job, cls.folder, cls.done, cls.pids = job, folder, done, pids
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops us
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the script's handler
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and the cores are taken
         threading.Thread(target=cls._end_with_parent, daemon=True).start()
-        if device is not None:
-            accelerator, index = accelerator_for(device[0]), device[1]
-            accelerator.lazy_call(lambda: accelerator.set_device(index))
 
-    @staticmethod
-    def _end_with_parent() -> None:
+    @classmethod
+    def _end_with_parent(cls) -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
+            shutil.rmtree(cls.folder, ignore_errors=True)
             os._exit(1)
 
     @classmethod
-    def run(cls, thread: int, folder: Path) -> Failure | None:
+    def run(cls, thread: int, device: tuple[str, int] | None) -> Failure | None:
         def report(count: int) -> None:
             cls.done[thread] = count
 
         cls.pids[thread] = os.getpid()
         try:
-            try:
-                job = cls.job or _load(folder / f"{thread}.job")
-            except Exception as error:
-                raise _unsendable(multiprocessing.get_start_method(), error) from error
+            if device is not None:  # lazily, since most metrics never start the device
+                accelerator, index = accelerator_for(device[0]), device[1]
+                accelerator.lazy_call(lambda: accelerator.set_device(index))
+            job = cls.job or _parcels.unpack(cls.folder / f"{thread}.job", multiprocessing.get_start_method())
             scores = map_thread(job, thread, report)
-            with (folder / f"{thread}.scores").open("wb") as file:
+            with (cls.folder / f"{thread}.scores").open("wb") as file:
                 pickle.dump(scores, file, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             return Failure.of(error)

@@ -1,5 +1,6 @@
 """Whatever goes wrong, every rank hears of it and the earlier files stay."""
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -15,7 +17,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, IndexedDataset, _staging, _writer
+from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, IndexedDataset, _staging, _team, _writer
 from support.analyzer import (
     add_up,
     expected_index,
@@ -135,11 +137,14 @@ def test_workers_end_when_their_rank_is_killed(fresh_ranks, tmp_path):
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
-    job = fresh_ranks(1, TMPDIR=tmp_path)
+    job = fresh_ranks(1)
+    job.run(lambda: setattr(tempfile, "tempdir", str(tmp_path)))
     job.send(attempt, DataAnalyzer, tmp_path, linger, 2)
     eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    [scratch] = tmp_path.glob("rankwise-map-*")
     job.processes[0].kill()
     eventually(lambda: not any(running(int(path.stem)) for path in tmp_path.glob("*.pid")))
+    assert not scratch.exists()
 
 
 def test_a_disk_that_takes_no_more_is_an_error_on_every_rank(ranks, tmp_path, earlier):
@@ -155,6 +160,30 @@ def test_a_disk_that_takes_no_more_is_an_error_on_every_rank(ranks, tmp_path, ea
         assert "OSError" in kinds
         assert f"File too large, while writing to {tmp_path}" in message
     assert tree(tmp_path) == earlier
+
+
+def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_path, earlier):
+    def fail_at(step):
+        steps, write = itertools.count(), _writer._write
+
+        def faulty(*arguments):
+            if next(steps) == step:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            write(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_writer, "_write", faulty)
+            patch.setattr(_team, "_FUNNEL_BYTES", 64)
+            return outcome(DataAnalyzer(torch.arange(9), save_path=tmp_path, **GOOD).run_map_reduce)
+
+    for step in itertools.count():
+        outcomes = ranks(2).run(fail_at, step)
+        if outcomes == [None, None]:
+            break
+        assert all("No space left" in message for _, message in outcomes)
+        assert tree(tmp_path) == earlier
+    assert step > 20
+    assert tree(tmp_path) == files_for(9)
 
 
 def killed_at(step, folder, one_step_swap):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from rankwise.analyzer import DataAnalyzer
+from rankwise.analyzer import DataAnalyzer, _parcels
 from support.analyzer import (
     expected_for_tokens,
     histogram,
@@ -135,6 +135,26 @@ def test_a_metric_that_cannot_use_its_device_after_a_fork_is_run_by_spawned_work
     DataAnalyzer(tokens(10), num_threads=2, batch_size=3, save_path=tmp_path, **functions).run_map_reduce()
     assert tree(tmp_path) == expected_for_tokens(TABLE, distributed=False)
     assert "starts again in spawned ones" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("view", "copies"),
+    [
+        (lambda path: np.load(path, mmap_mode="r"), 0),
+        (lambda path: np.load(path, mmap_mode="r")[5:], 1),
+        (lambda path: np.load(path, mmap_mode="c").__iadd__(1), 1),
+        (lambda path: Subset(np.load(path), [3, 1]), 1),
+    ],
+)
+def test_workers_that_are_not_forked_share_a_large_array(tmp_path, view, copies):
+    np.save(tmp_path / "table.npy", np.asfortranarray(np.arange(300_000).reshape(-1, 3)))
+    dataset, folder = view(tmp_path / "table.npy"), tmp_path / "parcels"
+    folder.mkdir()
+    paths = [folder / name for name in "abc"]
+    _parcels.pack(DataAnalyzer(dataset, **metrics(m=same))._plan(0, 1), paths, "spawn")
+    assert round(sum(path.stat().st_size for path in folder.iterdir()) / 2.4e6) == copies
+    for path in paths:
+        assert _parcels.unpack(path, "spawn").dataset[1].tolist() == dataset[1].tolist()
 
 
 def test_a_lambda_under_spawn_gets_advice(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankwise.comm as dist
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, _team
+from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, _sort, _team
 from support.analyzer import (
     add_up,
     expected_for_tokens,
@@ -101,13 +101,9 @@ def test_rows_are_merged_across_ranks_and_pieces(ranks, tmp_path, distinct):
 
 def test_the_sort_deals_evenly_even_when_all_values_tie(ranks):
     def sort():
-        from rankwise.analyzer._sort import sort
-
-        rank = dist.get_rank()
-        ids = np.arange(rank * 1000, rank * 1000 + 1000)
-        return len(
-            sort(_team.Team(rank, 3), np.zeros(1000, np.uint8), ids, rank * 1000, ties_by_id=False).ids
-        )
+        start = dist.get_rank() * 1000
+        own = _sort.Samples(np.zeros(1000, np.uint8), np.arange(start, start + 1000), start, renumbered=False)
+        return len(_sort.sort(_team.Team(dist.get_rank(), 3), own, ties_by_id=False).ids)
 
     assert ranks(3).run(sort) == pytest.approx([1000] * 3, abs=30)
 

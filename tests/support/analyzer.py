@@ -143,3 +143,9 @@ def refuse_a_fork(batch):
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, ..."
         )
     return length(batch)
+
+
+def on_device(batch):
+    from rankwise.accelerator import get_accelerator
+
+    return batch.to(get_accelerator().current_device_name())

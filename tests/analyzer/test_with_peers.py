@@ -1,0 +1,196 @@
+"""With the real DeepSpeed, Hugging Face `datasets` and a real tokenizer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
+from support.analyzer import (
+    SAMPLES,
+    expected_for_tokens,
+    histogram,
+    length,
+    metrics,
+    output,
+    rows,
+    tokens,
+    tree,
+)
+from support.ranks import free_port
+
+pytestmark = pytest.mark.integration
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "curriculum.py"
+# Over 200 distinct values, some negative, so that rows are merged and the dtype is signed.
+THREE = metrics(seqlen=length, hist=(histogram,), wide=lambda batch: (batch * batch).sum(1) - 100)
+
+
+def test_the_files_equal_those_of_deepspeeds_data_analyzer(ranks, tmp_path):
+    from deepspeed.runtime.data_pipeline.data_sampling import data_analyzer
+
+    options = THREE | {"dataset": tokens(2000), "batch_size": 64, "metric_dtypes": [torch.int64] * 3}
+    options["sample_indices"] = np.random.default_rng(0).permutation(2000).tolist()
+    theirs = data_analyzer.DataAnalyzer(save_path=str(tmp_path / "theirs"), **options)
+    theirs.run_map()
+    theirs.run_reduce()
+    ranks(2).run(lambda: DataAnalyzer(save_path=tmp_path / "ours", **options).run_map_reduce())
+    assert len(rows(tmp_path / "ours", "wide", "index_to_metric")) > 200
+    final = {name: content for name, content in output(tmp_path / "theirs").items() if "_thread" not in name}
+    assert tree(tmp_path / "ours") == final
+
+
+def test_the_files_equal_those_of_deepspeeds_distributed_analyzer(ranks, fresh_ranks, tmp_path):
+    options = THREE | {"dataset": tokens(2000), "batch_size": 64}
+    options["sample_indices"] = np.random.default_rng(0).permutation(2000).tolist()
+
+    def theirs():
+        from deepspeed.runtime.data_pipeline.data_sampling import data_analyzer
+
+        torch.distributed.init_process_group("gloo")
+        data_analyzer.DistributedDataAnalyzer(
+            save_path=tmp_path / "theirs", device="cpu", **options
+        ).run_map_reduce()
+
+    fresh_ranks(1).run(theirs)
+    ranks(2).run(lambda: DistributedDataAnalyzer(save_path=tmp_path / "ours", **options).run_map_reduce())
+    assert tree(tmp_path / "ours") == tree(tmp_path / "theirs")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from its __del__
+def test_deepspeeds_reader_reads_integers_and_refuses_floats():
+    from deepspeed.runtime.data_pipeline.data_sampling.indexed_dataset import MMapIndexedDataset
+
+    samples = MMapIndexedDataset(str(SAMPLES / "float" / "single" / "single_index_to_sample"))
+    assert [row.tolist() for row in samples[0:4]] == [[1], [0, 2], [4], [3]]
+    for prefix in (
+        "single/single_index_to_metric",
+        "double/double_sample_to_metric",
+        "total/total_metric_value",
+    ):
+        with pytest.raises(AssertionError, match="doesn't match expected format"):
+            MMapIndexedDataset(str(SAMPLES / "float" / prefix))
+
+
+def draw_curriculum(folder, metric, difficulty_type, index, steps):
+    """Batches of 16 from DeepSpeed's sampler: four at each of these difficulties."""
+    import deepspeed
+    from deepspeed.runtime.data_pipeline.data_sampling.data_sampler import DeepSpeedDataSampler
+
+    torch.distributed.init_process_group("gloo")
+    deepspeed.init_distributed("gloo")
+    settings = {
+        "index_to_sample_path": f"{folder}/{metric}/{metric}_{index}",
+        "index_to_metric_path": f"{folder}/{metric}/{metric}_index_to_metric",
+        "difficulty_type": difficulty_type,
+        "clustering_type": "schedule_based",
+        "min_difficulty": steps[0],
+        "max_difficulty": steps[-1],
+        "schedule_type": "fixed_discrete",
+        "schedule_config": {"difficulty": steps, "max_step": [4, 8]},
+    }
+    learning = {
+        "enabled": True,
+        "data_cluster_path": f"{folder}/clusters",
+        "curriculum_metrics": {metric: settings},
+    }
+    if difficulty_type == "percentile":  # the sampler opens this file only when it selects by value
+        del settings["index_to_metric_path"]
+    config = {"seed": 1, "data_sampling": {"num_epochs": 1, "curriculum_learning": learning}}
+    sampler = iter(DeepSpeedDataSampler(config, 1000, 16, 0, 1, torch.distributed.group.WORLD, 1, 0))
+    return [[sample for _ in range(4) for sample in next(sampler)] for _ in steps]
+
+
+@pytest.mark.parametrize(
+    ("metric", "difficulty_type", "index", "steps"),
+    [
+        ("seqlen", "value", "index_to_sample", [2, 5, 8]),
+        ("loss", "percentile", "index_to_sample_percentile_merged", [10, 50, 100]),
+    ],
+)
+def test_deepspeeds_curriculum_sampler_runs_on_the_files(
+    ranks, fresh_ranks, tmp_path, metric, difficulty_type, index, steps
+):
+    table, functions = tokens(1000), {"seqlen": length, "loss": lambda batch: (batch * batch).sum(1) / 7}
+    options = metrics(**functions) | {"batch_size": 50, "save_path": tmp_path}
+    ranks(2).run(lambda: DistributedDataAnalyzer(table, **options).run_map_reduce())
+    [stages] = fresh_ranks(1).run(draw_curriculum, tmp_path, metric, difficulty_type, index, steps)
+
+    scores = functions[metric](table)
+    limits = steps if difficulty_type == "value" else [scores.sort().values[10 * step - 1] for step in steps]
+    hardest = [scores[stage].max() for stage in stages]
+    assert hardest[0] <= limits[0] < hardest[1] <= limits[1] < hardest[2]
+
+
+@pytest.fixture
+def hub_dataset():
+    import datasets
+
+    table = tokens(10)
+    columns = {"ids": table.tolist(), "label": range(10), "weight": [0.5] * 10, "text": list("abcdefghij")}
+    return datasets.Dataset.from_dict(columns)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda d: d,
+        lambda d: d.with_format("torch"),
+        lambda d: d.with_format("numpy", columns=["ids", "label"]),
+        lambda d: d.shuffle(seed=0).with_format("torch", columns=["ids"], output_all_columns=True),
+        lambda d: d.with_transform(lambda batch: {"size": [len(text) for text in batch["text"]]}),
+        lambda d: Subset(d.with_format("torch"), [9, 2, 4, 1, 0]),
+    ],
+)
+def test_a_hugging_face_dataset_gives_the_batches_of_a_data_loader(tmp_path, hub_dataset, view, monkeypatch):
+    dataset, seen = view(hub_dataset), []
+    expected = repr(list(DataLoader(dataset, 4)))
+    monkeypatch.setattr(type(hub_dataset), "__getitems__", None)  # it splits a slice into samples
+    functions = metrics(m=(lambda batch: seen.append(batch) or 1,))
+    DataAnalyzer(dataset, batch_size=4, save_path=tmp_path, **functions).run_map_reduce()
+    assert repr(seen) == expected
+
+
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: {"ids": [sample["ids"] for sample in samples]}])
+def test_a_ragged_hugging_face_dataset_on_disk_is_analyzed_by_workers(tmp_path, collate_fn):
+    import datasets
+
+    ragged = [[token for token in row if token] for row in tokens(50).tolist()]
+    datasets.Dataset.from_dict({"ids": ragged}).save_to_disk(tmp_path / "data")
+    functions = metrics(
+        seqlen=lambda batch: [len(row) for row in batch["ids"]],
+        hist=(lambda batch: histogram(torch.cat(list(batch["ids"]))),),
+    )
+    dataset = datasets.load_from_disk(tmp_path / "data").with_format("torch")
+    options = {"num_threads": 2, "batch_size": 8, "collate_fn": collate_fn, "save_path": tmp_path / "out"}
+    DataAnalyzer(dataset, **options, **functions).run_map_reduce()
+    assert tree(tmp_path / "out") == expected_for_tokens(tokens(50), distributed=False)
+
+
+def test_the_example_draws_batches_from_easy_to_hard_on_any_number_of_ranks(tmp_path):
+    def run(*command):
+        environment = os.environ | {"MASTER_PORT": str(free_port())}
+        done = subprocess.run(
+            [sys.executable, *command],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+        assert done.returncode == 0, done.stderr
+        steps = done.stdout.partition("one of its samples\n")[2].splitlines()[:8]
+        return [[float(line.split()[column]) for line in steps] for column in (1, 2)]
+
+    _, rarities = run(EXAMPLE, "--out", "one")
+    launcher = ["-m", "rankwise", "run", "--num_gpus", "2", "--master_port", str(free_port())]
+    lengths, _ = run(*launcher, EXAMPLE, "--out", "two", "--order-by", "length", "--workers", "1")
+    for means in (rarities, lengths):
+        assert len(set(means)) == 8
+        assert means == sorted(means)
+    assert tree(tmp_path / "one") == tree(tmp_path / "two")
