@@ -1,4 +1,4 @@
-"""Which device: one interface over CUDA, XPU, Gaudi, MPS, the CPU and plugins. Importing it loads no torch."""
+"""Which device: one interface over CUDA, XPU, Gaudi, MPS, the CPU and plugins. It loads torch late."""
 
 from rankwise.accelerator._base import Accelerator
 from rankwise.accelerator._errors import AcceleratorError

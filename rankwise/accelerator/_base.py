@@ -29,7 +29,7 @@ def _tensor_type(legacy_name: str) -> property:
 
 
 class Accelerator(Device):
-    """A kind of device. A subclass that sets `name` and defines `communication_backend_name()` is complete."""
+    """A kind of device. A subclass needs only `name` and `communication_backend_name()`."""
 
     _compile_backend = "inductor"
 
@@ -280,14 +280,14 @@ class Accelerator(Device):
 
     def set_compile_backend(self, backend: str) -> None:
         """Change what `get_compile_backend()` answers, to a backend that torch knows."""
-        import torch
+        if backend not in ("eager", "inductor", type(self)._compile_backend):  # listing takes seconds
+            import torch
 
-        self._loaded  # noqa: B018 (a vendor registers its backend as it is imported)
-        known = torch.compiler.list_backends(exclude_tags=())
-        if backend not in (*known, type(self)._compile_backend):
-            raise AcceleratorError(
-                f"{backend!r} is not a backend of torch.compile. Choices: {', '.join(known)}."
-            )
+            self._loaded  # noqa: B018 (a vendor registers its backends as it is imported)
+            known = torch.compiler.list_backends(exclude_tags=())
+            if backend not in known:
+                usual = ", ".join(["eager", *torch.compiler.list_backends()])
+                raise AcceleratorError(f"{backend!r} is not a backend of torch.compile. Choices: {usual}.")
         self._compile_backend = backend
 
     def lazy_call(self, callback: Callable[[], object]) -> None:

@@ -44,7 +44,9 @@ class CudaAccelerator(Accelerator):
 
     def visible_devices_envs(self) -> list[str]:
         # HIP's list beats CUDA's. Both count within ROCR_VISIBLE_DEVICES, which therefore stays as it is.
-        return ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if built_for("hip") else ["CUDA_VISIBLE_DEVICES"]
+        return (
+            ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if built_for("hip") else ["CUDA_VISIBLE_DEVICES"]
+        )
 
     def _visible_lists(self) -> dict[str, str]:
         outer = os.environ.get("ROCR_VISIBLE_DEVICES") if built_for("hip") else None

@@ -234,9 +234,9 @@ class Device(ABC):
         if ranks > count:
             lists = "".join(f" ({name}={value})" for name, value in self._visible_lists().items())
             raise AcceleratorError(
-                f"This host runs {'' if local_size else 'at least '}{ranks} ranks, but local rank {local_rank} "
-                f"sees only {count} {self.name} device{'' if count == 1 else 's'}{lists}. Start at most {count} "
-                "per host, make more devices visible, or set DS_ACCELERATOR=cpu."
+                f"This host runs {'' if local_size else 'at least '}{ranks} ranks, but local rank "
+                f"{local_rank} sees only {count} {self.name} device{'' if count == 1 else 's'}{lists}. "
+                f"Start at most {count} per host, make more devices visible, or set DS_ACCELERATOR=cpu."
             )
 
     def _communication_device(self) -> str:

@@ -1,25 +1,20 @@
-"""Intel Gaudi, through habana-torch-plugin. A process has one card, which torch calls `hpu`, with no index."""
+"""Intel Gaudi, through habana-torch-plugin. A process has one card, which torch calls plain `hpu`."""
 
 from __future__ import annotations
 
-import importlib
 import os
-import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator import _hpu_cards as cards
+from rankwise.accelerator import _hpu_bridge as bridge
 from rankwise.accelerator._base import Accelerator
 from rankwise.accelerator._errors import AcceleratorError
 from rankwise.accelerator._limits import HCCL
 
 if TYPE_CHECKING:
     import torch
-
-_PACKAGE = "habana_frameworks.torch"
-_NOT_INSTALLED = "the Habana package habana-torch-plugin (habana_frameworks) is not installed"
 
 
 class HpuAccelerator(Accelerator):
@@ -36,36 +31,22 @@ class HpuAccelerator(Accelerator):
         return "hccl"
 
     def _load(self) -> Any:
-        try:
-            with cards.harmless_import():
-                importlib.import_module(f"{_PACKAGE}.core")  # the package registers the device and hccl
-                return importlib.import_module(f"{_PACKAGE}.hpu")
-        except ModuleNotFoundError as error:
-            if _PACKAGE.startswith(error.name or "?"):
-                raise AcceleratorError(_NOT_INSTALLED) from None
-            raise
+        return bridge.load()
 
     def _deserves_notice(self) -> bool:
-        return self._loaded[1] not in ("", _NOT_INSTALLED)
+        return self._loaded[1] not in ("", bridge.NOT_INSTALLED)
 
     def _count(self, module: Any) -> int:
         on_host = super()._count(module)  # whatever the list of modules says
-        return min(on_host, len(cards.inherited()) or on_host)
+        return min(on_host, len(bridge.inherited()) or on_host)
 
     def _modules(self) -> list[str]:
-        return cards.inherited() or [str(index) for index in range(self.device_count())]
+        return bridge.inherited() or [str(index) for index in range(self.device_count())]
 
     def _bind(self, local_rank: int, local_size: int | None) -> None:
         self._require()
-        card, allowed = cards.chosen(), cards.inherited()
-        if card and allowed and card not in allowed:
-            raise AcceleratorError(
-                f"{cards.CARD}={card} is not among {cards.VISIBLE}={','.join(allowed)}. Unset {cards.CARD}."
-            )
-        derived = allowed[min(local_rank, len(allowed) - 1)] if allowed else str(local_rank)
-        if card and card != derived:
-            return  # the import did not choose it, so the user gave this process its card
-        if card or allowed or local_rank or (local_size or 1) > 1:  # a lone process takes any free card
+        alone = not (local_rank or (local_size or 1) > 1 or bridge.chosen() or bridge.inherited())
+        if not alone and not bridge.given_by_user(local_rank):  # a lone process takes any free card
             super()._bind(local_rank, local_size)
 
     def set_device(self, device_index: int) -> None:
@@ -75,18 +56,18 @@ class HpuAccelerator(Accelerator):
                 f"There is no hpu device {device_index}: the modules are {','.join(modules)}."
             )
         if not initialized:
-            os.environ[cards.CARD] = modules[device_index]
+            os.environ[bridge.CARD] = modules[device_index]
             self._module.set_device(device_index)
         elif device_index != self.current_device():
             raise AcceleratorError(
-                f"This process already holds a Gaudi card, and cannot move to module {modules[device_index]}. "
+                f"This process already holds a Gaudi card, and cannot take module {modules[device_index]}. "
                 "Call init_distributed() or set_device() before anything else uses the device."
             )
 
     def current_device(self) -> int:
         self._require()  # torch.hpu.current_device() would take a card, and always answers 0
         modules = self._modules()
-        return modules.index(cards.chosen()) if cards.chosen() in modules else 0
+        return modules.index(bridge.chosen()) if bridge.chosen() in modules else 0
 
     def device_name(self, device_index: int | None = None) -> str:
         return "hpu"
@@ -102,7 +83,7 @@ class HpuAccelerator(Accelerator):
         return nullcontext()
 
     def visible_devices_envs(self) -> list[str]:
-        return [cards.VISIBLE]
+        return [bridge.VISIBLE]
 
     def export_envs(self) -> list[str]:
         return ["PT_HPU", "PT_ENABLE", "HCCL", "HCL_"]
@@ -130,12 +111,10 @@ class HpuAccelerator(Accelerator):
 
     def mark_step(self) -> None:
         self._require()
-        sys.modules[f"{_PACKAGE}.core"].mark_step()
+        bridge.mark_step()
 
     def _graph_class(self) -> Any:
-        bridge = sys.modules.get(f"{_PACKAGE}.utils.internal")  # the default mode differs between releases
-        lazy = bridge.is_lazy() if bridge else os.environ.get("PT_HPU_LAZY_MODE") != "0"
-        return super()._graph_class() if lazy else None
+        return super()._graph_class() if bridge.is_lazy() else None
 
     def capture_to_graph(
         self, graph: Any, pool: Any = None, stream: Any = None

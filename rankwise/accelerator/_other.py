@@ -1,4 +1,4 @@
-"""Any other device that torch knows, such as npu or mlu: the base class, with the library that torch names."""
+"""Any other device that torch knows, such as npu or mlu: the base class, with torch's default library."""
 
 from rankwise.accelerator._base import Accelerator
 from rankwise.accelerator._errors import AcceleratorError

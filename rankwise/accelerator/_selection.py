@@ -98,7 +98,7 @@ class Selector:
             choice = Choice(_validated(accelerator).name, accelerator, "set_accelerator() chose it")
         else:
             raise AcceleratorError(
-                f"set_accelerator() takes a name or an instance of an Accelerator subclass, not {accelerator!r}."
+                f"set_accelerator() takes a name or an Accelerator instance, not {accelerator!r}."
             )
         with self._lock:
             self._choice = choice
@@ -120,7 +120,7 @@ class Selector:
         return self.choice().accelerator if name is None else self._named(name, "", "").accelerator
 
     def survey(self) -> Iterator[Finding]:
-        """Each accelerator in the order of detection. Nothing is imported for those that are never reached."""
+        """Each accelerator in the order of detection. Nothing is imported for those never reached."""
         seen = set()
         for names in (_plugins, lambda: _VENDORS, _other_device_types, lambda: _LAST_RESORTS):
             for name in names():

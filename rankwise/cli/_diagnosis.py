@@ -89,7 +89,11 @@ def _torchs_backends() -> list[dict[str, Any]]:
         built_in("gloo", dist.is_gloo_available()),
         built_in("nccl", dist.is_nccl_available()),
         built_in("xccl", dist.is_xccl_available()),
-        {"name": "hccl", "available": hccl, "reason": f"{'a' if hccl else 'no'} vendor's package registered it"},
+        {
+            "name": "hccl",
+            "available": hccl,
+            "reason": f"{'a' if hccl else 'no'} vendor's package registered it",
+        },
     ]
 
 

@@ -65,11 +65,16 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if choice["name"] is None:
         yield "Chosen: nothing."
     else:
-        yield f"Chosen: {choice['name']}, over {choice['backend'] or 'no backend'}, because {choice['reason']}."
+        over = f", over {choice['backend']}" if choice["backend"] else ""
+        yield f"Chosen: {choice['name']}{over}, because {choice['reason']}."
     if check := report.get("check"):
         yield ""
         rows = [(entry["name"], _MARKS[entry["status"]], entry["detail"]) for entry in check["checks"]]
         yield from _section(f"Checks, on {check['ranks']} rank{'' if check['ranks'] == 1 else 's'}", rows)
         if check["output"]:
             yield from ("The ranks' last output", textwrap.indent(check["output"], "  "), "")
-        yield "All checks passed." if check["passed"] else "Some checks failed. Put all of this in a bug report."
+        yield (
+            "All checks passed."
+            if check["passed"]
+            else "Some checks failed. Put all of this in a bug report."
+        )

@@ -105,11 +105,12 @@ def _run_rank(folder: Path) -> int:
 
 def _launch(ranks: int, folder: Path) -> tuple[str, str]:
     """How the job ended, empty if well, and the last of its output."""
-    launcher = [sys.executable, "-m", "rankwise", "run", "--num_gpus", str(ranks), "--no_local_rank", "--quiet"]
+    launcher = [sys.executable, "-m", "rankwise", "run", "--no_local_rank", "--quiet"]
     env = {name: value for name, value in os.environ.items() if name != "RANKWISE_LOG_DIR"}
-    log = folder / "output"
+    log, hostfile = folder / "output", folder / "hostfile"
+    hostfile.write_text(f"localhost slots={ranks}\n")  # or a cluster's default hostfile would apply
     with log.open("w") as output:
-        command = [*launcher, "--module", __name__, str(folder)]
+        command = [*launcher, "--hostfile", str(hostfile), "--module", __name__, str(folder)]
         job = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
         status = job.wait(_PATIENCE.total_seconds())
@@ -127,7 +128,9 @@ def merge(names: list[str], by_rank: list[dict[str, tuple[bool, str]]], ending: 
     merged = []
     for name in names:
         outcomes = [results.get(name) for results in by_rank]
-        failures = [f"rank {rank}: {found[1]}" for rank, found in enumerate(outcomes) if found and not found[0]]
+        failures = [
+            f"rank {rank}: {found[1]}" for rank, found in enumerate(outcomes) if found and not found[0]
+        ]
         if failures:
             status, detail = "failed", failures[0]
             ending = ending if name in CHECKS else ""

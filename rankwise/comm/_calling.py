@@ -1,17 +1,21 @@
 """What all of our collectives do around torch's: name the call for the logger, and explain two mistakes."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from rankwise._errors import RankwiseError
-from rankwise.comm._groups import require_membership, require_start
+from rankwise._errors import InputError, RankwiseError
+from rankwise.comm._groups import check_peer, require_membership, require_start
 from rankwise.comm._logger import observer
 from rankwise.logging._operations import CODES
 
 Debug = bool | str | None
-"""True adds the caller to this call's name. A string replaces the caller's name when `debug` is configured."""
+"""True adds the caller to this call's name. A string stands for the caller when `debug` is configured."""
+
+_passed: set[tuple[int, int, bool]] = set()
 
 
 def call(
@@ -29,6 +33,20 @@ def call(
         if not isinstance(error, RankwiseError):
             _explain(name, error)
         raise
+
+
+def check_rank(function: str, role: str, rank: int, group: Any, other: bool = False) -> None:
+    """Refuse a root or peer outside the group, and with `other`, this process itself. Passes are kept."""
+    compiling = is_dynamo_compiling()
+    whole = dist.group.WORLD if group is None and not compiling else group
+    if not compiling and type(rank) is int and (id(whole), rank, other) in _passed:
+        return
+    check_peer(function, role, rank, group)
+    if other and rank == dist.get_rank():
+        raise InputError(f"{function}() got {role}={rank}, this process's own rank, and would wait for ever.")
+    if not compiling and type(rank) is int and isinstance(whole, dist.ProcessGroup):
+        _passed.add(key := (id(whole), rank, other))
+        weakref.finalize(whole, _passed.discard, key)  # the next group may get its id
 
 
 def _explain(name: str, error: Exception) -> None:

@@ -17,8 +17,8 @@ from torch.distributed import ProcessGroup, ReduceOp
 
 from rankwise._errors import InputError
 from rankwise.comm import _roll_call, _torch
-from rankwise.comm._calling import Debug, call
-from rankwise.comm._groups import check_peer, is_outsider
+from rankwise.comm._calling import Debug, call, check_rank
+from rankwise.comm._groups import is_outsider
 from rankwise.comm._portable import moving, reducing
 from rankwise.comm._substitutes import conclude
 from rankwise.comm.backends import shortcut
@@ -59,7 +59,7 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Op = ReduceOp.SUM, group
 def reduce(tensor: Tensor, dst: int, op: Op = ReduceOp.SUM, group: Group = None, async_op: bool = False,
            prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """Replace `tensor` on rank `dst` with its reduction over the group."""
-    check_peer("reduce", "dst", dst, group)
+    check_rank("reduce", "dst", dst, group)
     function = reducing(dist.reduce, tensor, op, group)
     return call("reduce", prof, log_name, debug, function, tensor, dst, op, group, async_op)
 
@@ -67,7 +67,7 @@ def reduce(tensor: Tensor, dst: int, op: Op = ReduceOp.SUM, group: Group = None,
 def broadcast(tensor: Tensor, src: int, group: Group = None, async_op: bool = False,
               prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """Copy rank `src`'s `tensor` into everyone's."""
-    check_peer("broadcast", "src", src, group)
+    check_rank("broadcast", "src", src, group)
     function = moving(dist.broadcast, tensor, group)
     return call("broadcast", prof, log_name, debug, function, tensor, src, group, async_op)
 
@@ -76,7 +76,7 @@ def broadcast_object_list(object_list: list[Any], src: int, group: Group = None,
                           device: torch.device | None = None, prof: bool = False,
                           log_name: str | None = None, debug: Debug = None) -> None:
     """Replace the items of `object_list` with rank `src`'s, which travel pickled."""
-    check_peer("broadcast_object_list", "src", src, group)
+    check_rank("broadcast_object_list", "src", src, group)
     call("broadcast_object_list", prof, log_name, debug,
          dist.broadcast_object_list, object_list, src, group, device)
 
@@ -109,9 +109,9 @@ def allgather_fn(output_tensor: Tensor, input_tensor: Tensor, group: Group = Non
     return call("allgather_fn", prof, log_name, debug, function, output_tensor, input_tensor, group, async_op)
 
 
-def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor], group: Group = None,
-                         async_op: bool = False, prof: bool = False, log_name: str | None = None,
-                         debug: Debug = None) -> Handle:
+def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor],
+                         group: Group = None, async_op: bool = False, prof: bool = False,
+                         log_name: str | None = None, debug: Debug = None) -> Handle:
     """`all_gather_into_tensor` of several pairs of tensors in one call."""
     if len(output_tensors) != len(input_tensors):
         raise InputError(f"all_gather_coalesced() got {len(output_tensors)} outputs for "
@@ -160,7 +160,7 @@ def all_to_all(output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
 def all_to_all_single(output: Tensor, tensor: Tensor, output_split_sizes: list[int] | None = None,
                       input_split_sizes: list[int] | None = None, group: Group = None, async_op: bool = False,
                       prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
-    """`all_to_all` of the parts of one tensor, split evenly along its first dimension unless sizes are given."""
+    """`all_to_all` of one tensor, split along its first dimension: evenly, unless sizes are given."""
     function = moving(dist.all_to_all_single, tensor, group)
     return call("all_to_all_single", prof, log_name, debug,
                 function, output, tensor, output_split_sizes, input_split_sizes, group, async_op)
@@ -170,7 +170,7 @@ def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0
            async_op: bool = False, prof: bool = False, log_name: str | None = None,
            debug: Debug = None) -> Handle:
     """Fill `gather_list` on rank `dst` with every rank's `tensor`."""
-    check_peer("gather", "dst", dst, group)
+    check_rank("gather", "dst", dst, group)
     function = moving(dist.gather, tensor, group, writes=1)
     return call("gather", prof, log_name, debug, function, tensor, gather_list, dst, group, async_op)
 
@@ -179,7 +179,7 @@ def scatter(tensor: Tensor, scatter_list: list[Tensor] | None = None, src: int =
             async_op: bool = False, prof: bool = False, log_name: str | None = None,
             debug: Debug = None) -> Handle:
     """Fill member i's `tensor` with item i of rank `src`'s `scatter_list`."""
-    check_peer("scatter", "src", src, group)
+    check_rank("scatter", "src", src, group)
     function = moving(dist.scatter, tensor, group)
     return call("scatter", prof, log_name, debug, function, tensor, scatter_list, src, group, async_op)
 

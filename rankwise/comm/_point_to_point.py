@@ -7,9 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from rankwise._errors import InputError
-from rankwise.comm._calling import Debug, call
-from rankwise.comm._groups import check_peer
+from rankwise.comm._calling import Debug, call, check_rank
 from rankwise.comm._portable import for_batch, moving
 
 Group = ProcessGroup | None
@@ -20,14 +18,14 @@ Group = ProcessGroup | None
 def send(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> None:
     """Send `tensor` to rank `dst` of the whole job."""
-    _check_other("send", "dst", dst, group)
+    check_rank("send", "dst", dst, group, other=True)
     call("send", prof, log_name, debug, moving(dist.send, tensor, group, None), tensor, dst, group, tag)
 
 
 def isend(tensor: Tensor, dst: int, group: Group = None, tag: int = 0,
           prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Any:
     """Start a `send`, and return a handle to `wait()` on."""
-    check_peer("isend", "dst", dst, group)
+    check_rank("isend", "dst", dst, group)
     return call("isend", prof, log_name, debug,
                 moving(dist.isend, tensor, group, None), tensor, dst, group, tag)
 
@@ -36,7 +34,7 @@ def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int =
          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> int:
     """Fill `tensor` from rank `src` of the whole job, or from any rank, and return the sender's rank."""
     if src is not None:
-        _check_other("recv", "src", src, group)
+        check_rank("recv", "src", src, group, other=True)
     sender: int = call("recv", prof, log_name, debug,
                        moving(dist.recv, tensor, group), tensor, src, group, tag)
     return sender
@@ -46,7 +44,7 @@ def irecv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int 
           prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Any:
     """Start a `recv`, and return a handle to `wait()` on."""
     if src is not None:
-        check_peer("irecv", "src", src, group)
+        check_rank("irecv", "src", src, group)
     return call("irecv", prof, log_name, debug, moving(dist.irecv, tensor, group), tensor, src, group, tag)
 
 
@@ -57,12 +55,6 @@ def batch_isend_irecv(p2p_op_list: list[dist.P2POp],
     return works
 
 # fmt: on
-
-
-def _check_other(function: str, role: str, peer: int, group: Group) -> None:
-    check_peer(function, role, peer, group)
-    if peer == dist.get_rank():
-        raise InputError(f"{function}() got {role}={peer}, this process's own rank, and would wait for ever.")
 
 
 _TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {isend: dist.isend, irecv: dist.irecv}
@@ -85,5 +77,5 @@ class P2POp(dist.P2POp):
         group_peer: int | None = None,
     ) -> None:
         if peer is not None:
-            check_peer("P2POp", "peer", peer, group)
+            check_rank("P2POp", "peer", peer, group)
         super().__init__(_TORCH_FUNCTIONS.get(op, op), for_batch(tensor, group), peer, group, tag, group_peer)

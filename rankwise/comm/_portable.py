@@ -1,4 +1,4 @@
-"""One result on every vendor: picks torch's own function where the library is right, and a substitute elsewhere.
+"""One result on every vendor: torch's own function where the library is right, else a substitute.
 
 The substitutes are in `_substitutes.py`. Choosing is on the path of every call, so the answer is kept.
 """
@@ -18,30 +18,38 @@ from rankwise.accelerator._limits import Limits
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.accelerator._torch import constant_when_compiled
 from rankwise.comm import _substitutes
+from rankwise.comm._groups import get_world_group
+from rankwise.comm._logger import observer
 from rankwise.comm._substitutes import dtype_name, op_name
 
 Function = Callable[..., Any]
 
-_SUM = ReduceOp.SUM
-_EVERYWHERE = (torch.float32, torch.bfloat16, torch.float16)  # every library sums and moves these
+_SUM, _MIN, _MAX = ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX
+_REDUCED_BY_ALL = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_MOVED_BY_ALL = _REDUCED_BY_ALL | {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 _OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
 _LASTING = {id(kind) for _, kind in _OPS} | {id(None)}
 _WORLD = dist.group
 
-_native: set[tuple[int, int, torch.dtype, bool]] = set()
+_native: set[tuple[int, int, object, object]] = set()
 """(group, operation, dtype, on the CPU) of the calls that have been found to need no help."""
 
 
 def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
     """`function`, one of torch's reductions, or what must be called with its arguments instead."""
-    if op is _SUM and getattr(tensor, "dtype", None) in _EVERYWHERE:
+    dtype = getattr(tensor, "dtype", None)
+    if dtype in _REDUCED_BY_ALL and (op is _SUM or op is _MAX or op is _MIN):
         return function
+    if not is_dynamo_compiling():
+        whole = _WORLD.WORLD if group is None else group
+        if (id(whole), id(op), dtype, getattr(tensor, "is_cpu", None)) in _native:
+            return function
     return _choose(function, tensor, op, group, 0)
 
 
 def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
     """The same for a call that only moves data. `writes` is the place of the argument that it fills."""
-    if getattr(tensor, "dtype", None) in _EVERYWHERE:
+    if getattr(tensor, "dtype", None) in _MOVED_BY_ALL:
         return function
     return _choose(function, tensor, None, group, writes)
 
@@ -50,7 +58,7 @@ def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
     """The tensor, or a view of its bytes, for `batch_isend_irecv`, in which nothing can be copied back."""
     if is_dynamo_compiling() or moving(dist.isend, tensor, group) is dist.isend:
         return tensor
-    limits = _limits_of(group or _WORLD.WORLD, tensor.device.type)
+    limits = _limits_of(group or get_world_group(), tensor.device.type)
     if limits is None or dtype_name(tensor.dtype) in limits.host_only:
         return tensor  # the library sends these unchanged; only its collectives round them
     return _substitutes.as_bytes(limits, tensor)
@@ -60,7 +68,9 @@ def _choose(function: Function, tensor: Any, op: Any, group: Any, writes: int | 
     if not isinstance(tensor, torch.Tensor):
         return function  # torch has the words for that
     if is_dynamo_compiling():
-        names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler passes on plain values only
+        names = [name for name, kind in _OPS if op is kind] + [
+            None
+        ]  # the compiler passes on plain values only
         if _is_native_for_device(tensor.device.type, tensor.dtype, names[0]):
             return function
         return _outside_the_graph(function, tensor, op, group, writes)
@@ -77,12 +87,18 @@ def _choose(function: Function, tensor: Any, op: Any, group: Any, writes: int | 
         return function
     if op is None:
         return functools.partial(_substitutes.move, limits, function, writes)
-    return functools.partial(_substitutes.REDUCTIONS[function.__name__], limits)
+    return functools.partial(_reduce_as, function.__name__.replace("_single", "_tensor"), limits)
+
+
+def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
+    with observer.scope(default=name):  # whichever collective the substitute makes
+        return _substitutes.REDUCTIONS[name](limits, *args)
 
 
 def _outside_the_graph(*question: Any) -> Function:
     """A substitute cannot be traced, so the compiled graph is broken around it."""
-    return torch.compiler.disable(lambda *args, **options: _choose(*question)(*args, **options))
+    function: Function = torch.compiler.disable(lambda *args: _choose(*question)(*args))
+    return function
 
 
 def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""`monitored_barrier` for the libraries that lack it, which is all but gloo: a roll call through the store."""
+"""`monitored_barrier` for the libraries that lack it: a roll call through the store."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from rankwise.comm._logger import observer
 from rankwise.logging import _words
 
 
-def monitored_barrier(group: ProcessGroup | None, timeout: timedelta | float | None, wait_all_ranks: bool) -> None:
+def monitored_barrier(
+    group: ProcessGroup | None, timeout: timedelta | float | None, wait_all_ranks: bool
+) -> None:
     whole = dist.group.WORLD if group is None else group
     if getattr(whole, "stages_through_host", False):
         own: Callable[..., Any] = whole.monitored_barrier  # type: ignore[union-attr]
@@ -32,8 +34,8 @@ def monitored_barrier(group: ProcessGroup | None, timeout: timedelta | float | N
 
 
 def _roll_call(group: ProcessGroup, seconds: float) -> None:
-    """Counters only, so the store does not grow. No rank can reach the next turn before all have reached this."""
-    store = dist.PrefixStore("rankwise/roll_call", group.get_group_store())
+    """Counters only, so the store does not grow. No rank starts a turn before all have had the last."""
+    store = dist.PrefixStore("rankwise/roll_call", group.get_group_store())  # type: ignore[attr-defined]
     turn = store.add(str(group.rank()), 1)
     arrived = store.add("all", 1)
     deadline, pause = time.monotonic() + seconds, 0.0002

@@ -56,11 +56,15 @@ class Handle(dist.Work):
     def wait(self, timeout: Any = None) -> bool:
         for work in self._works:
             work.wait(*(() if timeout is None else (timeout,)))
+        self._deliver()
+        return True
+
+    def _deliver(self) -> list[Tensor]:
         with self._lock, torch.no_grad():
             if self._finish is not None:
                 self._finish()
                 self._finish = None
-        return True
+        return self._results
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works) and self.wait()
@@ -72,7 +76,13 @@ class Handle(dist.Work):
     def get_future(self) -> Any:
         futures = [work.get_future() for work in self._works]
         ended = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
-        return ended.then(lambda _: self.result())
+
+        def deliver(_: object) -> list[Tensor]:
+            for future in futures:
+                future.wait()  # not the work: gloo finishes that only after its future's callbacks
+            return self._deliver()
+
+        return ended.then(deliver)
 
 
 def conclude(works: Sequence[Any], finish: Finish, results: list[Tensor], async_op: bool) -> Handle | None:
@@ -115,7 +125,9 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
 
     converted = [convert(value, place == writes) for place, value in enumerate(args)]
     if len(dtypes) > 1:  # as bytes, the library could no longer tell
-        raise InputError(f"The tensors of one call must have one dtype, not {sorted(map(dtype_name, dtypes))}.")
+        raise InputError(
+            f"The tensors of one call must have one dtype, not {sorted(map(dtype_name, dtypes))}."
+        )
     if function is _torch.all_gather_single:
         converted[:2] = [data.view(-1) for data in converted[:2]]
     result = function(*converted)
@@ -147,7 +159,9 @@ class _Reduction:
     def __init__(self, limits: Limits, source: Tensor, op: Any, group: Group) -> None:
         name, dtype = op_name(op), source.dtype
         if name is None:
-            raise InputError(f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM.")
+            raise InputError(
+                f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM."
+            )
         if reason := _refusal(name, dtype, limits):
             raise InputError(f"ReduceOp.{name} cannot be used on a {dtype_name(dtype)} tensor: {reason}.")
         self._limits, self._group, self._size = limits, group, dist.get_world_size(group)
@@ -237,14 +251,20 @@ def _reduce_scatter(
 ) -> Any:
     if len(inputs) != dist.get_world_size(group):
         raise InputError(
-            f"reduce_scatter() got {len(inputs)} inputs for {dist.get_world_size(group)} ranks: pass one for each."
+            f"reduce_scatter() needs an input for each of {dist.get_world_size(group)} ranks, "
+            f"but got {len(inputs)}."
         )
     if len({tensor.numel() for tensor in inputs}) == 1:
         whole = torch.cat([tensor.reshape(-1) for tensor in inputs])
         return _reduce_scatter_single(limits, output, whole, op, group, async_op)
     # Parts of different sizes: each is reduced on its own rank.
-    parts, members = [tensor.clone() for tensor in inputs], dist.get_process_group_ranks(group or dist.group.WORLD)
-    works = [_reduce(limits, part, dst, op, group, async_op) for part, dst in zip(parts, members, strict=True)]
+    parts, members = (
+        [tensor.clone() for tensor in inputs],
+        dist.get_process_group_ranks(group or dist.group.WORLD),
+    )
+    works = [
+        _reduce(limits, part, dst, op, group, async_op) for part, dst in zip(parts, members, strict=True)
+    ]
     own = parts[dist.get_rank(group)]
     return conclude(works, lambda: output.detach().copy_(own.view_as(output)), [output], async_op)
 
@@ -254,6 +274,4 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "reduce_scatter": _reduce_scatter,
     "reduce_scatter_tensor": _reduce_scatter_single,
-    "reduce_scatter_single": _reduce_scatter_single,
 }
-"""By the name of the torch function."""

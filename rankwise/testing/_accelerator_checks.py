@@ -31,7 +31,9 @@ def _ones(accelerator: Accelerator, *shape: int, dtype: torch.dtype = torch.floa
 def _names(accelerator: Accelerator) -> None:
     name = accelerator.name
     expect(accelerator.device_name() == name, f"device_name() must be {name!r}")
-    expect(accelerator.device_name(0) in (name, f"{name}:0"), f"device_name(0) must be {name!r} or '{name}:0'")
+    expect(
+        accelerator.device_name(0) in (name, f"{name}:0"), f"device_name(0) must be {name!r} or '{name}:0'"
+    )
     backend = accelerator.communication_backend_name()
     expect(isinstance(backend, str) and backend, "communication_backend_name() must be a name")
     for question in (
@@ -45,6 +47,7 @@ def _names(accelerator: Accelerator) -> None:
 
 
 def _devices(accelerator: Accelerator) -> None:
+    expect(accelerator.is_available() is True, "is_available() must be True")
     index = accelerator.current_device()
     expect(0 <= index < accelerator.device_count(), "current_device() must be below device_count()")
     accelerator.set_device(index)
@@ -141,15 +144,23 @@ def _memory(accelerator: Accelerator) -> None:
     free = accelerator.available_memory(index)
     expect(0 <= free <= accelerator.total_memory(), "available_memory() must be within total_memory()")
     stats = accelerator.memory_stats(index)
-    expect(stats.get("allocated_bytes.all.current", 0) >= margin, "memory_stats() must have torch.cuda's keys")
+    expect(
+        stats.get("allocated_bytes.all.current", 0) >= margin, "memory_stats() must have torch.cuda's keys"
+    )
     del tensor
     _finish(accelerator)
     accelerator.empty_cache()
     expect(used - accelerator.memory_allocated() >= margin, "memory_allocated() must fall as tensors go")
-    for peak in (accelerator.max_memory_allocated, accelerator.max_memory_reserved, accelerator.max_memory_cached):
+    for peak in (
+        accelerator.max_memory_allocated,
+        accelerator.max_memory_reserved,
+        accelerator.max_memory_cached,
+    ):
         expect(peak(index) >= used, f"{peak.__name__}() must keep the peak")
     accelerator.reset_peak_memory_stats(index)
-    expect(used - accelerator.max_memory_allocated() >= margin, "reset_peak_memory_stats() must forget the peak")
+    expect(
+        used - accelerator.max_memory_allocated() >= margin, "reset_peak_memory_stats() must forget the peak"
+    )
     accelerator.reset_max_memory_allocated(index)
     accelerator.reset_max_memory_cached(index)
 
@@ -276,7 +287,9 @@ def check_accelerator(accelerator: Accelerator) -> None:
     An absent device raises AcceleratorError. The generator is left as it was; the memory peaks are reset.
     """
     if not isinstance(accelerator, Accelerator):
-        raise TypeError(f"check_accelerator() takes an instance of an Accelerator subclass, not {accelerator!r}.")
+        raise TypeError(
+            f"check_accelerator() takes an instance of an Accelerator subclass, not {accelerator!r}."
+        )
     accelerator._require()
     for topic, check in CHECKS.items():
         with _blamed_on(accelerator, topic):

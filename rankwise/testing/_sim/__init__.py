@@ -10,7 +10,9 @@ from rankwise.accelerator._limits import GLOO
 
 class SimAccelerator(Accelerator):
     name = "sim"
-    _remedy = "Use torch 2.13 or later, and choose sim before the first backward pass"
+    _remedy = (
+        "Use torch 2.13 or later, and call get_accelerator().device_name() before the first backward pass"
+    )
     _compile_backend = "aot_eager"  # inductor has no code generator for it
     _limits = GLOO
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
+from rankwise.accelerator import AcceleratorError
+
 
 def obstacle() -> str:
     """Why this process cannot have the device. Empty if it can."""
@@ -34,4 +36,14 @@ def install() -> Any:
         return storage_over(host) if location.partition(":")[0] == "sim" else None
 
     torch.serialization.register_package(0, lambda storage: None, restore)
+    _try_backward()
     return module
+
+
+def _try_backward() -> None:
+    """autograd counts the devices once, at its first use, and fails obscurely on any that come later."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="sim", requires_grad=True).neg().backward()
+    except RuntimeError as error:
+        raise AcceleratorError("this process had already run a backward pass without it") from error

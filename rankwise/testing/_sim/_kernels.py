@@ -14,7 +14,7 @@ from rankwise.testing._sim._module import TIMELINE
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 # These have no kernel for the CPU alone, and their general one would take another path for another device.
 _ALSO_THE_CPUS = ("copy_", "_to_copy", "convolution", "convolution_backward")

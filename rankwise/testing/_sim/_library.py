@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from rankwise.testing._sim._kernels import operator, operators_of
 from rankwise.testing._sim._memory import Crossing
@@ -22,14 +22,14 @@ from rankwise.testing._sim._memory import Crossing
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-def make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    return dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[attr-defined]
+def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def _on_host(boxed_group: Any) -> Any:
     """The same connections, as a group that takes CPU tensors."""
     group = dist.ProcessGroup.unbox(boxed_group)
-    twin = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-overload]
+    twin = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
     backend = group._get_backend(torch.device("sim"))
     twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
     return twin.boxed()

@@ -71,7 +71,7 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: object = None, priority: int = 0) -> Stream:
         kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-        return super().__new__(cls, stream_id=next(cls._ids), device_index=0, device_type=kind)  # type: ignore[call-arg]
+        return super().__new__(cls, stream_id=next(cls._ids), device_index=0, device_type=kind)
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.priority = priority

@@ -1,0 +1,279 @@
+"""Each vendor's backend against a strict stand-in. Every test has a process of its own."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from rankwise.accelerator import AcceleratorError, get_accelerator, set_accelerator
+from rankwise.testing import check_accelerator
+from support import gaudi, vendors
+
+pytestmark = vendors.needs_sim
+
+STAND_INS = {
+    "cuda": ("cuda", "nccl", vendors.cuda),
+    "rocm": ("cuda", "nccl", lambda: vendors.cuda(rocm=True)),
+    "xpu": ("xpu", "xccl", vendors.xpu),
+    "xpu without fp64": ("xpu", "xccl", lambda: vendors.xpu(fp64=False)),
+    "hpu, eager": ("hpu", "hccl", gaudi.install),
+    "hpu, lazy": ("hpu", "hccl", lambda: gaudi.install(lazy=True)),
+    "mps": ("mps", "gloo", vendors.mps),
+}
+
+
+@pytest.mark.parametrize("vendor", STAND_INS)
+def test_every_vendor_passes_the_suite(alone, vendor):
+    name, library, install = STAND_INS[vendor]
+
+    def check():
+        install()
+        set_accelerator(name)
+        accelerator = get_accelerator()
+        accelerator._bind(*((0, 1) if name == "mps" else (1, 2)))
+        check_accelerator(accelerator)
+        return accelerator.communication_backend_name(), accelerator.current_device_name()
+
+    assert alone(check) == (library, {"hpu": "hpu", "mps": "mps:0"}.get(name, f"{name}:1"))
+
+
+def test_a_call_that_the_vendor_lacks_fails(alone):
+    def check():
+        gaudi.install()
+        import habana_frameworks.torch.hpu as hpu
+
+        for call in (
+            lambda: hpu.synchronize(0),
+            lambda: hpu.Event(blocking=True),
+            lambda: hpu.Event().query(1),
+        ):
+            with pytest.raises(TypeError):
+                call()
+        assert not hasattr(hpu, "empty_cache")
+        vendors.xpu()
+        assert not hasattr(torch.xpu, "default_stream")
+        with pytest.raises(TypeError):
+            torch.xpu.Event(interprocess=True)
+
+    alone(check)
+
+
+def test_the_suite_catches_a_backend_that_forgets_a_quirk(alone):
+    def check():
+        gaudi.install()
+        set_accelerator("hpu")
+        get_accelerator()._arguments = lambda index: () if index is None else (index,)
+        with pytest.raises(AssertionError, match="devices: TypeError"):
+            check_accelerator(get_accelerator())
+
+    alone(check)
+
+
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"}])
+def test_detecting_cuda_does_not_start_the_driver_or_import_other_vendors(alone, env):
+    def detect():
+        card = vendors.cuda()
+        gaudi.install()
+        accelerator = get_accelerator()
+        return accelerator.name, accelerator.device_count(), card.started, "habana_frameworks" in sys.modules
+
+    assert alone(detect, **env) == ("cuda", 2, False, False)
+
+
+def test_an_installed_package_with_no_device_is_not_chosen(alone):
+    def detect():
+        vendors.cuda(0)
+        vendors.xpu(0)
+        gaudi.install(0)
+        from rankwise.accelerator._selection import SELECTOR
+
+        return {finding.name: finding.why_not for finding in SELECTOR.survey()}
+
+    reasons = alone(detect)
+    assert [reasons[name] for name in ("cuda", "xpu", "hpu")] == [
+        f"torch.{name} finds no device" for name in ("cuda", "xpu", "hpu")
+    ]
+
+
+def bound(vendor, local_rank, local_size, count=4):
+    card = STAND_INS[vendor][2](count) if vendor != "rocm" else vendors.cuda(count, rocm=True)
+    try:
+        get_accelerator()._bind(local_rank, local_size)
+    except AcceleratorError as error:
+        return str(error)
+    return card.index
+
+
+@pytest.mark.parametrize(
+    ("vendor", "env", "index"),
+    [
+        ("cuda", {}, 3),
+        ("cuda", {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c,GPU-d"}, 3),
+        ("cuda", {"CUDA_VISIBLE_DEVICES": "GPU-c"}, 0),
+        ("rocm", {"ROCR_VISIBLE_DEVICES": "2"}, 0),
+        ("xpu", {"ZE_AFFINITY_MASK": "1.1"}, 0),
+    ],
+)
+def test_local_rank_3_gets_its_device(alone, vendor, env, index):
+    assert alone(bound, vendor, 3, 4, **env) == index
+
+
+@pytest.mark.parametrize(("local_rank", "count"), [(0, 2), (3, 2), (1, 1)])
+def test_more_ranks_than_devices_is_refused_on_every_rank(alone, local_rank, count):
+    message = alone(bound, "cuda", local_rank, 4, count)
+    assert "runs 4 ranks" in message
+    assert f"only {count} cuda device" in message
+
+
+def test_one_device_that_torchrun_hands_to_every_rank_is_refused(alone):
+    def bind():
+        import psutil
+
+        psutil.Process.environ = lambda self: {"CUDA_VISIBLE_DEVICES": "2"}
+        return bound("cuda", 1, 2)
+
+    assert "CUDA_VISIBLE_DEVICES=2" in alone(bind, CUDA_VISIBLE_DEVICES="2", TORCHELASTIC_RUN_ID="job")
+
+
+def test_each_rank_lists_only_its_own_mig_instance(alone):
+    def bind():
+        return bound("cuda", 1, 2), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    assert alone(bind, CUDA_VISIBLE_DEVICES="MIG-a,MIG-b") == (0, "MIG-b")
+
+
+def test_on_rocm_the_hip_list_wins_and_the_outer_list_stays(alone):
+    def narrowed():
+        vendors.cuda(rocm=True)
+        env = {"HIP_VISIBLE_DEVICES": "1,2", "CUDA_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "4,5,6"}
+        get_accelerator().set_visible_devices_envs(env, [1])
+        return env
+
+    assert alone(narrowed) == {
+        "HIP_VISIBLE_DEVICES": "2",
+        "CUDA_VISIBLE_DEVICES": "2",
+        "ROCR_VISIBLE_DEVICES": "4,5,6",
+    }
+
+
+def test_background_queries_need_the_drivers_relaxed_capture_mode(alone):
+    def check():
+        import ctypes
+        from unittest import mock
+
+        vendors.cuda()
+        accelerator = get_accelerator()
+        with mock.patch.object(ctypes, "CDLL", side_effect=OSError):
+            assert not accelerator._allow_background_queries()
+        with mock.patch.object(ctypes, "CDLL") as load:
+            exchange = load.return_value.cuThreadExchangeStreamCaptureMode
+            exchange.return_value = 0
+            assert accelerator._allow_background_queries()
+            assert exchange.call_args.args[0]._obj.value == 2
+            exchange.return_value = 3
+            assert not accelerator._allow_background_queries()
+
+    alone(check)
+
+
+def test_a_collective_is_not_timed_during_a_cuda_graph_capture(alone):
+    def check():
+        import rankwise.comm as dist
+
+        card = vendors.cuda()
+        accelerator = get_accelerator()
+        torch.distributed.init_process_group("sim", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        tensor = torch.ones(4, device="cuda")
+        dist.configure(enabled=True)
+        dist.all_reduce(tensor)
+        events, make = [], accelerator.Event.__init__
+        accelerator.Event.__init__ = lambda self, **options: events.append(make(self, **options))
+        card.capturing = True
+        dist.all_reduce(tensor)
+        during = len(events)
+        card.capturing = False
+        dist.all_reduce(tensor)
+        return during, len(events)
+
+    assert alone(check) == (0, 2)
+
+
+def fake_distribution(folder, distribution, version, module, source=""):
+    info = folder / f"{distribution.replace('-', '_')}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
+    (folder / f"{module}.py").write_text(source)
+
+
+MATCHING = ".".join(torch.__version__.split(".")[:2]) + ".10+xpu"
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "imported", "note"),
+    [
+        ("2.1.0", "import os; os._exit(127)", False, "does not match torch"),
+        (MATCHING, "", True, "is in use"),
+        (MATCHING, "import os; os.exit(127)", False, "failed with AttributeError"),
+    ],
+)
+def test_ipex_is_imported_only_when_it_matches_torch(alone, tmp_path, version, source, imported, note):
+    module = "intel_extension_for_pytorch"
+    fake_distribution(tmp_path, "intel-extension-for-pytorch", version, module, source)
+
+    def use():
+        sys.path.append(str(tmp_path))
+        vendors.xpu()
+        accelerator = get_accelerator()
+        assert module not in sys.modules  # detection has no need of it
+        accelerator.synchronize()
+        return module in sys.modules, accelerator._notes()[0]
+
+    found, said = alone(use)
+    assert found == imported
+    assert note in said
+
+
+def test_xpu_without_xccl_uses_the_older_bindings_or_says_what_is_missing(alone, tmp_path):
+    fake_distribution(tmp_path, "oneccl-bind-pt", MATCHING, "oneccl_bindings_for_pytorch")
+
+    def library(path):
+        sys.path.append(path)
+        vendors.xpu(xccl=False)
+        try:
+            return get_accelerator()._process_group_options(), get_accelerator().communication_backend_name()
+        except AcceleratorError as error:
+            return str(error)
+
+    assert alone(library, str(tmp_path)) == ({}, "ccl")
+    assert "without xccl, and oneccl-bind-pt is not installed" in alone(library, "nowhere")
+
+
+@pytest.mark.parametrize("fp64", [True, False])
+def test_fp64_on_xpu_goes_by_the_card(alone, fp64):
+    assert alone(lambda: vendors.xpu(fp64=fp64) and get_accelerator().is_fp64_supported()) is fp64
+
+
+def test_mps_is_for_one_process(alone):
+    def detect():
+        from unittest import mock
+
+        from rankwise.accelerator import _selection
+
+        vendors.mps()
+        _selection._other_device_types = list  # the simulated device under the stand-in
+        with mock.patch("logging.Logger.warning") as warning:
+            name = get_accelerator().name
+        return name, [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+    assert alone(detect, WORLD_SIZE=1) == ("mps", [])
+    name, (notice,) = alone(detect, WORLD_SIZE=2)
+    assert name == "cpu"
+    assert "not using mps: this job has 2 ranks" in notice
+    assert "for one process" in alone(lambda: vendors.mps() and bound_mps(), DS_ACCELERATOR="mps")
+
+
+def bound_mps():
+    with pytest.raises(AcceleratorError) as refusal:
+        get_accelerator()._bind(0, 2)
+    return str(refusal.value)
