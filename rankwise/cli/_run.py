@@ -127,11 +127,11 @@ def parse(argv: list[str]) -> Options:
         for names, details in flags.items():
             group.add_argument(*names.split(), **details)
     ours, program = _split(argv, parser)
-    given = {name: value for name, value in vars(parser.parse_args(ours)).items() if value not in (None, "")}
+    given = {name: value for name, value in vars(parser.parse_args(ours)).items() if value is not None}
     if given.pop("autotuning", None):
         parser.error("--autotuning is DeepSpeed's own: tune with `deepspeed`, then run the result here")
     for one, other in _CONFLICTS:
-        if one in given and other in given:
+        if given.get(one) and given.get(other):
             parser.error(f"--{one} cannot be combined with --{other}")
     if not program:
         parser.error("name the script to run")

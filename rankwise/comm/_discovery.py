@@ -53,15 +53,13 @@ def discover(environ: Environ = os.environ, *, use_mpi: bool = True) -> Placemen
     if not claims:
         return Placement(**_ALONE, launcher=None)
     facts = _merge(claims, environ)
-    name = next((c.launcher.title(environ) for c in claims if c.launcher.title(environ) != TORCH.name), None)
+    name = next((title for c in claims if (title := c.launcher.title(environ)) != TORCH.name), TORCH.name)
     if "local_rank" not in facts:
         raise SetupError(
             f"{claims[0].quote('rank')} is set, but nothing gives this process's rank on its host: "
             "set LOCAL_RANK (0 if each host runs one process)."
         )
-    return Placement(
-        facts["rank"], facts["world_size"], facts["local_rank"], facts.get("local_size"), name or TORCH.name
-    )
+    return Placement(facts["rank"], facts["world_size"], facts["local_rank"], facts.get("local_size"), name)
 
 
 def find_master(
@@ -69,8 +67,10 @@ def find_master(
 ) -> tuple[str, int]:
     """The address and port where the ranks meet. Every rank must call this, since it may ask MPI."""
     environ = _without_planted(environ)
-    launchers = [claim.launcher for claim in _by_depth(_claims(environ), environ)]
-    job = _master.Job(placement.rank, placement.world_size, placement.local_size, launchers)
+    place = (placement.rank, placement.world_size)
+    # RANK and WORLD_SIZE may be a wrapper's copies of what a launcher that knows more has set.
+    sources = (c.launcher for c in _claims(environ) if c.place == place and c.launcher is not TORCH)
+    job = _master.Job(*place, placement.local_size, next(sources, TORCH))
     return _master.find(job, environ, default_port)
 
 
@@ -177,8 +177,7 @@ def _by_depth(claims: list[_Claim], environ: Environ) -> list[_Claim]:
     def depth(claim: _Claim) -> int:
         names = claim.launcher.variables
         same = [all(older.get(name) == environ.get(name) for name in names) for older in lineage]
-        # Variables set inside this process count as inherited once, so that a copy does not beat its source.
-        return max(1, [*same, False].index(False))
+        return [*same, False].index(False)
 
     return sorted(claims, key=depth)
 

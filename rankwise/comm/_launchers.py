@@ -114,6 +114,7 @@ TORCH = Launcher(
     ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
     members={"torchrun": "TORCHELASTIC_RUN_ID", "rankwise run": "RANKWISE_JOB_ID", "deepspeed": "CROSS_RANK"},
 )
+OPEN_MPI = _prefixed("Open MPI", "OMPI_COMM_WORLD", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 HYDRA = Launcher(
     "MPICH",
     ("PMI_RANK", "PMI_ID"),
@@ -139,7 +140,7 @@ LSF = _prefixed("LSF", "JSM_NAMESPACE", "LSB_JOBID", is_mpi=False)
 # In the order in which launchers usually nest, the innermost first.
 LAUNCHERS = (
     TORCH,
-    _prefixed("Open MPI", "OMPI_COMM_WORLD", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    OPEN_MPI,
     _prefixed("MVAPICH", "MV2_COMM_WORLD", "MPIRUN_ID"),
     _prefixed("MVAPICH", "MVP_COMM_WORLD", "MPIRUN_ID"),
     HYDRA,

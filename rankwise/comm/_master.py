@@ -2,17 +2,26 @@
 
 import contextlib
 import dataclasses
-import importlib
+import errno
 import ipaddress
 import socket
 import zlib
-from collections.abc import Sequence
 
 import psutil
 
 from rankwise._errors import InputError, SetupError
 from rankwise._nodelist import expand
-from rankwise.comm._launchers import HYDRA, LSF, SLURM, Environ, Launcher, number, sagemaker_hosts, text
+from rankwise.comm._launchers import (
+    HYDRA,
+    LSF,
+    OPEN_MPI,
+    SLURM,
+    Environ,
+    Launcher,
+    number,
+    sagemaker_hosts,
+    text,
+)
 
 DEFAULT_PORT = 29500
 VARIABLES = (
@@ -25,12 +34,12 @@ _JOB_PORTS = range(20000, 29400)  # below torch's defaults, and below the ports 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A rank's view of its job, with the launchers around it, the innermost first."""
+    """A rank's view of its job, with the launcher that gave out its ranks."""
 
     rank: int
     world_size: int
     local_size: int | None
-    launchers: Sequence[Launcher]
+    launcher: Launcher
 
     @property
     def on_one_host(self) -> bool:
@@ -67,13 +76,11 @@ def _port(environ: Environ, name: str) -> int | None:
 
 def _port_of_job(job: Job, environ: Environ) -> int:
     """A port that all ranks work out alike, and that another job on the same host is unlikely to share."""
-    ids = (".".join(filter(None, (text(environ, n) for n in each.job_id))) for each in job.launchers)
-    job_id = next(ids, "")
-    if not job_id and job.on_one_host and HYDRA in job.launchers:
+    job_id = ".".join(filter(None, (text(environ, name) for name in job.launcher.job_id)))
+    if not job_id and job.on_one_host and job.launcher is HYDRA:
         with contextlib.suppress(psutil.Error):  # MPICH names no job, but one proxy starts a host's ranks
             proxies = (p.pid for p in psutil.Process().parents() if p.name().startswith("hydra_pmi_proxy"))
             job_id = str(next(proxies, ""))
-    job_id = job_id or next(filter(None, ids), "")
     if not job_id:
         return DEFAULT_PORT
     return _JOB_PORTS[zlib.crc32(job_id.encode(errors="replace")) % len(_JOB_PORTS)]
@@ -81,10 +88,9 @@ def _port_of_job(job: Job, environ: Environ) -> int:
 
 def _address(job: Job, environ: Environ) -> str:
     """Rank 0's host according to the scheduler or the cloud, or nothing if neither tells."""
-    under_mpi = any(launcher.is_mpi and launcher.name != "PMI" for launcher in job.launchers)
-    if SLURM in job.launchers and not under_mpi and (hosts := _slurm_hosts(environ, "SLURM_STEP_NODELIST")):
+    if job.launcher is SLURM and (hosts := _slurm_hosts(environ, "SLURM_STEP_NODELIST")):
         return hosts[0]
-    if LSF in job.launchers and (hosts := _host_file(environ, "LSB_DJOB_RANKFILE")):
+    if job.launcher is LSF and (hosts := _host_file(environ, "LSB_DJOB_RANKFILE")):
         return hosts[:2][-1]  # jsrun's first line is the launch node, which runs no rank
     cloud = (
         text(environ, "SM_MASTER_ADDR")
@@ -92,16 +98,31 @@ def _address(job: Job, environ: Environ) -> str:
         or text(environ, "AZ_BATCH_MASTER_NODE").partition(":")[0]
         or text(environ, "AZ_BATCHAI_MPI_MASTER_NODE")
     )
-    if cloud or not under_mpi:
+    if cloud or not job.launcher.is_mpi:
         return cloud
     hosts = (
         _slurm_hosts(environ, "SLURM_JOB_NODELIST")
         or _host_file(environ, "PBS_NODEFILE")
         or _host_file(environ, "LSB_DJOB_RANKFILE")
     )
-    # Ranks on hosts of unequal size must reach one answer, so the test uses nothing local. A job with
-    # fewer ranks than the allocation has hosts need not begin on the first of them.
-    return hosts[0] if hosts and len(set(hosts)) <= job.world_size else ""
+    # mpirun begins on the allocation's first host unless told otherwise, which only rank 0 can notice.
+    if hosts and job.rank == 0 and _is_another_host(hosts[0]):
+        raise SetupError(
+            f"Rank 0 runs on {socket.gethostname()}, but the other ranks will look for it on {hosts[0]}, "
+            "the allocation's first host: set MASTER_ADDR."
+        )
+    return hosts[0] if hosts else ""
+
+
+def _is_another_host(name: str) -> bool:
+    if name.partition(".")[0] == socket.gethostname().partition(".")[0]:
+        return False
+    try:
+        with socket.socket() as probe:
+            probe.bind((name, 0))
+    except (OSError, TypeError) as error:
+        return getattr(error, "errno", None) == errno.EADDRNOTAVAIL
+    return False
 
 
 def _slurm_hosts(environ: Environ, name: str) -> list[str]:
@@ -124,16 +145,23 @@ def _host_file(environ: Environ, name: str) -> list[str]:
 def _ask_mpi(job: Job, port: int | None) -> tuple[str, int]:
     """Rank 0 tells the others its address, and a free port unless one is given."""
     problem = "Nothing gives the address of rank 0's host: set MASTER_ADDR"
-    if not any(launcher.is_mpi for launcher in job.launchers):
+    if not job.launcher.is_mpi:
         raise SetupError(f"{problem}.")
+    # The mpi backend's loader ends MPI well: a rank that fails aborts the job, where finalizing would hang.
+    from rankwise.comm.backends._mpi_library import library
+
     try:
-        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
-    except (ImportError, RuntimeError) as error:
+        mpi = library().mpi
+    except SetupError as error:
         raise SetupError(f"{problem}, or `pip install 'rankwise[mpi]'` so that MPI can tell it.") from error
-    if (world.Get_rank(), world.Get_size()) != (job.rank, job.world_size):
+    vendor, world = mpi.get_vendor()[0], mpi.COMM_WORLD
+    # Another MPI would abort the process as it starts under Open MPI's mpirun.
+    if not mpi.Is_initialized() and (job.launcher is not OPEN_MPI or vendor == OPEN_MPI.name):
+        library().start()
+    if not mpi.Is_initialized() or (world.Get_rank(), world.Get_size()) != (job.rank, job.world_size):
         raise SetupError(
-            f"{problem}. MPI cannot tell it, since mpi4py sees {world.Get_size()} of the job's "
-            f"{job.world_size} ranks: it probably loads another MPI than the one that started the job."
+            f"{problem}. MPI cannot tell it, since mpi4py loads {vendor}, "
+            f"which cannot join a job that {job.launcher.name} started."
         )
     master: tuple[str, int] = world.bcast((_own_address(), port or _free_port()) if job.rank == 0 else None)
     return master

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankwise._errors import InputError, SetupError
+from rankwise._nodelist import shorten
 
 _SYSTEM = Path("/sys/devices/system")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -29,7 +30,7 @@ def parse_cores(text: str) -> list[int]:
         bounds = re.fullmatch(r"\s*([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?\s*", item)
         span = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else None
         if not span or span[-1] > _MAX_CORE or not cores.keys().isdisjoint(span):
-            raise InputError(f"{text!r} is not a list of distinct cores such as 0,2-5.")
+            raise InputError(f"{shorten(text)} is not a list of distinct cores such as 0,2-5.")
         cores |= dict.fromkeys(span)
     return list(cores)
 

@@ -14,8 +14,9 @@ Part = Sequence[str]
 Setting = tuple[str, Sequence[Part]]
 
 _MAX_VALUE = 128 * 1024 - 1024  # Linux starts no process that has a longer variable
+_MAX_TOTAL = 16 << 20
 _FORM = 'Expected NAME=VALUE, such as `NCCL_DEBUG=INFO` or `export PATH="/opt/bin:$PATH"`.'
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_.-]*)\s*=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_.-]{0,254})\s*=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([A-Za-z_][A-Za-z0-9_]*)\})")
 _COMMENT = re.compile(r"\s#")
 _CLOSERS = {"$(": ")", "${": "}"}
@@ -29,7 +30,7 @@ def read_settings(environ: Mapping[str, str]) -> list[Setting]:
     found = {os.path.realpath(path): path for path in paths if os.path.exists(path)}
     if named and not found:
         raise InputError(f"DS_ENV_FILE={named!r} is in neither the working folder nor the home folder.")
-    return [each for path in found.values() for each in parse_settings(read_lines(path, "env file"), path)]
+    return [each for path in found.values() for each in parse_settings(read_lines(path, "env file", 1), path)]
 
 
 def parse_settings(lines: Iterable[str], path: str) -> list[Setting]:
@@ -112,7 +113,7 @@ def _closing(value: str, start: int) -> int:
 
 def apply_settings(settings: Iterable[Setting], environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` with the settings made in order, so that each can use the ones before it."""
-    result = dict(environ)
+    result, total = dict(environ), 0
     for name, parts in settings:
         value = ""
         for kind, text in parts:
@@ -122,6 +123,8 @@ def apply_settings(settings: Iterable[Setting], environ: Mapping[str, str]) -> d
                 value += text if kind == "text" else result.get(text, "")
             if len(value) > _MAX_VALUE:
                 raise InputError(f"The env file makes {name} longer than {_MAX_VALUE:,} characters.")
+        if (total := total + len(value)) > _MAX_TOTAL:
+            raise InputError(f"The env file's values add up to more than {_MAX_TOTAL >> 20} MB, at {name}.")
         result[name] = value
     return result
 

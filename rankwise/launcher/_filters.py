@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankwise._errors import InputError, suggest
-from rankwise._nodelist import MAX_HOSTS, expand, shorten
-from rankwise.launcher._hostfile import without_user
+from rankwise._nodelist import expand, shorten
+from rankwise.launcher._hostfile import MAX_RANKS, without_user
 
 _FORM = "Expected HOST[:SLOT,SLOT...], joined by @, such as node1@node2:0,2."
 _MAX_LISTED = 32
@@ -41,14 +41,14 @@ def _named_slots(
     """The slots that the filter names on each host; None for all of them."""
     aliases = {without_user(name): name for name in hosts}
     named: dict[str, set[int] | None] = {}
-    budget = 10 * MAX_HOSTS
+    budget = 2 * MAX_RANKS
     for pattern, numbers in _items(text, hosts, aliases):
         for alias in [pattern] if pattern in aliases else _expand(pattern):
             if (name := alias if alias in hosts else aliases.get(alias)) is None:
                 hint = f" {suggest(alias, aliases)}" if len(aliases) <= _MAX_LISTED else ""
                 raise InputError(f"{shorten(alias)} is not a host of {source}.{hint}")
             if (budget := budget - 1 - len(numbers or ())) < 0:
-                raise InputError(f"it names more than {10 * MAX_HOSTS:,} hosts and slots.")
+                raise InputError(f"it names more than {2 * MAX_RANKS:,} hosts and slots.")
             if unknown := [number for number in numbers or () if number not in hosts[name]]:
                 valid = _listing(hosts[name])
                 raise InputError(

@@ -59,6 +59,7 @@ class Fleet:
         self._links: dict[int, Link] = {}
         self._readers: list[threading.Thread] = []
         self._lock = threading.Lock()
+        self._closing = False
 
     def start(self) -> None:
         plan, options = self._plan, self._plan.options
@@ -84,8 +85,7 @@ class Fleet:
         Unless every node has said that it is done, a starter may never end by itself, and is told to.
         """
         with self._lock:
-            self._links = {}
-            self._stop_listening()
+            self._links, self._closing = {}, True
         for connection in self._sockets:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -95,6 +95,8 @@ class Fleet:
                 if starter.process.poll() is None:
                     _processes.signal_group(starter.process.pid, number)
             self._wait(_PATIENCE_FOR_STARTER)
+        with self._lock:  # only now, or a node that comes late would report a firewall
+            self._stop_listening()
         for reader in list(self._readers):
             reader.join(0.2)
         for connection in self._sockets:
@@ -201,7 +203,7 @@ class Fleet:
             known = (
                 hmac.compare_digest(ascii(hello.get("token")), ascii(token)) and hello.get("name") in names
             )
-            if not known or self._server is None or (node := names.index(hello["name"])) in self._links:
+            if not known or self._closing or (node := names.index(hello["name"])) in self._links:
                 connection.close()
                 return
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -224,7 +226,7 @@ class Fleet:
         starter.process.wait()
         ending = starter.ending(0)
         for node in range(len(self._plan.nodes)):
-            self._cut(node, "its starter ended", ending)
+            self._cut(node, "its starter ended", {**ending, "everyone": len(self._plan.nodes) > 1})
 
     def _read(self, node: int, link: Link, message: Message, starter: _Starter) -> None:
         timeout = None  # a node sends beats once its ranks have started

@@ -9,6 +9,7 @@ from rankwise._nodelist import MAX_HOSTS, expand, shorten
 from rankwise.launcher._text import read_lines
 
 MAX_SLOTS = 4096
+MAX_RANKS = 1_000_000
 
 _MAX_LINE = 100_000
 _FORM = "Expected one host on a line, such as `node1 slots=4`, `node1:4`, `node1` or `node[1-4] slots=8`."
@@ -19,20 +20,20 @@ _WORD = re.compile(r"(?:\[[^\[\]]*\]|\S)+")
 
 def read_hostfile(path: str) -> dict[str, int]:
     """Each host's number of slots, in the file's order."""
-    return parse_hostfile(read_lines(path, "hostfile"), path)
+    return parse_hostfile(read_lines(path, "hostfile", megabytes=8), path)
 
 
 def parse_hostfile(lines: Iterable[str], path: str) -> dict[str, int]:
     slots: dict[str, int] = {}
     first_seen: dict[str, tuple[int, int]] = {}
-    mentions = 0
+    total = 0
     for number, line in enumerate(lines, 1):
         if not (content := line.partition("#")[0].strip()):
             continue
         try:
             names, count = _parse_line(content)
-            if (mentions := mentions + len(names)) > 10 * MAX_HOSTS:
-                raise InputError(f"the file names hosts more than {10 * MAX_HOSTS:,} times")
+            if (total := total + len(names) * max(1, min(count, MAX_SLOTS))) > MAX_RANKS:
+                raise InputError(f"the file has more than the limit of {MAX_RANKS:,} slots")
             for name in names:
                 earlier, earlier_count = first_seen.setdefault(name, (number, count))
                 if name in slots and (count, earlier_count) != (1, 1):

@@ -20,7 +20,7 @@ def launch(options: Options) -> int:
     plan = make_plan(options, warn)
     if options.dry_run:
         for line in describe(plan):
-            print(line.encode(errors="backslashreplace").decode())
+            print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
         return 0
     _fill_standard_streams()
     with _pid_file() if options.save_pid else contextlib.nullcontext():

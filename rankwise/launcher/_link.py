@@ -35,7 +35,8 @@ class Link:
 
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
         """Never raises: the thread that receives is the one that learns of a lost link."""
-        header = json.dumps({"kind": kind, "size": len(data), **fields}).encode()
+        # Arguments and variables travel as their bytes, so that hosts need not agree on a locale.
+        header = os.fsencode(json.dumps({"kind": kind, "size": len(data), **fields}, ensure_ascii=False))
         with self._sending, contextlib.suppress(OSError):
             write_all(self._write_fd, (GREETING if kind == "hello" else b"") + header + b"\n" + data)
 
@@ -68,9 +69,11 @@ class Link:
         return taken
 
     def _fill(self, timeout: float | None) -> None:
-        ready = dict(self._poll.poll(None if timeout is None else timeout * 1000))
-        if not ready:
-            raise LinkLost(f"nothing came from it for {timeout:g} s (see --link_timeout)")
+        # Waits are counted, not the clock: a job that a scheduler suspends as a whole has lost nobody.
+        waited = 0.0
+        while not (ready := dict(self._poll.poll(BEAT_INTERVAL * 1000))):
+            if timeout is not None and (waited := waited + BEAT_INTERVAL) >= timeout:
+                raise LinkLost(f"nothing came from it for {timeout:g} s (see --link_timeout)")
         try:
             data = os.read(self._read_fd, 1 << 18) if ready.keys() == {self._read_fd} else b""
         except OSError:
@@ -82,7 +85,7 @@ class Link:
 
 def _decode(line: bytes) -> Message:
     try:
-        message = json.loads(line)
+        message = json.loads(os.fsdecode(line))
     except (ValueError, RecursionError):
         message = None
     if not isinstance(message, dict) or "kind" not in message or not isinstance(message.get("size"), int):

@@ -25,6 +25,7 @@ from rankwise.launcher._spec import NodeSpec
 from rankwise.launcher._supervisor import ORPHANED, Supervisor
 
 _CONNECT_TIMEOUT = 20.0
+_PATIENCE_FOR_ORDERS = 600.0  # of silence, until the orders bring the job's own time-out
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -100,7 +101,7 @@ def _connect(holds: contextlib.ExitStack, mode: str, *details: str) -> tuple[Lin
 
 
 def _serve(link: Link, holds: contextlib.ExitStack) -> None:
-    spec = NodeSpec(**_await(link, None)["spec"])
+    spec = NodeSpec(**_await(link, _PATIENCE_FOR_ORDERS)["spec"])
     try:
         setup = set_up(spec)
         if spec.node_rank == 0:

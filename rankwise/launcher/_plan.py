@@ -42,7 +42,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     if options.bind_cores_to_rank and options.bind_core_list:
         parse_cores(options.bind_core_list)
     settings = read_settings(environ)
-    hostfile = options.hostfile or (DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else None)
+    hostfile = _hostfile(options)
     expected = expected_environ(settings, environ)
     hosts = _listed_hosts(options, hostfile, warn) if hostfile else _this_host(options, expected)
     first = without_user(next(iter(hosts)))
@@ -97,6 +97,13 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
 def expected_environ(settings: Iterable[Setting], environ: Mapping[str, str]) -> dict[str, str]:
     """A local rank's variables, as far as they are known without running the env file's commands."""
     return apply_settings((setting for setting in settings if not runs_commands(setting)), environ)
+
+
+def _hostfile(options: Options) -> str:
+    """Its path, or nothing. An empty name and /dev/null are how users turn the default off."""
+    if options.hostfile is None:
+        return DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else ""
+    return "" if options.hostfile == os.devnull else os.path.expanduser(options.hostfile)
 
 
 def _listed_hosts(options: Options, path: str, warn: Callable[[str], None]) -> Hosts:

@@ -22,6 +22,7 @@ from rankwise.launcher._network import is_loopback
 from rankwise.launcher._plan import Plan
 from rankwise.launcher._processes import PASSED_SIGNALS, PATIENCE_AFTER_KILL, STOP_SIGNALS
 
+_NEEDS = "\nEach host must be reachable with no prompt, and have this Python at the same path."
 _WAIT_FOR_CULPRIT = 1.0
 _DOUBLE_PRESS = 0.2  # tools such as `timeout` send one signal twice, to the process and to its group
 
@@ -110,7 +111,9 @@ class Session:
                 where = f"On {self._host(event['node'])}: " if self._plan.remote else ""
                 raise SetupError(where + event["message"])
             elif event["kind"] in ("lost", "cut"):
-                raise SetupError(self._describe_loss(event, "could not start on"))
+                raise SetupError(
+                    f"The job could not start on {self._why_lost(event)}{_NEEDS * self._plan.remote}"
+                )
             elif event["kind"] == "caught" and event["number"] in STOP_SIGNALS:
                 raise _Interrupted(event["number"])
         return answers
@@ -148,7 +151,8 @@ class Session:
             case "lost" | "cut" if event["node"] in self._active:
                 if event["kind"] == "lost":  # a node that is only cut from its starter goes on reporting
                     self._active.discard(event["node"])
-                self._end(1, self._describe_loss(event, "lost"))
+                said = event["data"].decode(errors="replace").strip().splitlines()[-8:]
+                self._end(1, "\n  | ".join([f"The job lost {self._why_lost(event)}", *said]))
             case "error":
                 self._end(1, f"On {self._host(event['node'])}: {event['message']}")
             case "interrupted":
@@ -222,16 +226,12 @@ class Session:
             status, words = 0, ""
         return status, "\n".join(filter(None, [words, *self._remarks]))
 
-    def _describe_loss(self, event: Message, verb: str) -> str:
+    def _why_lost(self, event: Message) -> str:
         starter = self._plan.options.launcher if self._plan.remote else "its node process"
         reason = (
             event["reason"] if event["status"] is None else f"{starter} {describe_status(event['status'])}"
         )
-        said = event["data"].decode(errors="replace").strip().splitlines()[-8:]
-        lines = [f"The job {verb} {self._host(event['node'])}: {reason}.", *(f"  | {line}" for line in said)]
-        if verb != "lost" and self._plan.remote:
-            lines.append("Each host must be reachable with no prompt, and have this Python at the same path.")
-        return "\n".join(lines)
+        return f"{'its hosts' if event.get('everyone') else self._host(event['node'])}: {reason}."
 
     def _host(self, node: int) -> str:
         host = self._plan.nodes[node].host

@@ -70,7 +70,7 @@ def set_up(spec: NodeSpec) -> Setup:
     shares, warnings = _bind(spec, environ) if spec.bind_cores else ([], [])
     if shares:
         environ["OMP_NUM_THREADS"] = str(len(shares[0].cores))
-    elif accelerator.name == "cpu" and not environ.get("OMP_NUM_THREADS"):
+    elif accelerator.name in ("cpu", "sim") and not environ.get("OMP_NUM_THREADS"):
         environ["OMP_NUM_THREADS"] = str(threads_per_rank(len(spec.slots)))
 
     if spec.log_dir:

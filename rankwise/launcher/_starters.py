@@ -59,7 +59,8 @@ def ssh(options: Options, host: str) -> Command:
 
 def _ssh_options(options: Options) -> list[str]:
     port = ["-p", str(options.ssh_port)] if options.ssh_port else []
-    return [*port, "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={round(options.link_timeout)}"]
+    seconds = round(options.link_timeout)
+    return [*port, "-T", "-oBatchMode=yes", f"-oConnectTimeout={seconds}", f"-oServerAliveInterval={seconds}"]
 
 
 def _pdsh(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
@@ -81,16 +82,18 @@ def _pdsh(options: Options, hosts: Sequence[str], callback: Callback) -> Command
 
 
 def _open_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    argv = [_find("mpirun.openmpi", "mpirun", prefer_last=_is_open_mpi), "--bind-to", "none"]
+    argv = [_find_mpirun("mpirun.openmpi", sibling="ompi_info"), "--bind-to", "none"]
     argv += ["--host", ",".join(hosts), "--map-by", "seq", "-n", str(len(hosts)), "-x", TOKEN_VARIABLE]
     argv += [*options.launcher_args, *callback.command(options, "$OMPI_COMM_WORLD_RANK")]
     return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
 
 
 def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    """MPICH's process manager, which Intel MPI and MVAPICH ship too. Each would bind a node to one core."""
-    unbound = {"impi": {"I_MPI_PIN": "0"}}.get(options.launcher, {})
-    argv = [_find("mpiexec.hydra", "mpirun"), "-hosts", ",".join(hosts), "-ppn", "1"]
+    """MPICH's process manager, which Intel MPI and MVAPICH ship too."""
+    unbound = {"I_MPI_PIN": "0"} if options.launcher == "impi" else {}
+    # Given `localhost`, it would tell the other hosts to find it there.
+    named = ",".join(os.uname().nodename if host == "localhost" else host for host in hosts)
+    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", named, "-ppn", "1"]
     argv += [*options.launcher_args, "-n", str(len(hosts)), *callback.command(options, "$PMI_RANK")]
     return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token, **unbound})
 
@@ -127,18 +130,22 @@ def _numbers(hosts: Sequence[str]) -> list[str]:
     return [str(number) for number in range(len(hosts))]
 
 
-def _is_open_mpi(path: str) -> bool:
-    real = os.path.realpath(path)
-    return os.path.exists(os.path.join(os.path.dirname(real), "ompi_info"))
+def _which(name: str) -> str | None:
+    """On the PATH, or beside this Python, where MPI's wheels put their programs."""
+    return shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
 
 
-def _find(*names: str, prefer_last: Callable[[str], bool] = lambda path: False) -> str:
-    """The first of these programs, on the PATH or beside this Python, where MPI's wheels put theirs."""
-    folders = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    found = [path for name in names if (path := shutil.which(name, path=folders))]
-    if not found:
-        raise SetupError(f"{names[-1]} is not on the PATH. Install it, or choose another --launcher.")
-    return found[-1] if prefer_last(found[-1]) else found[0]
+def _find(name: str) -> str:
+    if (path := _which(name)) is None:
+        raise SetupError(f"{name} is not on the PATH. Install it, or choose another --launcher.")
+    return path
+
+
+def _find_mpirun(own_name: str, sibling: str) -> str:
+    """The starter that lies beside `sibling`, since several MPIs may each have an mpirun on the PATH."""
+    folder = os.path.dirname(_which(sibling) or "")
+    beside = (shutil.which(name, path=folder) for name in (own_name, "mpirun") if folder)
+    return next(filter(None, beside), None) or _find("mpirun")
 
 
 def render(command: Command) -> str:

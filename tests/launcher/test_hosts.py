@@ -92,8 +92,17 @@ def test_nothing_survives_a_killed_starter(login, through):
     psutil.Process(launcher.pid).children()[-1].kill()
     done = login.finish(launcher)
     assert done.returncode != 0
-    assert re.search("The job (lost|got SIG[A-Z]+ on) (alpha|beta)", done.stderr), done.stderr
+    assert re.search("The job (lost|got SIG[A-Z]+ on) (alpha|beta|its hosts)", done.stderr), done.stderr
     wait_until(lambda: not alive(family), "the ranks to end")
+
+
+def test_one_dropped_ssh_link_under_pdsh_ends_the_job(login):
+    need("pdsh")
+    launcher, family = login.family(3, "-H", "hosts", "--launcher", "pdsh")
+    (pdsh,) = psutil.Process(launcher.pid).children()
+    pdsh.children()[-1].kill()
+    assert login.finish(launcher).returncode == 1
+    assert not alive(family)
 
 
 def test_a_link_that_falls_silent_ends_the_job_on_both_sides(cluster, login):
@@ -106,6 +115,20 @@ def test_a_link_that_falls_silent_ends_the_job_on_both_sides(cluster, login):
         cluster.on("head", "ip link set beta master eth0")
     assert done.returncode == 1
     assert "The job lost beta: nothing came from it for 2 s" in done.stderr
+
+
+def test_a_caller_without_the_token_is_turned_away_and_the_job_goes_on(login):
+    need("pdsh")
+    stranger = """
+        import socket, sys
+        with socket.create_connection(sys.argv[-3:-1]) as link:
+            link.sendall(b'rankwise-node {"kind": "hello", "size": 0, "name": "beta", "token": "x"}\\n')
+            print("the stranger heard", link.recv(100))
+        """
+    login.write("stranger.py", stranger)
+    login.write("activate", f'{sys.executable} {login.folder}/stranger.py "${{command[@]}}"')
+    done = login.run("-H", "hosts", "--launcher", "pdsh", "--venv_script", "activate", "show.py")
+    assert (done.returncode, done.stderr.count("the stranger heard b''")) == (0, 2), done.stderr
 
 
 @pytest.mark.parametrize("starter", ["ssh", "pdsh"])

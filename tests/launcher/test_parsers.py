@@ -1,9 +1,11 @@
 """The hostfile, filters, the env file, lists of hosts and lists of cores."""
 
-import contextlib
+import json
 import re
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -12,9 +14,9 @@ from hypothesis import strategies as st
 from rankwise._errors import InputError
 from rankwise._nodelist import expand
 from rankwise.launcher._cores import parse_cores
-from rankwise.launcher._envfile import apply_settings, parse_settings, runs_commands
+from rankwise.launcher._envfile import apply_settings, parse_settings
 from rankwise.launcher._filters import select
-from rankwise.launcher._hostfile import parse_hostfile, read_hostfile
+from rankwise.launcher._hostfile import read_hostfile
 from rankwise.launcher._text import read_lines
 
 HOSTS = {"a": range(2), "b": range(4), "me@c": range(1), "n1": range(1), "n2": range(1)}
@@ -90,7 +92,7 @@ def test_a_hostfile_without_a_slot_is_refused(save, content):
 
 def test_an_endless_file_is_refused():
     with pytest.raises(InputError, match="larger than the limit"):
-        read_lines("/dev/zero", "hostfile")
+        read_lines("/dev/zero", "hostfile", 1)
 
 
 @pytest.mark.parametrize(
@@ -206,20 +208,10 @@ def test_a_list_of_cores():
             parse_cores(text)
 
 
-PIECES = [*"ab n1 90[]-,:@=#'\"$(){}\\\t\n\u0663\udcff", "slots=", "export ", "999999999", "::", "[1-3]"]
-
-
-@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
-def test_any_text_is_read_or_refused_cleanly(text):
-    with contextlib.suppress(InputError):
-        hosts = parse_hostfile(text.split("\n"), "hosts")
-        assert all(re.fullmatch(r"[\w:][\w.:@%+-]*", name) for name in hosts)
-    with contextlib.suppress(InputError):
-        assert all(
-            set(slots) <= set(HOSTS[name]) for name, slots in select(HOSTS, "--include", text, "").items()
-        )
-    with contextlib.suppress(InputError):
-        assert not any(set(name) & set("[],") for name in expand(text))
-    with contextlib.suppress(InputError):
-        settings = parse_settings(f"X={text}".split("\n"), "env")
-        assert runs_commands(settings[0]) or "X" in apply_settings(settings[:1], {})
+def test_fuzzed_and_outsized_input_is_read_or_refused_within_a_cap_on_time_and_memory(tmp_path):
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "launcher_fuzz.py", "1", "500"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    outcomes = json.loads(done.stdout)
+    assert len(outcomes) == 10
+    assert min(outcomes.values()) >= 20, "each parser must both read and refuse some"

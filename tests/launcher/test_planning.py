@@ -75,6 +75,13 @@ def test_hosts_and_slots_can_be_counted_off(plan):
     assert warnings == ["--num_nodes is 9, but hosts has only 3: using all of them."]
 
 
+def test_the_default_hostfile_is_used_unless_it_is_turned_off(plan, monkeypatch):
+    monkeypatch.setattr("rankwise.launcher._plan.DEFAULT_HOSTFILE", "hosts")
+    assert [node.host for node in make_plan(parse(["s"]), print).nodes] == ["a", "b", "c"]
+    for flag in ("--hostfile=", "--hostfile=/dev/null"):
+        assert [node.host for node in plan(f"{flag} --num_gpus 1")[0].nodes] == ["localhost"]
+
+
 def test_variables_that_aisc_sets_for_each_host_are_held_back(plan, monkeypatch):
     for name in ("NCCL_IB_HCA", "NCCL_DEBUG", "UCX_NET_DEVICES", "MLFLOW_RUN_ID", "AISC_JOB_NAME"):
         monkeypatch.setenv(name, "x")

@@ -35,12 +35,14 @@ def test_a_module_and_another_program_can_be_ranks(shell):
     assert shell.run("--num_gpus", 1, "--no_python", "echo", "x").stdout == "--local_rank=0 x\n"
 
 
-def test_the_launcher_loads_neither_torch_nor_the_users_modules(shell):
-    (shell.folder / "traps").mkdir()
-    shell.write("traps/torch.py", "open('trap', 'w')")
+@pytest.mark.parametrize("accelerator", [None, "cuda"])
+def test_the_launcher_loads_neither_torch_nor_the_users_modules(shell, accelerator):
+    (shell.folder / "traps" / "torch").mkdir(parents=True)
+    shell.write("traps/torch/__init__.py", "open('trap', 'w')")
+    shell.write("traps/torch/version.py", "cuda = hip = xpu = None")
     shell.write("queue.py", "open('trap', 'w')")
     command = [os.path.join(os.path.dirname(sys.executable), "rankwise"), "run", "--num_gpus", "2"]
-    env = {"PYTHONPATH": str(shell.folder / "traps"), "DS_ACCELERATOR": None}
+    env = {"PYTHONPATH": str(shell.folder / "traps"), "DS_ACCELERATOR": accelerator}
     done = shell.finish(shell.spawn([*command, "--no_python", "true"], env=env))
     assert done.returncode == 0, done.stderr
     assert not (shell.folder / "trap").exists()
@@ -85,6 +87,13 @@ def test_the_env_files_apply_on_one_host_and_the_working_folders_wins(shell):
     ranks = shell.show()
     assert [(rank["env"]["A"], rank["env"]["B"]) for rank in ranks] == [("home", "home, then here")] * 2
     assert len(shell.show("-H", "hosts")) == 3
+
+
+def test_text_arrives_as_its_bytes_in_a_locale_that_cannot_spell_it(shell):
+    shell.write(".deepspeed_env", "NAME=Zo\u00eb")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = shell.run("--no_python", "--no_local_rank", "sh", "-c", "echo $NAME $0", "\u00e9", env=ascii_only)
+    assert done.stdout == "Zo\u00eb \u00e9\n", done.stderr
 
 
 @pytest.mark.parametrize(
