@@ -13,7 +13,7 @@ from rankwise.launcher._plan import Plan, expected_environ
 
 def describe(plan: Plan) -> Iterator[str]:
     """The lines to print. Variables appear by name only, since their values may be secrets."""
-    first, options = plan.nodes[0], plan.options
+    first, options = plan.hosts[0], plan.options
     address, port = first.master_addr or f"an address of {first.host}", first.master_port or "a free port"
     yield f"World size {first.world_size}. Master: {address}, {'port ' * bool(first.master_port)}{port}."
     yield f"Working folder: {first.folder}"
@@ -21,7 +21,7 @@ def describe(plan: Plan) -> Iterator[str]:
         yield f"Variables passed on: {', '.join(names)}"
     if first.rank_log_dir:
         yield f"Logs: {first.rank_log_dir}/<time>_rank<N>.log"
-    for node in plan.nodes:
+    for node in plan.hosts:
         yield ""
         slots = _devices(plan) or f"slots {','.join(map(str, node.slots))}"
         yield f"{node.host}: {name_ranks(node.ranks)}, {slots}"
@@ -35,7 +35,7 @@ def describe(plan: Plan) -> Iterator[str]:
             callback = _starters.Callback(address_facing(map(without_user, hosts)), "PORT", "TOKEN")
             commands = [_starters.for_all_hosts(options, hosts, callback)]
         yield ""
-        yield "Each host's ranks are started by a node process, which is started by:"
+        yield "Node processes start the ranks, and are started by:"
         yield from (f"  {_starters.render(command)}" for command in commands)
 
 
@@ -43,7 +43,7 @@ def _devices(plan: Plan) -> str:
     """Only this host's list of devices is known here."""
     if plan.remote:
         return ""
-    environ = expected_environ(plan.nodes[0].settings, plan.environ)
+    environ = expected_environ(plan.hosts[0].settings, plan.environ)
     with accelerator_under(environ) as accelerator:
-        devices = show_devices(accelerator, environ, plan.nodes[0].slots)
+        devices = show_devices(accelerator, environ, plan.hosts[0].slots)
     return " ".join(f"{name}={value}" for name, value in devices.items())

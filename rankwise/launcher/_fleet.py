@@ -226,7 +226,7 @@ class Fleet:
         starter.process.wait()
         ending = starter.ending(0)
         for node in range(len(self._plan.nodes)):
-            self._cut(node, "its starter ended", {**ending, "everyone": len(self._plan.nodes) > 1})
+            self._cut(node, "its starter ended", {**ending, "everyone": len(self._plan.hosts) > 1})
 
     def _read(self, node: int, link: Link, message: Message, starter: _Starter) -> None:
         timeout = None  # a node sends beats once its ranks have started

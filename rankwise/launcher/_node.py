@@ -1,4 +1,4 @@
-"""The node process: one for each host, the same whichever tool started it.
+"""The node process: it starts a host's ranks, or one of them, the same whichever tool started it.
 
 It is a pair. The supervisor runs the ranks, and its parent only waits, so that if either is killed the other
 ends the ranks and their children.
@@ -104,9 +104,9 @@ def _serve(link: Link, holds: contextlib.ExitStack) -> None:
     spec = NodeSpec(**_await(link, _PATIENCE_FOR_ORDERS)["spec"])
     try:
         setup = set_up(spec)
-        if spec.node_rank == 0:
+        if 0 in spec.ranks:
             spec = dataclasses.replace(spec, master_port=reserve_port(spec.master_port, holds))
-        _processes.allow_open_files(2 * len(spec.slots))
+        _processes.allow_open_files(2 * len(spec.ranks))
         logs = RankLogs(spec.rank_log_dir, spec.ranks, spec.stamp) if spec.rank_log_dir else None
     except (RankwiseError, AcceleratorError) as error:
         link.send("error", message=str(error))

@@ -1,6 +1,7 @@
 """From the command line to each host's share of the job. Nothing is started here."""
 
 import dataclasses
+import functools
 import os
 import socket
 import sys
@@ -26,12 +27,19 @@ Hosts = Mapping[str, Sequence[int]]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The node processes that this command starts: on other hosts if `remote`, else one on this host."""
+    """The hosts that this command starts ranks on: any if `remote`, else this one."""
 
     options: Options
-    nodes: Sequence[NodeSpec]
+    hosts: Sequence[NodeSpec]
     remote: bool
     environ: Mapping[str, str]
+
+    @functools.cached_property
+    def nodes(self) -> Sequence[NodeSpec]:
+        """The node processes. An MPI or Slurm starts one for each rank, so that the ranks are its tasks."""
+        if not self.remote or self.options.launcher in ("ssh", "pdsh"):
+            return self.hosts
+        return [dataclasses.replace(host, task=task) for host in self.hosts for task in host.local_ranks]
 
     def forwarded(self, prefixes: Iterable[str]) -> dict[str, str]:
         return _forwarded(self.environ, prefixes) if self.remote else {}

@@ -23,6 +23,7 @@ from rankwise.launcher._plan import Plan
 from rankwise.launcher._processes import PASSED_SIGNALS, PATIENCE_AFTER_KILL, STOP_SIGNALS
 
 _NEEDS = "\nEach host must be reachable with no prompt, and have this Python at the same path."
+_ABORT = " MPI also ends a job this way when a rank aborts: see the ranks' output."
 _WAIT_FOR_CULPRIT = 1.0
 _DOUBLE_PRESS = 0.2  # tools such as `timeout` send one signal twice, to the process and to its group
 
@@ -82,10 +83,12 @@ class Session:
         port, stamp = ready[0]["port"], ready[0]["stamp"]
         ready |= self._prepare(everyone[1:], master_addr=address, master_port=port, stamp=stamp)
 
-        for node in everyone:
+        hosts = self._plan.hosts
+        firsts = [node for node in everyone if not self._plan.nodes[node].task]
+        for node, host in zip(firsts, hosts, strict=True):
             devices = "".join(f", {name}={value}" for name, value in ready[node]["devices"].items())
-            line = f"{name_ranks(self._plan.nodes[node].ranks)} on {self._host(node)}{devices}"
-            self._console.say("info" if len(everyone) <= 16 else "debug", line)
+            line = f"{name_ranks(host.ranks)} on {self._host(node)}{devices}"
+            self._console.say("info" if len(hosts) <= 16 else "debug", line)
             for warning in ready[node]["warnings"]:
                 self._console.say("warning", f"{self._host(node)}: {warning}")
         logs = f", logs in {self._spec.rank_log_dir}/{stamp}_rank*.log" if stamp else ""
@@ -152,7 +155,8 @@ class Session:
                 if event["kind"] == "lost":  # a node that is only cut from its starter goes on reporting
                     self._active.discard(event["node"])
                 said = event["data"].decode(errors="replace").strip().splitlines()[-8:]
-                self._end(1, "\n  | ".join([f"The job lost {self._why_lost(event)}", *said]))
+                hint = _ABORT * (self._spec.task is not None)
+                self._end(1, "\n  | ".join([f"The job lost {self._why_lost(event)}{hint}", *said]))
             case "error":
                 self._end(1, f"On {self._host(event['node'])}: {event['message']}")
             case "interrupted":

@@ -14,22 +14,8 @@ from rankwise.launcher._rank_logs import check_folder
 from rankwise.launcher._spec import NodeSpec
 
 # An outer launcher's ties to one process, which would mislead torch or an MPI library in several ranks.
-_OUTER = (
-    *("TORCHELASTIC_", "ROLE_RANK", "ROLE_WORLD_SIZE", "PMI_", "PMIX_", "HYDI_CONTROL_FD"),
-    *("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_APP_CTX_NUM_PROCS", "OMPI_NUM_APP_CTX"),
-)
-# An outer launcher counts hosts in these. A script that reads them means ranks, so they are told the truth.
-_RESTATED = {
-    "RANK": ("OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"),
-    "WORLD_SIZE": ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"),
-    "LOCAL_RANK": (
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "MV2_COMM_WORLD_LOCAL_RANK",
-        "MPI_LOCALRANKID",
-        "SLURM_LOCALID",
-    ),
-    "LOCAL_SIZE": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
-}
+_OUTER_TORCHRUN = ("TORCHELASTIC_", "ROLE_RANK", "ROLE_WORLD_SIZE")
+_OUTER_MPI = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "MPI_LOCAL")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +27,7 @@ class Setup:
     export_prefixes: Sequence[str]
     shares: Sequence[Share]
     warnings: Sequence[str]
-
-    def environ_of(self, spec: NodeSpec, local_rank: int, restate: bool) -> dict[str, str]:
-        environ = {**self.environ, **spec.placement(local_rank)}
-        if restate:
-            for ours, theirs in _RESTATED.items():
-                environ |= {name: environ[ours] for name in theirs if name in environ}
-        return environ
+    kept_fds: Sequence[int]
 
 
 def set_up(spec: NodeSpec) -> Setup:
@@ -58,7 +38,8 @@ def set_up(spec: NodeSpec) -> Setup:
         raise InputError(
             f"The working folder {spec.folder} cannot be entered ({error.strerror}). Every host needs it."
         ) from None
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER)}
+    outer = _OUTER_TORCHRUN + (_OUTER_MPI if spec.task is None else ())
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
     if spec.link_timeout is not None:
         inherited["PWD"] = spec.folder
     environ = apply_settings(spec.settings, {**inherited, **spec.variables})
@@ -78,7 +59,8 @@ def set_up(spec: NodeSpec) -> Setup:
         environ["RANKWISE_LOG_DIR"] = spec.log_dir
     if spec.rank_log_dir:
         check_folder(spec.rank_log_dir, "--enable_each_rank_log")
-    return Setup(environ, devices, accelerator.export_envs(), shares, warnings)
+    line_to_mpirun = [int(inherited["PMI_FD"])] if inherited.get("PMI_FD", "").isdecimal() else []
+    return Setup(environ, devices, accelerator.export_envs(), shares, warnings, line_to_mpirun)
 
 
 def _check_script(spec: NodeSpec, environ: Mapping[str, str]) -> None:

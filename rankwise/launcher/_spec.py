@@ -38,13 +38,19 @@ class NodeSpec:
     grace_on_failure: float
     link_timeout: float | None  # None on the front's own host, where a link cannot fail silently
 
+    # The one local rank of a node process that is a task of mpirun or srun. None if it starts all.
+    task: int | None = None
     stamp: str = ""
     # For each of the front's output streams: its number, and its rows and columns if it is a terminal.
     streams: Sequence[tuple[int, Sequence[int] | None]] = ()
 
     @property
+    def local_ranks(self) -> range:
+        return range(len(self.slots)) if self.task is None else range(self.task, self.task + 1)
+
+    @property
     def ranks(self) -> range:
-        return range(self.first_rank, self.first_rank + len(self.slots))
+        return range(self.first_rank + self.local_ranks.start, self.first_rank + self.local_ranks.stop)
 
     def command(self, local_rank: int) -> list[str]:
         interpreter = [self.python, "-u", *(["-m"] if self.module else [])] if self.python else []

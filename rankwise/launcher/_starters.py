@@ -1,4 +1,4 @@
-"""The commands that start a node process on each host. The tools do nothing else for us."""
+"""The commands that start the node processes. The tools do nothing else for us."""
 
 import dataclasses
 import os
@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import rankwise
@@ -23,7 +24,7 @@ _BOOT = (
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """A process to start, and the name that the node on each host will give when it calls back."""
+    """A process to start, and the name that each node will give when it calls back."""
 
     argv: Sequence[str]
     names: Sequence[str] = ()
@@ -92,19 +93,24 @@ def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Comman
     """MPICH's process manager, which Intel MPI and MVAPICH ship too."""
     unbound = {"I_MPI_PIN": "0"} if options.launcher == "impi" else {}
     # Given `localhost`, it would tell the other hosts to find it there.
-    named = ",".join(os.uname().nodename if host == "localhost" else host for host in hosts)
-    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", named, "-ppn", "1"]
+    counts = Counter(os.uname().nodename if host == "localhost" else host for host in hosts)
+    named = ",".join(f"{host}:{count}" for host, count in counts.items())
+    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", named]
     argv += [*options.launcher_args, "-n", str(len(hosts)), *callback.command(options, "$PMI_RANK")]
     return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token, **unbound})
 
 
 def _slurm(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    count = len(hosts)
-    argv = [_find("srun"), f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
-    argv += [f"--nodelist={','.join(hosts)}", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
-    # Slurm orders the tasks as it orders its nodes, so a task's number does not tell its host.
-    argv += [*options.launcher_args, *callback.command(options, "$SLURMD_NODENAME")]
-    return Command(argv, hosts, {TOKEN_VARIABLE: callback.token})
+    """Only the arbitrary distribution keeps the hostfile's order and allows hosts of unequal size."""
+    argv = [
+        _find("srun"),
+        f"--ntasks={len(hosts)}",
+        "--distribution=arbitrary",
+        f"--nodelist={','.join(hosts)}",
+    ]
+    argv += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
+    argv += [*options.launcher_args, *callback.command(options, "$SLURM_PROCID")]
+    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
 
 
 _FOR_ALL_HOSTS: dict[str, Callable[[Options, Sequence[str], Callback], Command]] = {
@@ -119,7 +125,7 @@ NAMES = ("ssh", *_FOR_ALL_HOSTS)
 
 
 def for_all_hosts(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    """The one command of a tool that reaches every host itself."""
+    """The one command of a tool that reaches every host itself. `hosts` has one entry for each node."""
     command = _FOR_ALL_HOSTS[options.launcher](options, hosts, callback)
     if len(set(command.names)) < len(hosts):
         raise InputError(f"{options.launcher} cannot reach one host as two users: use --launcher ssh.")

@@ -1,4 +1,4 @@
-"""Starts one host's ranks, and watches them until they and all their children have ended."""
+"""Starts a node's ranks, and watches them until they and all their children have ended."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ class Supervisor:
         for number in (*STOP_SIGNALS, *PASSED_SIGNALS, ORPHANED):
             signal.signal(number, lambda number, _: self._events.put({"kind": "caught", "number": number}))
         try:
-            for local_rank in range(len(self._spec.slots)):
+            for local_rank in self._spec.local_ranks:
                 self._start(local_rank)  # before any thread exists, since the child runs Python code
         except SetupError as error:
             self._relay.report("error", message=str(error))
@@ -65,7 +65,7 @@ class Supervisor:
         relay.join(_SHORT_GRACE)
 
     def _start(self, local_rank: int) -> None:
-        spec, rank = self._spec, self._spec.ranks[local_rank]
+        spec, rank = self._spec, self._spec.first_rank + local_rank
         share = self._setup.shares[local_rank] if self._setup.shares else None
         remote = spec.link_timeout is not None
         with contextlib.ExitStack() as ends:
@@ -83,10 +83,11 @@ class Supervisor:
                 # In its own session a rank gets only the signals that we send, and may read the terminal.
                 process = subprocess.Popen(
                     spec.command(local_rank),
-                    env=self._setup.environ_of(spec, local_rank, restate=remote),
+                    env={**self._setup.environ, **spec.placement(local_rank)},
                     stdin=stdin,
                     stdout=outputs[0],
                     stderr=outputs[-1],
+                    pass_fds=self._setup.kept_fds,
                     start_new_session=True,
                     preexec_fn=functools.partial(_enter_rank, os.getpid(), share),
                 )

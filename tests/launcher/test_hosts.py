@@ -54,9 +54,30 @@ def test_every_starter_gives_the_same_variables_arguments_and_logs(login, throug
         assert (rank["host"], rank["cwd"]) == (host, str(login.folder))
         assert rank["env"]["PYTHONPATH"].split(":")[0] == str(login.folder)
         assert rank["cores"] == sorted(psutil.Process().cpu_affinity())
-        assert not {"RANKWISE_LINK_TOKEN", "PMI_FD", "PMIX_RANK"} & rank["env"].keys()
-        for theirs in ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID"):
-            assert rank["env"].get(theirs, str(number)) == str(number)
+        assert "RANKWISE_LINK_TOKEN" not in rank["env"]
+        theirs = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK", "slurm": "SLURM_PROCID"}
+        assert rank["env"][theirs.get(through[-1], "RANK")] == str(number)
+
+
+@pytest.mark.parametrize("through", ["openmpi", "mpich"], indirect=True)
+def test_ranks_that_mpirun_started_are_one_mpi_job(login, through):
+    pytest.importorskip("mpi4py")
+    login.write(".deepspeed_env", "MPI4PY_LIBMPI=libmpi.so.40" * (through[-1] == "openmpi"))
+    script = "from mpi4py import MPI\nimport os\nprint(MPI.COMM_WORLD.allgather(os.environ['RANK']))"
+    done = login.run(*through, login.write("world.py", script))
+    assert (done.returncode, done.stdout) == (0, "['0', '1', '2']\n" * 3), done.stderr
+
+
+def test_srun_starts_the_ranks_inside_an_allocation_of_one_task_a_node(cluster, login):
+    login.env |= cluster.slurm()
+    allocation = ["salloc", "--quiet", "--nodes=2", "--ntasks-per-node=1"]
+    command = login.command("-H", "hosts", "--launcher", "slurm", "show.py")
+    done = login.finish(login.spawn([*allocation, *command]))
+    assert sorted(json.loads(line)["host"] for line in done.stdout.splitlines()) == [
+        "alpha",
+        "beta",
+        "beta",
+    ], done.stderr
 
 
 def test_a_failure_on_one_host_stops_the_other_and_gives_its_status(login, through):

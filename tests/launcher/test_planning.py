@@ -65,21 +65,21 @@ def plan(tmp_path, monkeypatch):
 
 
 def test_hosts_and_slots_can_be_counted_off(plan):
-    nodes = plan("--num_nodes 2 --num_gpus 3")[0].nodes
+    nodes = plan("--num_nodes 2 --num_gpus 3")[0].hosts
     assert [(node.host, list(node.ranks), node.world_size) for node in nodes] == [
         ("a", [0, 1, 2], 6),
         ("b", [3, 4, 5], 6),
     ]
     everything, warnings = plan("--num_nodes 9")
-    assert [node.first_rank for node in everything.nodes] == [0, 2, 6]
+    assert [node.first_rank for node in everything.hosts] == [0, 2, 6]
     assert warnings == ["--num_nodes is 9, but hosts has only 3: using all of them."]
 
 
 def test_the_default_hostfile_is_used_unless_it_is_turned_off(plan, monkeypatch):
     monkeypatch.setattr("rankwise.launcher._plan.DEFAULT_HOSTFILE", "hosts")
-    assert [node.host for node in make_plan(parse(["s"]), print).nodes] == ["a", "b", "c"]
+    assert [node.host for node in make_plan(parse(["s"]), print).hosts] == ["a", "b", "c"]
     for flag in ("--hostfile=", "--hostfile=/dev/null"):
-        assert [node.host for node in plan(f"{flag} --num_gpus 1")[0].nodes] == ["localhost"]
+        assert [node.host for node in plan(f"{flag} --num_gpus 1")[0].hosts] == ["localhost"]
 
 
 def test_variables_that_aisc_sets_for_each_host_are_held_back(plan, monkeypatch):
@@ -87,8 +87,8 @@ def test_variables_that_aisc_sets_for_each_host_are_held_back(plan, monkeypatch)
         monkeypatch.setenv(name, "x")
     made = plan("")[0]
     assert made.forwarded(["NCCL_IB", "NCCL_DEBUG"]) == {"NCCL_DEBUG": "x"}
-    assert "MLFLOW_RUN_ID" in made.nodes[0].variables
-    assert "UCX_NET_DEVICES" not in made.nodes[0].variables
+    assert "MLFLOW_RUN_ID" in made.hosts[0].variables
+    assert "UCX_NET_DEVICES" not in made.hosts[0].variables
 
 
 def test_a_printed_command_does_not_hold_the_jobs_token():
