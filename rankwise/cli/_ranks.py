@@ -21,7 +21,8 @@ def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None
         backends.require(_startup.torch_name(backend))
     from rankwise.cli import _run
 
-    return _run.main(["--num_gpus", str(ranks), "--no_local_rank", "--quiet", "--module", module, *args])
+    here = ["--hostfile=", "--num_gpus", str(ranks)]  # a cluster's default hostfile would add its other hosts
+    return _run.main([*here, "--no_local_rank", "--quiet", "--module", module, *args])
 
 
 def _under_mpiexec(program: list[str], ranks: int) -> int:
@@ -30,10 +31,7 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
     library = mpi_library()
     options = ["--oversubscribe", "--bind-to", "none"] if library.family == "openmpi" else []
     command = [str(mpiexec(library)), *options, "-n", str(ranks), *program]
-    # An outer launcher's variables would outrank mpiexec's.
-    outer = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    env = {name: value for name, value in os.environ.items() if name not in outer}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
     env.setdefault("I_MPI_PIN", "0")  # unbound, like ranks that our own launcher starts
     env.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL) as job:

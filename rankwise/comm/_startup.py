@@ -57,7 +57,7 @@ def init_distributed(
     accelerator = get_accelerator()
     backend = torch_name(dist_backend)
     backends.require(backend)
-    placement = _placed(discover(use_mpi=auto_mpi_discovery), rank, world_size)
+    placement = _placed(auto_mpi_discovery, rank, world_size)
     accelerator._bind(placement.local_rank, placement.local_size)
 
     options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.world_size, "timeout": timeout}
@@ -124,7 +124,13 @@ def torch_name(dist_backend: str | None) -> str:
     return TORCH_NAMES.get(name, name)
 
 
-def _placed(found: Placement, rank: int, world_size: int) -> Placement:
+def _placed(use_mpi: bool, rank: int, world_size: int) -> Placement:
+    try:
+        found = discover(use_mpi=use_mpi)
+    except SetupError:
+        if rank < 0 or world_size < 0:
+            raise
+        found = discover({})  # the caller has said what the variables leave out
     placement = replace(
         found,
         rank=found.rank if rank < 0 else rank,
@@ -136,7 +142,8 @@ def _placed(found: Placement, rank: int, world_size: int) -> Placement:
             "pass a world_size that is above the rank."
         )
     if found.launcher is None and placement.world_size > 1:
-        local_rank = found.local_rank if "LOCAL_RANK" in os.environ else placement.rank
+        given = os.environ.get("LOCAL_RANK", "").strip()
+        local_rank = int(given) if given.isdecimal() else placement.rank
         placement = replace(placement, local_rank=local_rank, local_size=None)
     return placement
 

@@ -8,7 +8,7 @@ import pytest
 import rankwise.comm as dist
 from rankwise.cli import _bench_rank, main
 from rankwise.cli._bench import _OPERATIONS
-from support import backends
+from support import backend_jobs
 
 
 def bench(*arguments):
@@ -67,11 +67,12 @@ def test_bad_arguments_are_explained(capsys, arguments, words):
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param(name, marks=[backends.thorough] * (name != "shm")) for name in backends.BACKENDS]
+    "backend",
+    [pytest.param(name, marks=[backend_jobs.thorough] * (name != "shm")) for name in backend_jobs.BACKENDS],
 )
 def test_the_command_starts_its_ranks_and_prints_only_json(backend):
-    backends.need(backend)
-    done = backends.rankwise("bench", "--backend", backend, "--json")
+    backend_jobs.need(backend)
+    done = backend_jobs.rankwise("bench", "--backend", backend, "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["backend"], result["ranks"]) == (backend, 2)

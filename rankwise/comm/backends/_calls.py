@@ -13,8 +13,7 @@ from rankwise.comm.backends._threads import Crew, Lane
 from rankwise.comm.backends._transport import Transport
 from rankwise.comm.backends._work import Task, Work
 
-# A peer may finish its share and leave just before we finish ours, so its absence must last this many rounds.
-_STRIKES = 8
+ROUND_SECONDS = 0.25  # between two inspections
 
 
 @cache
@@ -105,13 +104,13 @@ class Calls:
                 self.fail(work.op, f"the library is stuck in another group's call ({self.lane.jammed})")
             if work.started is None or work.done or now - work.started < 0.5:
                 continue
-            if now - work.started > transport.timeout:
-                self.fail(work.op, transport.timed_out(work.peers or transport.absent()))
+            if now - work.started > transport.limit(work.peers):
+                self.fail(work.op, transport.timed_out(work.peers))
                 return
             gone = transport.departed(collective=work.peers is None)
             if gone and set(work.peers or ()) <= set(gone):
-                work.strikes += 1
-                if work.strikes > _STRIKES:
+                work.strikes += 1  # counted, not timed, since this process may have been suspended
+                if work.strikes * ROUND_SECONDS > transport.grace_seconds:
                     self.fail(work.op, transport.lost(work.peers or gone))
         # A send that nobody waits for must still be driven to its end, and its tensor let go.
         sends = [work for work in works if work.op == "send"]
@@ -146,6 +145,8 @@ class Calls:
         self.transport.failure = (
             f"A {self.transport.name} group cannot be used in a forked child of the process that made it."
         )
+        for work in self.pending:
+            work.disown(self.transport.failure)
 
     @staticmethod
     def _finish_sends(sends: list[Work]) -> None:

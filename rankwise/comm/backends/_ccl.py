@@ -19,7 +19,7 @@ from rankwise.comm.backends._installed import ccl_folder
 from rankwise.comm.backends._meeting import Meeting, host_identity
 from rankwise.comm.backends._reduction import Reduction
 from rankwise.comm.backends._staging import host_empty
-from rankwise.comm.backends._transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport
+from rankwise.comm.backends._transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport, pieces
 
 _DTYPES = {torch.int32: 2, torch.int64: 4, torch.float32: 7, torch.float64: 8}
 _BYTE, _SUM, _MAX = 1, 0, 2
@@ -61,6 +61,7 @@ def _mention_gloo() -> None:
 class CclTransport(GlooTransport):
     name = "ccl"
     collectives_poll = False
+    grace_seconds = 5.0
 
     def __init__(self, meeting: Meeting) -> None:
         self._library = _ccl_library.library()
@@ -102,10 +103,9 @@ class CclTransport(GlooTransport):
 
     def broadcast(self, data: Tensor, root: int) -> None:
         self.barrier()  # a root that finished and left before a slow rank came would look dead to the rest
-        if len(data):
-            self._library.call(
-                "Broadcast", data.data_ptr(), data.data_ptr(), len(data), _BYTE, root, self._comm, None
-            )
+        for piece in pieces(data, 4 * PIECE_BYTES):
+            address = piece.data_ptr()
+            self._library.call("Broadcast", address, address, len(piece), _BYTE, root, self._comm, None)
 
     def all_gather(self, data: Tensor) -> None:
         if share := len(data) // self.size:

@@ -15,6 +15,7 @@ from rankwise.comm.backends._staging import host_empty
 from rankwise.comm.backends._transport import PRESENCE_TAG, Transfer, Transport
 
 _SLICE = timedelta(milliseconds=50)
+_MOST_PROBES = 16  # in a larger group, the news of a death spreads as the ranks that saw it exit
 
 
 def require() -> None:
@@ -80,16 +81,17 @@ class GlooTransport(Transport):
     def disconnected(self) -> list[int]:
         """The peers whose connection has closed: gloo refuses to post a receive from those."""
         gloo, closed = self._gloo, []
-        for peer in set(range(self.size if gloo is not None else 0)) - {self.rank}:
+        for step in range(1, min(self.size, _MOST_PROBES + 1) if gloo is not None else 0):
+            peer = (self.rank + step) % self.size
             try:
                 gloo.recv([host_empty(1)], peer, PRESENCE_TAG)
             except RuntimeError:
                 closed.append(peer)
-        return closed
+        return sorted(closed)
 
     def _patience(self) -> timedelta:
         """A little longer than the group's time-out, so that the error is ours and names the peer."""
-        return timedelta(seconds=self.timeout + 2)
+        return timedelta(seconds=max(self.timeout, self.limit()) + 2)
 
     def _options(self, op: str) -> Any:
         options = getattr(_torch.options, f"{op}Options")()

@@ -153,6 +153,12 @@ class HostGroup(GroupBase):
         step = _operations.gather(self._link, staging := Staging(), outputs, tensor, root)
         return self._start("gather", opts, step, staging, [tensor], outputs, root)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = 0) -> dist.Work:
+        root = self._root(opts)
+        outputs = [output] if root == self._link.rank else []
+        step = _operations.gather(self._link, staging := Staging(), outputs, tensor, root)
+        return self._start("gather", opts, step, staging, [tensor], outputs, root)
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = 0) -> dist.Work:
         (tensor,), root = _listed(outputs), self._root(opts)
         inputs = one_each(_inner(inputs), self._size) if root == self._link.rank else []
@@ -163,8 +169,9 @@ class HostGroup(GroupBase):
         seconds = getattr(opts, "timeout", opts or timedelta()).total_seconds()
 
         def step() -> None:
-            with self._link.timing_out_after(seconds):
-                self._link.barrier()
+            self._link.own_timeout = seconds if seconds > 0 else None  # torch's "not set" is negative
+            self._link.barrier()
+            self._link.own_timeout = None
 
         return self._start("barrier", opts, step, Staging(), [], [])
 
@@ -186,13 +193,13 @@ class HostGroup(GroupBase):
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self._transfer("recv", tensors, None, tag)
 
-    # The names before torch 2.13.
+    # Their other names, in one version of torch or another.
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = (
         reduce_scatter_single,
         reduce_scatter_single_coalesced,
     )
-    alltoall_base = all_to_all_single
+    alltoall_base, gather_into_tensor = all_to_all_single, gather_single
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._link.timeout = timeout.total_seconds()

@@ -47,6 +47,8 @@ class Meeting:
     @property
     def on_loopback(self) -> bool:
         """Whether the job's master has a loopback address, so that no other interface should be opened."""
+        if self.whole_job and self.size == 1:
+            return True
         try:
             address = socket.getaddrinfo(_torch.store_host(self.store), None)[0][4][0]
             return ipaddress.ip_address(address).is_loopback

@@ -19,7 +19,8 @@ def check(transport: Transport, op: str, peer: int | None, tag: int) -> None:
         raise InputError(f"{op} names rank {peer}, but the group's ranks are 0 to {transport.size - 1}.")
     if peer == transport.rank or transport.size == 1:
         raise InputError(f"{op} needs another rank as its peer. To move data within a rank, use copy_().")
-    if not 0 <= tag <= (highest := transport.max_tag - FIRST_USER_TAG):
+    highest = transport.max_tag - FIRST_USER_TAG
+    if not 0 <= tag <= highest:
         raise InputError(
             f"The tag is {tag}, but this {transport.name} library takes tags from 0 to {highest}."
         )
@@ -59,7 +60,9 @@ def monitored_barrier(calls: Calls, seconds: float, name_all: bool) -> None:
     def signal(op: str, peer: int) -> Work:
         return post(calls, op, host_empty(1), peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
 
-    with transport.timing_out_after(2 * seconds + 1):  # the deadlines below come first
+    usual = transport.timeout
+    transport.timeout = max(usual, 2 * seconds + 1)  # the deadlines below must come first
+    try:
         # Rank 0 may itself come up to `seconds` late, and only it can tell who is absent.
         peers, patience = (range(1, transport.size), seconds) if transport.rank == 0 else ([0], 2 * seconds)
         deadline = time.monotonic() + patience
@@ -75,3 +78,5 @@ def monitored_barrier(calls: Calls, seconds: float, name_all: bool) -> None:
             calls.fail("monitored_barrier", f"{names} did not pass it within {seconds:g} s")
         for work in [*reports.values(), *(sent or [signal("send", peer) for peer in peers])]:
             work.wait()
+    finally:
+        transport.timeout = usual

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError
 
 from rankwise.comm.backends import _mpi_library
 from rankwise.comm.backends._meeting import Meeting
@@ -93,6 +92,9 @@ class MpiTransport(Transport):
                 return []
         return [] if collective and int(self._previous_count) >= self._begun else [self._previous]
 
+    def deserters(self) -> list[int]:
+        return self.departed(collective=True)
+
     def close(self, *, clean: bool) -> None:
         if self._mpi.Is_finalized():
             return
@@ -122,21 +124,17 @@ class MpiTransport(Transport):
             for _ in _SPINS:
                 if test():
                     return
-            self.wait_until(test, self._check_neighbour)
+            self.wait_until(test)
         except BaseException:
             self._library.abandoned.append(buffers)
             raise
-
-    def _check_neighbour(self) -> None:
-        if gone := self.departed(collective=True):
-            raise DistBackendError(self.lost(gone))
 
     def _transfer(self, request: Any, data: Tensor, peer: int | None, *, receiving: bool) -> Transfer:
         self._transfers[id(request)] = request, data, receiving
 
         def finish() -> int:
             status = self._mpi.Status()
-            self.wait_until(lambda: request.Test(status))
+            self.wait_until(lambda: request.Test(status), [] if peer is None else [peer])
             del self._transfers[id(request)]
             return int(status.source) if peer is None else peer
 

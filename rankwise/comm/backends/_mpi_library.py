@@ -13,7 +13,7 @@ from rankwise.comm.backends._watchdog import uncaught_exception, watchdog
 
 _HOW_TO_START = (
     "Start it with that library's mpiexec, which `rankwise doctor` names (`mpiexec -n {size} python ...`), "
-    "with srun, or with `rankwise run --launcher mpich` (or openmpi, impi). "
+    "with srun, or with `rankwise run --launcher mpich --force_multi` (or openmpi, impi). "
     "Or keep this launcher and choose gloo, shm or ccl."
 )
 
@@ -27,7 +27,7 @@ class Library:
             import mpi4py
 
             if self._ours:
-                # mpi4py would finalize in a forked child too, which hangs or breaks the parent.
+                # mpi4py would start MPI before the launcher is checked, and finalize in a forked child.
                 mpi4py.rc.initialize = mpi4py.rc.finalize = False
             from mpi4py import MPI
         except (ImportError, RuntimeError, OSError) as error:

@@ -105,8 +105,11 @@ def all_to_all(
 
 
 def gather(transport: Transport, staging: Staging, outputs: Tensors, tensor: Tensor, root: int) -> Step:
-    out_counts = _counts(outputs) or [0] * transport.size
-    return all_to_all(transport, staging, outputs, out_counts, [tensor], _only(root, tensor, transport.size))
+    """On the root, `outputs` is one tensor for all ranks or one for each. Elsewhere it is empty."""
+    size = transport.size
+    out_counts = _counts(outputs) if len(outputs) == size else [tensor.numel() * len(outputs)] * size
+    _expect(sum(_counts(outputs)), sum(out_counts), f"The output of a gather over {size} ranks")
+    return all_to_all(transport, staging, outputs, out_counts, [tensor], _only(root, tensor, size))
 
 
 def scatter(transport: Transport, staging: Staging, tensor: Tensor, inputs: Tensors, root: int) -> Step:

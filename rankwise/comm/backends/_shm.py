@@ -29,7 +29,7 @@ from rankwise.comm.backends._transport import Transport, pieces
 # Each rank has two cache lines to itself. They hold its step, then its call in an even and in an odd step.
 _WORDS = 16
 _SLOT_BYTES = 1 << 20
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES = 8 << 20
 # With more than two ranks, above this size each reduces a share and hands it round, rather than all of it.
 _ONE_STEP_BYTES = 32 << 10
 _SPINS = range(200)
@@ -65,9 +65,9 @@ class ShmTransport(GlooTransport):
         self._mapping = Mapping(meeting, header + 2 * size * self._slot)
         super().__init__(meeting, connect=with_gloo)
         self._words = memoryview(self._mapping.memory)[:header].cast("q")
-        self._slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header).view(
-            2, size, -1
-        )
+        with torch.inference_mode(False):  # a tensor made in that mode can be written only in it
+            slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header)
+            self._slots = slots.view(2, size, -1)
         self._addresses: list[list[int]] = [[slot.data_ptr() for slot in slots] for slots in self._slots]
         self._views: dict[tuple[object, ...], list[list[Tensor]]] = {}
         self._peers = [peer for peer in range(size) if peer != self.rank]
@@ -136,11 +136,10 @@ class ShmTransport(GlooTransport):
     def departed(self, *, collective: bool) -> list[int]:
         return [peer for peer in self._peers if not self._mapping.holds(peer)]
 
-    def _check_peers(self) -> None:
+    def deserters(self) -> list[int]:
         # In this order: a peer that published its step and then left is not at fault.
         gone = {peer for peer in self.absent() if not self._mapping.holds(peer)}
-        if dead := sorted(gone.intersection(self.absent())):
-            raise DistBackendError(self.lost(dead))
+        return sorted(gone.intersection(self.absent()))
 
     def close(self, *, clean: bool) -> None:
         self._mapping.close()
@@ -176,10 +175,10 @@ class ShmTransport(GlooTransport):
         if parts is None:
             if len(self._views) * self.size > 4096:
                 self._views.clear()
-            region = self._slots[:, :, offset:].view(dtype)[:, :, : torch.Size(shape).numel()]
-            parts = self._views[dtype, shape, offset] = [
-                [slot.view(shape) for slot in side] for side in region
-            ]
+            with torch.inference_mode(False):
+                region = self._slots[:, :, offset:].view(dtype)[:, :, : torch.Size(shape).numel()]
+                parts = [[slot.view(shape) for slot in side] for side in region]
+            self._views[dtype, shape, offset] = parts
         return parts
 
     def _meet(self, call: int) -> int:
@@ -203,7 +202,7 @@ class ShmTransport(GlooTransport):
         return side
 
     def _await_word(self, word: int, step: int) -> None:
-        self.wait_until(lambda: self._words[word] >= step, self._check_peers)
+        self.wait_until(lambda: self._words[word] >= step)
 
 
 def _spans(total: int, most: int) -> list[tuple[int, int]]:

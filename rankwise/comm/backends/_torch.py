@@ -87,6 +87,7 @@ class GroupBase(dist.ProcessGroup):
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
+    get_backend = _get_backend
     name = _get_backend_name = getBackendName
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc  # type: ignore[assignment]
     group_name, group_desc = property(getGroupName), property(getGroupDesc)

@@ -1,6 +1,5 @@
 """What a backend supplies: a few primitives on contiguous host memory. The rest is composed from them."""
 
-import contextlib
 import ctypes
 import os
 import time
@@ -50,6 +49,8 @@ class Transport(ABC):
     transfers_poll = True
     max_tag = 2**31 - 1
     longest_nap = 0.001
+    # A peer may finish its share and leave before we finish ours, so it must be gone this long to be missed.
+    grace_seconds = 2.0
 
     def __init__(self, meeting: Meeting) -> None:
         self.rank, self.size, self.ranks, self.timeout = (
@@ -58,6 +59,7 @@ class Transport(ABC):
             meeting.ranks,
             meeting.timeout,
         )
+        self.own_timeout: float | None = None  # that of the running collective, if it was given one
         self.failure: str | None = None
 
     @abstractmethod
@@ -98,6 +100,10 @@ class Transport(ABC):
         """Peers known not to have reached the running collective."""
         return []
 
+    def deserters(self) -> list[int]:
+        """Peers known to have left without reaching it."""
+        return []
+
     def barrier(self) -> None:
         self.all_gather(host_empty(self.size))
 
@@ -123,17 +129,11 @@ class Transport(ABC):
         self.all_to_all(as_bytes(parts), [out.nbytes] * self.size, as_bytes(data), sizes)
         reduction.combine(parts.view(self.size, len(out)).unbind(), out)
 
-    @contextlib.contextmanager
-    def timing_out_after(self, seconds: float) -> Iterator[None]:
-        """Give one call a time-out of its own, if `seconds` is positive."""
-        usual = self.timeout
-        self.timeout = seconds if seconds > 0 else usual
-        try:
-            yield
-        finally:
-            self.timeout = usual
+    def limit(self, peers: list[int] | None = None) -> float:
+        """The time-out of the running collective, or of a transfer with `peers`."""
+        return self.timeout if peers is not None else self.own_timeout or self.timeout
 
-    def wait_until(self, ready: Callable[[], object], check_peers: Callable[[], None] = lambda: None) -> None:
+    def wait_until(self, ready: Callable[[], object], peers: list[int] | None = None) -> None:
         """Poll, giving the core to whoever needs it: by yielding at first, then in ever longer naps."""
         start = active = checked = time.monotonic()
         while True:
@@ -145,23 +145,25 @@ class Transport(ABC):
                 active = now  # a slow poll is a library moving data, which naps would throttle
             if now - checked > _CHECK_SECONDS:
                 checked = now
-                check_peers()
-                self.check(now - start)
+                self.check(now - start, peers)
             if now - active < _EAGER_SECONDS:
                 _yield_core()
             else:
                 time.sleep(min((now - active) / 32, self.longest_nap))
 
-    def check(self, waited: float) -> None:
-        """Raise if a wait should not go on."""
+    def check(self, waited: float, peers: list[int] | None = None) -> None:
+        """Raise if a wait should not go on. A transfer gives the `peers` that it waits for."""
         if self.failure is not None:
             raise DistBackendError(self.failure)
-        if waited > self.timeout:
-            raise DistBackendError(self.timed_out(self.absent()))
+        if peers is None and (gone := self.deserters()):
+            raise DistBackendError(self.lost(gone))
+        if waited > self.limit(peers):
+            raise DistBackendError(self.timed_out(peers))
 
-    def timed_out(self, peers: Sequence[int]) -> str:
-        whom = self.name_peers(peers) if peers else "a peer, which has died, hangs or made another call"
-        return f"timed out after {self.timeout:g} s waiting for {whom}"
+    def timed_out(self, peers: list[int] | None) -> str:
+        awaited = self.absent() if peers is None else peers
+        whom = self.name_peers(awaited) if awaited else "a peer, which has died, hangs or made another call"
+        return f"timed out after {self.limit(peers):g} s waiting for {whom}"
 
     def lost(self, peers: Sequence[int]) -> str:
         return f"{self.name_peers(peers)} died or left the group"

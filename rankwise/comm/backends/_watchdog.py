@@ -11,9 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankwise.comm.backends._calls import Calls
-
-_ROUND_SECONDS = 0.25
+from rankwise.comm.backends._calls import ROUND_SECONDS, Calls
 
 
 def uncaught_exception() -> BaseException | None:
@@ -39,7 +37,7 @@ class _Watchdog:
         self.keep(calls)
         if self._signals is None:
             self._signals = reader, writer = socket.socketpair()
-            reader.settimeout(_ROUND_SECONDS)
+            reader.settimeout(ROUND_SECONDS)
             writer.setblocking(False)
             self._swap_wakeup(-1, writer.fileno())
             threading.Thread(
@@ -65,7 +63,7 @@ class _Watchdog:
             except TimeoutError:
                 pass
             except OSError:
-                time.sleep(_ROUND_SECONDS)  # the program has closed descriptors that it did not open
+                time.sleep(ROUND_SECONDS)  # the program has closed descriptors that it did not open
             self._inspect()
 
     def _inspect(self) -> None:

@@ -76,6 +76,10 @@ class Work(dist.Work):
         self._calls.pending.pop(self, None)
         self._running.release()
 
+    def disown(self, error: str) -> None:
+        """`finish` for a forked child, where a lock may be held by a thread that is not there."""
+        self._error, self._task, self.done = error, None, True
+
     def join(self, seconds: float | None = None) -> bool:
         """Wait for the call to end, well or badly. False if it has not within `seconds`."""
         if not self.done:

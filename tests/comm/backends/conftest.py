@@ -1,11 +1,11 @@
 import pytest
 
-from support import backends
+from support import backend_jobs
 
 
-@pytest.fixture(params=backends.BACKENDS)
+@pytest.fixture(params=backend_jobs.BACKENDS)
 def backend(request):
-    backends.need(request.param)
+    backend_jobs.need(request.param)
     return request.param
 
 
@@ -16,8 +16,8 @@ def job():
 
     def get(backend, size):
         if (backend, size) not in jobs or not jobs[backend, size].alive:
-            jobs[backend, size] = backends.unstarted(backend, size)
-            jobs[backend, size].run(backends.start, backend)
+            jobs[backend, size] = backend_jobs.unstarted(backend, size)
+            jobs[backend, size].run(backend_jobs.start, backend)
         return jobs[backend, size]
 
     yield get
@@ -36,8 +36,8 @@ def expendable(job):
     def get(backend, size):
         if backend == "mpi":
             return job(backend, size)
-        jobs.append(backends.unstarted(backend, size))
-        jobs[-1].run(backends.start, backend)
+        jobs.append(backend_jobs.unstarted(backend, size))
+        jobs[-1].run(backend_jobs.start, backend)
         return jobs[-1]
 
     yield get

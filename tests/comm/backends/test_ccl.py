@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rankwise.comm as dist
 from rankwise.comm.backends._ccl_library import settings
-from support import backends
+from support import backend_jobs
 
 ROOMY = {"loopback": False, "one_host": True, "local_ranks": 2, "cores": [0, 1], "shm_free": 1 << 30}
 NAMES = sorted({*settings({}, **ROOMY | {"loopback": True}), *settings({}, **ROOMY | {"local_ranks": 3})})
@@ -57,9 +57,9 @@ def test_oneccl_carries_every_collective_and_stays_on_loopback(job):
 
 def test_oneccl_works_over_tcp(fresh_ranks):
     def exercise():
-        backends.start("ccl")
+        backend_jobs.start("ccl")
         dist.all_reduce(data := torch.ones(100_000))
         return data.unique().item(), os.environ["FI_PROVIDER"], os.environ.get("CCL_ATL_SHM")
 
-    backends.need("ccl")
+    backend_jobs.need("ccl")
     assert fresh_ranks(2, FI_PROVIDER="tcp").run(exercise) == [(2, "tcp", None)] * 2

@@ -202,6 +202,15 @@ def test_the_rest_of_torch_distributed_works(job, backend):
     assert job(backend, 2).run(exercise)[1] == (2, 2, [[0, 2, 2], [1, 3, 3]], 1, ["b"])
 
 
+def test_a_gather_may_fill_one_tensor(job, backend):
+    def exercise():
+        out = torch.zeros(3, 2)
+        dist.get_world_group().gather_single(out, torch.full((2,), dist.get_rank() + 1.0), 1).wait()
+        return out.sum(1).tolist()
+
+    assert job(backend, 3).run(exercise) == [[0, 0, 0], [2, 4, 6], [0, 0, 0]]
+
+
 def test_each_call_is_logged_once_with_its_bytes(job, backend):
     def exercise():
         rank = dist.get_rank()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed import DistBackendError
 
 import rankwise.comm as dist
-from support import backends
+from support import backend_jobs
 
 NOT_MPI = ["shm", "ccl"]  # mpiexec ends the whole job when a rank dies
 
@@ -75,6 +75,17 @@ def test_a_monitored_barrier_names_who_is_absent(expendable, backend):
                 dist.monitored_barrier(group, timedelta(seconds=0.2), wait_all_ranks=True)
 
     expendable(backend, 3).run(exercise)
+
+
+def test_a_barrier_heeds_a_time_out_of_its_own(expendable, backend):
+    def exercise():
+        group, options = dist.new_group(), torch.distributed.distributed_c10d.BarrierOptions()
+        options.timeout = timedelta(seconds=0.2)
+        if dist.get_rank() == 0:
+            with pytest.raises(DistBackendError, match=r"barrier failed .* timed out after 0\.2 s"):
+                group.barrier(options).wait()
+
+    expendable(backend, 2).run(exercise)
 
 
 def test_a_wait_that_gives_up_leaves_the_call_running(job, backend, tmp_path):
@@ -168,7 +179,7 @@ def test_a_job_survives_restarts_and_a_fork_and_exits_with_calls_in_flight(backe
             dist.recv(other := torch.zeros(500_000), 0)
             print("last values", data.unique().tolist(), other.unique().tolist())
     """
-    statuses, output = backends.run_script(backend, 2, source, tmp_path)
+    statuses, output = backend_jobs.run_script(backend, 2, source, tmp_path)
     assert set(statuses) == {0}, output
     assert "last values [2.0] [5.0]" in output
 
@@ -181,7 +192,7 @@ def test_one_ranks_end_ends_a_job_that_waits_for_it(backend, tmp_path, ending):
             {ending}
         dist.all_reduce(torch.ones(3))
     """
-    statuses, output = backends.run_script(backend, 2, source, tmp_path)
+    statuses, output = backend_jobs.run_script(backend, 2, source, tmp_path)
     if backend == "mpi":
         assert statuses != [0]
     else:

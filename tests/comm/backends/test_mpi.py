@@ -9,12 +9,12 @@ import torch
 
 import rankwise.comm as dist
 from rankwise._errors import SetupError
-from support import backends
+from support import backend_jobs
 
 
 @pytest.fixture(autouse=True)
 def _needs_mpi():
-    backends.need("mpi")
+    backend_jobs.need("mpi")
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,15 @@ def _needs_mpi():
 def test_a_launcher_that_is_not_mpis_is_explained(fresh_ranks, env, words):
     def exercise():
         with pytest.raises(SetupError, match=f"{words}.*mpiexec -n 2 python"):
-            backends.start("mpi")
+            backend_jobs.start("mpi")
 
-    fresh_ranks(2, **backends.MPI_ENV, **env).run(exercise)
+    fresh_ranks(2, **backend_jobs.MPI_ENV, **env).run(exercise)
 
 
 def test_missing_mpi4py_is_an_error_with_the_install_command(fresh_ranks):
     def exercise():
         with mock.patch.dict(sys.modules, mpi4py=None), pytest.raises(SetupError) as raised:
-            backends.start("mpi")
+            backend_jobs.start("mpi")
         return str(raised.value)
 
     assert "pip install 'rankwise[mpich]'" in fresh_ranks(1).run(exercise)[0]
@@ -73,25 +73,25 @@ def test_messages_longer_than_a_block_arrive_whole(job):
     assert job("mpi", 2).run(exercise) == [[], []]
 
 
-@backends.thorough
+@backend_jobs.thorough
 def test_buffers_above_2_gib(job):
     if psutil.virtual_memory().available < 15 << 30:
         pytest.skip("It needs 15 GiB of free memory.")
     assert job("mpi", 2).run(move, 2**31 + 1000, timeout=200) == [[], []]
 
 
-@backends.thorough
+@backend_jobs.thorough
 def test_rankwise_run_starts_it(tmp_path):
     from rankwise.comm.backends._installed import mpi_library
 
-    script, folder = tmp_path / "sum.py", backends.mpiexec().rpartition("/")[0]
+    script, folder = tmp_path / "sum.py", backend_jobs.mpiexec().rpartition("/")[0]
     script.write_text(
         "import torch, rankwise.comm as dist\ndist.init_distributed('mpi')\n"
         "dist.all_reduce(total := torch.ones(1))\nprint('total', total.item())\n"
     )
     (hostfile := tmp_path / "hosts").write_text("127.0.0.1 slots=2\n")
-    path = f"{folder}:{backends.environment()['PATH']}"
-    done = backends.rankwise(
-        "run", "--launcher", mpi_library().family, "--hostfile", hostfile, script, PATH=path
+    path = f"{folder}:{backend_jobs.environment()['PATH']}"
+    done = backend_jobs.rankwise(
+        "run", "--launcher", mpi_library().family, "--force_multi", "--hostfile", hostfile, script, PATH=path
     )
     assert (done.returncode, done.stdout.count("total 2.0")) == (0, 2), done.stderr

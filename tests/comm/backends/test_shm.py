@@ -16,12 +16,12 @@ from torch.distributed import DistBackendError
 
 import rankwise.comm as dist
 from rankwise._errors import SetupError
-from support import backends
+from support import backend_jobs
 
 
 @pytest.fixture(autouse=True)
 def _needs_shm():
-    backends.need("shm")
+    backend_jobs.need("shm")
 
 
 def shared_files():
@@ -88,8 +88,8 @@ def test_thousands_of_steps_on_one_core_keep_their_data_apart(expendable):
 
 def test_a_group_that_spans_hosts_says_that_gloo_carries_it(fresh_ranks):
     def exercise():
-        with mock.patch("socket.gethostname", lambda: "far" if os.environ["RANK"] == "2" else "near"):
-            said = warnings_of(lambda: backends.start("shm"))
+        with mock.patch("socket.gethostname", return_value="far" if os.environ["RANK"] == "2" else "near"):
+            said = warnings_of(lambda: backend_jobs.start("shm"))
             unshared, near = not shared_files(), dist.new_group([0, 1])
         dist.inference_all_reduce(total := torch.ones(300_000))
         dist.all_reduce(halves := torch.ones(300_000).bfloat16())
@@ -116,7 +116,7 @@ def test_inference_all_reduce_takes_a_gloo_group_through_shared_memory(fresh_ran
     def exercise():
         import gc
 
-        backends.start("gloo")
+        backend_jobs.start("gloo")
         with mock.patch("torch.distributed.all_reduce", side_effect=AssertionError("gloo was used")):
             dist.inference_all_reduce(plain := torch.ones(2))
             dist.inference_all_reduce((matrix := torch.ones(2, 2).bfloat16())[:, 0])
@@ -128,12 +128,23 @@ def test_inference_all_reduce_takes_a_gloo_group_through_shared_memory(fresh_ran
     assert fresh_ranks(2).run(exercise) == [([2, 2], [[2, 1], [2, 1]], True, [])] * 2
 
 
+def test_memory_first_mapped_in_inference_mode_serves_outside_it(fresh_ranks):
+    def exercise():
+        backend_jobs.start("gloo")
+        with torch.inference_mode():
+            dist.inference_all_reduce(inside := torch.ones(100_000))
+        dist.inference_all_reduce(outside := torch.ones(100_000))
+        return inside.unique().item(), outside.unique().item()
+
+    assert fresh_ranks(3).run(exercise) == [(3, 3)] * 3
+
+
 def test_another_processor_is_declined_and_inference_all_reduce_goes_round_it(fresh_ranks):
     def exercise():
-        with mock.patch.object(platform, "machine", lambda: "aarch64"):
+        with mock.patch.object(platform, "machine", return_value="aarch64"):
             with pytest.raises(SetupError, match=r"memory ordering of x86-64.*aarch64.*Use gloo or mpi"):
-                backends.start("shm")
-            backends.start("gloo")
+                backend_jobs.start("shm")
+            backend_jobs.start("gloo")
             dist.inference_all_reduce(data := torch.ones(1))
         return data.item(), shared_files()
 

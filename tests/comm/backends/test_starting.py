@@ -1,6 +1,7 @@
 """How `init_distributed` picks, starts and adopts a backend."""
 
 import logging
+import os
 from datetime import timedelta
 from unittest import mock
 
@@ -12,7 +13,7 @@ import rankwise.comm as dist
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.comm._startup import torch_name
-from support import backends
+from support import backend_jobs
 
 
 def total():
@@ -27,38 +28,45 @@ def test_a_misspelt_backend_gets_the_nearest_name():
 
 @pytest.mark.parametrize(("own", "chosen"), [("xccl", "xccl"), ("ccl", "ccl"), ("nccl", "rankwise_ccl")])
 def test_ccl_is_the_devices_own_oneccl_where_it_has_one(own, chosen):
-    with mock.patch.object(get_accelerator(), "communication_backend_name", lambda: own):
+    with mock.patch.object(get_accelerator(), "communication_backend_name", return_value=own):
         assert torch_name(" CCL ") == chosen
 
 
 def test_a_job_of_one_rank_works(fresh_ranks, backend):
     def exercise():
-        backends.start(backend)
+        backend_jobs.start(backend)
         dist.all_to_all_single(out := torch.zeros(2), torch.ones(2))
         dist.reduce_scatter_tensor(part := torch.zeros(2), out, dist.ReduceOp.AVG)
         dist.monitored_barrier()
         return total(), part.tolist(), dist.get_backend()
 
-    assert fresh_ranks(1, **backends.MPI_ENV).run(exercise) == [(1, [1, 1], backend)]
+    assert fresh_ranks(1, **backend_jobs.MPI_ENV).run(exercise) == [(1, [1, 1], backend)]
+
+
+def test_a_given_rank_and_size_stand_in_for_missing_variables(fresh_ranks):
+    def exercise():
+        rank = int(os.environ.pop("RANK"))
+        dist.init_distributed(rank=rank, world_size=2, verbose=False)
+        return total()
+
+    assert fresh_ranks(2).run(exercise) == [3, 3]
 
 
 def test_a_job_can_restart_on_any_backend(fresh_ranks):
     def exercise():
         seen = []
         for name in ("gloo", "gloo", "shm", "shm", "gloo"):
-            backends.start(name)
+            backend_jobs.start(name)
             seen.append((dist.get_backend(), total()))
             dist.destroy_process_group()
         return seen
 
-    backends.need("shm")
+    backend_jobs.need("shm")
     assert fresh_ranks(2).run(exercise)[1] == [("gloo", 3), ("gloo", 3), ("shm", 3), ("shm", 3), ("gloo", 3)]
 
 
 def test_torch_starts_our_backends_on_a_store_that_was_used_before(fresh_ranks, tmp_path):
     def exercise(ranks):
-        import os
-
         rank = int(os.environ["RANK"])
         store = torch_dist.FileStore(str(tmp_path / "store"), -1)
         totals = []
@@ -70,7 +78,7 @@ def test_torch_starts_our_backends_on_a_store_that_was_used_before(fresh_ranks, 
             torch_dist.destroy_process_group()
         return totals
 
-    backends.need("shm")
+    backend_jobs.need("shm")
     assert fresh_ranks(3).run(exercise, 3) == [[6, 6, 6]] * 3
 
 
@@ -90,7 +98,7 @@ def test_adopting_binds_the_device_unless_the_program_has_touched_it(fresh_ranks
     def exercise():
         torch_dist.init_process_group("gloo")
         with (
-            mock.patch.object(torch.cpu, "is_initialized", lambda: touched, create=True),
+            mock.patch.object(torch.cpu, "is_initialized", return_value=touched, create=True),
             mock.patch.object(get_accelerator(), "_bind") as bind,
         ):
             dist.init_distributed()
@@ -101,7 +109,7 @@ def test_adopting_binds_the_device_unless_the_program_has_touched_it(fresh_ranks
 
 def test_a_device_that_gloo_refuses_gets_gloo_through_the_host(fresh_ranks):
     def exercise():
-        with mock.patch.object(get_accelerator(), "name", "mps"):
+        with mock.patch.multiple(get_accelerator(), name="mps", _communication_device=lambda: "cpu"):
             chosen = torch_name(None)
         torch_dist.init_process_group(chosen)
         return dist.get_world_group().stages_through_host, dist.get_backend(), total()

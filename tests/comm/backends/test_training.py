@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rankwise.comm as dist
-from support import backends
+from support import backend_jobs
 
 
 def model():
@@ -72,7 +72,7 @@ def test_dtensor_and_hybrid_sharding_work_on_a_two_by_two_mesh(backend):
     def exercise():
         from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
-        backends.start(backend)
+        backend_jobs.start(backend)
         mesh = dist.initialize_mesh_device((2, 2), ("replicas", "shards"))
         left = distribute_tensor(torch.arange(20.0).view(5, 4), mesh, [Shard(0), Shard(1)])
         right = distribute_tensor(torch.arange(12.0).view(4, 3), mesh, [Replicate(), Shard(0)])
@@ -82,7 +82,7 @@ def test_dtensor_and_hybrid_sharding_work_on_a_two_by_two_mesh(backend):
             sharded(mesh), own_rows()
         )
 
-    ranks = backends.unstarted(backend, 4)
+    ranks = backend_jobs.unstarted(backend, 4)
     try:
         results = ranks.run(exercise, timeout=180)
     finally:
@@ -97,7 +97,7 @@ def test_a_devices_tensors_are_staged_through_the_host(fresh_ranks):
         pytest.skip("The simulated device needs a newer torch.")
 
     def exercise():
-        backends.start("shm")
+        backend_jobs.start("shm")
         rank = dist.get_rank()
         total, gathered = torch.tensor([rank + 1.0]).to("sim"), torch.zeros(2).to("sim")
         dist.all_gather_into_tensor(gathered, total, async_op=True).wait()
@@ -113,7 +113,7 @@ def test_a_devices_tensors_are_staged_through_the_host(fresh_ranks):
 
 @cache
 def demo(backend, strategy, ranks):
-    done = backends.rankwise(
+    done = backend_jobs.rankwise(
         "demo", "--backend", backend, "--strategy", strategy, "--ranks", ranks, "--steps", 5, "--json"
     )
     assert done.returncode == 0, done.stderr
@@ -124,7 +124,7 @@ def demo(backend, strategy, ranks):
     }
 
 
-@backends.thorough
+@backend_jobs.thorough
 @pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 2), ("fsdp", 3)])
 def test_the_demo_gives_gloos_losses_and_call_counts(backend, strategy, ranks):
     (losses, counts), (gloo_losses, gloo_counts) = (

@@ -107,7 +107,7 @@ def start(backend):
 
 
 def run_script(backend, size, source, folder):
-    """Run `source` in new interpreters, to their real exit. Returns the statuses (mpiexec's one) and all output."""
+    """Run `source` in new interpreters, to their real exit: the statuses (or mpiexec's) and all output."""
     need(backend)
     script = folder / "script.py"
     prelude = f"import os, sys, time, torch, rankwise.comm as dist\ndist.init_distributed({backend!r})\n"
