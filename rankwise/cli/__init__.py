@@ -1,4 +1,4 @@
-"""The `rankwise` command. Each subcommand is a module with `main(argv) -> int`, imported only when it is run."""
+"""The `rankwise` command. A subcommand is a module with `main(argv) -> int`, imported only when run."""
 
 import importlib
 import os

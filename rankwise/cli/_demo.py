@@ -15,7 +15,7 @@ _MAX_RANKS = 256
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankwise demo",
-        description="Train a small language model on several ranks of this host, and print its communication.",
+        description="Train a small language model on several local ranks, and print its communication.",
     )
     add = parser.add_argument
     add("--ranks", type=int, default=2, metavar="N", help="processes to start (default: %(default)s)")

@@ -27,7 +27,7 @@ def _seconds(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankwise report",
-        description="Name the slow rank or explain the hang, from the logs of a job run with RANKWISE_LOG_DIR=DIR.",
+        description="Name the slow rank or explain the hang, in a job run with RANKWISE_LOG_DIR=DIR.",
     )
     parser.add_argument(
         "log_dir", metavar="DIR", help="a log folder (its newest run is read), or one run's folder"

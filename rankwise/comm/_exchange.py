@@ -22,7 +22,7 @@ def meet() -> list[int] | None:
 
     A collective that one rank enters alone would hang, or pair up with the others' next one.
     """
-    store = dist.PrefixStore("rankwise/summary", _torch.default_store())
+    store = _torch.store("summary")
     rank, size = dist.get_rank(), dist.get_world_size()
     turn = store.add("turn", 0)
 
@@ -47,7 +47,7 @@ def meet() -> list[int] | None:
 
 
 def catch_up() -> None:
-    """Wait for the device's queued work, as the exchange must anyway, so that its last calls have their times."""
+    """Wait for the device's queued work, as the exchange must anyway, so that all calls have times."""
     torch.zeros(1, device=_device()).cpu()
 
 

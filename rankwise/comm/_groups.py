@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from rankwise._errors import InputError, SetupError
 from rankwise.accelerator import get_accelerator
 from rankwise.comm._discovery import get_local_rank_from_launcher
+from rankwise.comm.backends import TORCH_NAMES
 from rankwise.logging import _words
 
 if TYPE_CHECKING:
@@ -85,6 +86,8 @@ def new_group(ranks: Iterable[int] | None = None, *args: object, **options: obje
             check_peer("new_group", "rank", rank, None)
         if len(set(ranks)) < len(ranks):
             raise InputError(f"new_group() got {ranks}, which names a rank twice: name each once.")
+    if isinstance(backend := options.get("backend"), str):
+        options["backend"] = TORCH_NAMES.get(backend, backend)
     group: ProcessGroup = dist.new_group(ranks, *args, **options)  # type: ignore[arg-type]
     return group
 
@@ -101,7 +104,7 @@ def get_global_rank(group: ProcessGroup | None = None, group_rank: int = 0) -> i
     members = get_all_ranks_from_group(group)
     if not 0 <= group_rank < len(members):
         raise InputError(
-            f"get_global_rank() got group_rank={group_rank}, but the group's ranks are 0 to {len(members) - 1}."
+            f"get_global_rank() got group_rank={group_rank}, but the group has 0 to {len(members) - 1}."
         )
     return members[group_rank]
 

@@ -97,7 +97,7 @@ def step() -> None:
 
 
 def label(name: str) -> contextlib.AbstractContextManager[None]:
-    """Within `with label(name):`, log under `name` the calls that this thread makes, also through other code."""
+    """Within `with label(name):`, the calls that this thread makes, in any code, are logged as `name`."""
     if not isinstance(name, str) or not name:
         raise InputError(f"label() got {name!r}; expected a name such as 'optimizer'.")
     return contextlib.nullcontext() if is_dynamo_compiling() else observer.scope(label=name)

@@ -109,7 +109,7 @@ class Observer:
         debug: bool | str | None = None,
         muted: bool = False,
     ) -> Iterator[None]:
-        """Name, force or hide the calls that this thread makes inside. What an outer scope said still holds."""
+        """Name, force or hide the calls that this thread makes inside. An outer scope still holds."""
         outer = self._scope.get() or _Scope()
         scope = _Scope(
             outer.default or default,
@@ -286,7 +286,9 @@ class Observer:
     def register(self, process_group: ProcessGroup) -> tuple[int, Group, object]:
         """Find a group's entry. torch's name and members identify it on every rank."""
         try:
-            group = Group(process_group.group_name, tuple(dist.get_process_group_ranks(process_group)))
+            is_world = process_group is dist.group.WORLD  # which torch announces before it lists its ranks
+            ranks = range(process_group.size()) if is_world else dist.get_process_group_ranks(process_group)
+            group = Group(process_group.group_name, tuple(ranks))
         except (KeyError, RuntimeError, ValueError):
             group = Group("unregistered", (-1,) * process_group.size(), shared=False)
         with self._recorder.lock:

@@ -1,4 +1,4 @@
-"""The logger's link to the running job: it switches capture and log files on and off, and carries exchanges."""
+"""The logger's link to the running job: it switches capture and log files, and carries exchanges."""
 
 import atexit
 import contextlib
@@ -144,7 +144,7 @@ class TorchRuntime:
             writer.close()
 
     def _after_fork(self) -> None:
-        """A child, such as a data loader's worker, has neither the parent's threads nor a claim to its files."""
+        """A child, such as a data loader's worker, has neither the parent's threads nor its files."""
         self._lock, self._writer = threading.RLock(), None
         self.observer.on_start = self.observer.on_news = None
         self._endings.after_fork()
@@ -164,7 +164,7 @@ def _run_name() -> str:
     # torchrun's store outlives a restart, and a script that it starts may run several programs.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
-        store = dist.PrefixStore(f"rankwise/run/{attempt}", _torch.default_store())
+        store = _torch.store(f"run/{attempt}")
         turn = store.add(f"opened/{dist.get_rank()}", 1)
         return store.compare_set(f"name/{turn}", "", proposal).decode() or proposal
     except RuntimeError:  # the store's host has already gone, or the backend is torch's fake one

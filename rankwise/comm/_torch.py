@@ -19,8 +19,9 @@ backward_pass: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", l
 """A number for the backward pass that this thread is running; -1 outside one."""
 
 
-def default_store() -> dist.Store:
-    return c10d._get_default_store()
+def store(purpose: str) -> Any:
+    """Our own corner of the key-value store through which the job's ranks first met."""
+    return torch._C._distributed_c10d.PrefixStore(f"rankwise/{purpose}", c10d._get_default_store())
 
 
 def device_types(group: Any) -> set[str]:

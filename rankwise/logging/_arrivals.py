@@ -114,7 +114,7 @@ def _clocks(
     for rows in by_host.values():
         if len(rows) > 1 and len(sample):
             # Hosts may share a name and not a clock. A sender may leave early, but not a group's every rank.
-            picked = np.ix_(rows, sample)
+            picked = np.ix_(np.array(rows), sample)
             first_out, last_in = ends[picked].min(axis=0), starts[picked].max(axis=0)
             origins = [job.logs[members[row]].clock_origin for row in rows]
             impossible = (last_in > first_out) & (patterns[sample] == Pattern.ALL)

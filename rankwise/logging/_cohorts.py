@@ -40,10 +40,9 @@ class Cohort:
 
 
 def cohorts_of(job: Job, matches: list[Match], arrivals: Arrivals) -> list[Cohort]:
+    collectives = [found for found in matches if not found.lane.is_pair]
     plans = [
-        (found.lane.members, edges, False)
-        for found in matches
-        if not found.lane.is_pair and (edges := _edges_at_calls(job, found)) is not None
+        (found.lane.members, edges, False) for found in collectives for edges in _edges_at_calls(job, found)
     ]
     plans += [(members, edges, True) for members, edges in _pipelines(job, matches)]
     cohorts = [
@@ -77,18 +76,31 @@ def _measure(job: Job, arrivals: Arrivals, position: int, rows: list[tuple[Cohor
         cohort.gc[row] = np.diff(collected[part])
 
 
-def _edges_at_calls(job: Job, found: Match) -> Times | None:
-    """Slices end with the group's last call in each step, or with every call if steps are not marked."""
-    first = job.logs[found.lane.members[0]].calls[found.index[0]]
-    chosen = np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))
-    if len(chosen) < 2 * MIN_SLICES:
-        chosen = np.flatnonzero(first["lead_us"] != NEVER)
-    chosen = _after_start_up(chosen)
-    if len(chosen) <= MIN_SLICES:
-        return None
-    chosen = chosen[:: -(-len(chosen) // _MAX_SLICES)]
-    ends: Times = Match(found.lane, found.index[:, chosen]).column(job, "end")
-    return np.maximum.accumulate(ends, axis=1)
+def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
+    """Slices end with the group's last call in each step.
+
+    Where steps are not marked, the job is looked at twice: call by call, and by what seems to be a step.
+    """
+    first = job.logs[found.lane.members[0]].calls.take(found.index[0])
+    choices = [np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))]
+    if len(choices[0]) <= MIN_SLICES + 1:
+        blocking = np.flatnonzero(first["lead_us"] != NEVER)
+        beats = blocking[_beats(first["bytes"][blocking] * 32 + first["op"][blocking])]
+        choices = [blocking, beats] if len(beats) < len(blocking) else [blocking]
+    for chosen in map(_after_start_up, choices):
+        if len(chosen) > MIN_SLICES:
+            chosen = chosen[:: -(-len(chosen) // _MAX_SLICES)]
+            yield np.maximum.accumulate(Match(found.lane, found.index[:, chosen]).column(job, "end"), axis=1)
+
+
+def _beats(kinds: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where the rarest kind of call that recurs at a steady interval stands."""
+    values, counts = np.unique(kinds, return_counts=True)
+    for kind in values[np.argsort(counts)][np.sort(counts) > MIN_SLICES + 1][:16]:
+        places = np.flatnonzero(kinds == kind)
+        if np.mean(np.diff(places) == np.median(np.diff(places))) >= 0.8:
+            return places
+    return np.arange(0)
 
 
 def _after_start_up(items: NDArray[np.int64]) -> NDArray[np.int64]:

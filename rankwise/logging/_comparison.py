@@ -59,7 +59,7 @@ def _encode(log: RankLog, before: RankLog) -> bytes:
     ]
     state = encode_state(log, quiet=quiet)
     finished = log.calls[log.calls["end"] != 0][-max(MAX_EXCHANGED_CALLS // log.identity.world_size, 100) :]
-    return _LENGTH.pack(len(state)) + state + finished.tobytes()
+    return b"".join((_LENGTH.pack(len(state)), state, finished.tobytes()))
 
 
 def _answer(payloads: list[bytes]) -> bytes:

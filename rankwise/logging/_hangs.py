@@ -150,8 +150,9 @@ def _crossed_messages(job: Job, blocked: list[Blockage]) -> Iterator[Problem]:
         )
         if asked is not None and any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype")):
             message = (
-                f"A send and its receive disagree: {job.name_ranks([sender])} is in {job.name_call(sent)} with tag "
-                f"{sent['tag']}, while {job.name_ranks([receiver])} is in {job.name_call(asked)} with tag {asked['tag']}."
+                "A send and its receive disagree: "
+                f"{job.name_ranks([sender])} is in {job.name_call(sent)} with tag {sent['tag']}, while "
+                f"{job.name_ranks([receiver])} is in {job.name_call(asked)} with tag {asked['tag']}."
             )
             yield Problem("mismatch", tuple(sorted((sender, receiver))), "send", message)
 

@@ -4,7 +4,7 @@ import enum
 
 
 class SummaryKey(str, enum.Enum):
-    """Each member equals its key, so `summary[SummaryKey.METADATA]` and `summary["metadata"]` are the same."""
+    """Each member equals its key, so `summary[SummaryKey.METADATA]` is `summary["metadata"]`."""
 
     SUMMARY = "summary"
     COUNT = "count"

@@ -64,7 +64,7 @@ def _excess(values: Values) -> tuple[Values, Values]:
 
 
 def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iterator[Suspect]:
-    """`comparisons` is how many ranks are looked at in all of the job's cohorts, each a chance to be unlucky."""
+    """`comparisons` counts the members of all the job's cohorts: each is a chance to be unlucky."""
     late, excess = _excess(cohort.own)
     lengths = cohort.lengths
     tail = max(len(lengths) // 10, MIN_SLICES)
@@ -77,15 +77,15 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
     unlikely = _log_chance(late, rows) <= np.log(_CHANCE / comparisons)
     conspicuous = (late >= max(CONSPICUOUS_NS, 0.15 * float(np.median(lengths)))).sum(axis=1)
     for row, beyond_luck in zip(rows.tolist(), unlikely.tolist(), strict=True):
-        # A short run cannot rule out luck, but a rank that is often plainly late, and alone in it, needs no more.
+        # A short run cannot rule out luck, so there it is enough to be often plainly late, and alone in it.
         alone = conspicuous[row] >= max(3, len(lengths) / 5, 5 * (conspicuous.sum() - conspicuous[row]))
         if not (beyond_luck or (alone and not cohort.is_pipeline)):
             continue
         if excess[row, len(lengths) // 3 :].mean() < excess[row].mean() / 4:
             continue  # it was slow at first and is no longer
         onset = _onset(excess[row])
-        share = float(_tamed(excess[row, onset:]).sum() / lengths[onset:].sum())
-        size = weighted_median(_tamed(late[row, onset:]))
+        share = float(_tamed(excess[row])[onset:].sum() / lengths[onset:].sum())
+        size = weighted_median(_tamed(late[row])[onset:])
         stands_out = size >= max(CONSPICUOUS_NS, 0.06 * lengths.mean()) and size >= 3 * _noise(late, row)
         if size >= NOTICEABLE_NS and share >= max(
             OCCASIONAL_SHARE if stands_out else STEADY_SHARE, least_share
@@ -95,9 +95,14 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
             yield Suspect(cohort.members[row], min(share, 1.0), since, onset == 0, float(gc_share))
 
 
+def _habitual(values: Values) -> float:
+    """The largest value that is reached again and again. A few stalls are not a habit."""
+    times = int(np.clip(len(values) // 10, 2, 8))
+    return float(np.partition(values, -times)[-times])
+
+
 def _tamed(values: Values) -> Values:
-    """With the largest cut down to the next, since one stall is not a habit."""
-    tamed: Values = np.minimum(values, np.partition(values, -2)[-2])
+    tamed: Values = np.minimum(values, _habitual(values))
     return tamed
 
 
@@ -106,12 +111,12 @@ def _noise(late: Values, row: int) -> float:
 
 
 def _log_chance(late: Values, rows: NDArray[np.intp]) -> Values:
-    """Chernoff's bound on the chance of such a total, if each slice's values were dealt to the ranks at random.
+    """Chernoff's bound on the chance of such a total, if each slice's values were dealt out at random.
 
     It assumes nothing about the noise. Values are clipped to the suspects' own scale, so that other ranks'
     rare long stalls do not drown a small steady delay.
     """
-    scale = max(float(np.quantile(late[rows], 0.9, axis=1).max()), float(late[rows].mean(axis=1).max()), 1.0)
+    scale = max(1.0, *(_habitual(late[row]) for row in rows))
     values = np.clip(late / scale, -1, 1)
     totals = values[rows].sum(axis=1)
     bounds = [np.log(np.exp(t * values).mean(axis=0)).sum() - t * totals for t in np.geomspace(0.05, 30, 14)]

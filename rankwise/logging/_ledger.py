@@ -1,4 +1,4 @@
-"""Each rank's wait, suffered and caused. Blame passes through a rank that was late because it waited elsewhere."""
+"""Each rank's wait, suffered and caused. Blame passes through a rank that was held up elsewhere."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from rankwise.logging._arrivals import Arrivals, Lengths
 from rankwise.logging._job import Job
 from rankwise.logging._operations import PATTERNS, Pattern
-from rankwise.logging._records import Table
+from rankwise.logging._records import RankLog, Table
 from rankwise.logging._spans import disjoint
+from rankwise.logging._steps import start_up_steps
 
 Amounts = NDArray[np.float64]
 _MAX_HOPS = 200
@@ -19,7 +20,7 @@ _MAX_HOPS = 200
 
 @dataclass(frozen=True)
 class Ledger:
-    """Nanoseconds over the window, for each log of the job."""
+    """Nanoseconds over the window and after start-up, for each log of the job."""
 
     waited: Amounts
     caused: Amounts
@@ -37,11 +38,23 @@ class Ledger:
         contains = functools.cache(lambda outer, inner: members(outer) >= members(inner))
         for position, log in enumerate(job.logs):
             begins, ends = arrivals.waiting(job, position)
-            waits[job.part(position)], waited[position] = ends - begins, (ends - begins).sum()
+            steady = slice(_start_up(log), None)
+            waits[job.part(position)][steady] = (ends - begins)[steady]
+            waited[position] = (ends - begins)[steady].sum()
             elsewhere[job.part(position)] = _waited_elsewhere(log.calls, ends - begins, contains)
             begins, ends = disjoint(*arrivals.held(job, position))
-            transfer[position] = (ends - begins).sum() - waited[position]
+            transfer[position] = max((ends - begins)[steady].sum() - waited[position], 0)
         return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, waits)
+
+
+def _start_up(log: RankLog) -> int:
+    """How many calls to pass over. Some rank is always the last to load, and that would outweigh the rest."""
+    calls = log.calls
+    if len(calls) < 40 or log.cells["count"].sum() > len(calls):  # too short to spare any, or long past it
+        return 0
+    if steps := start_up_steps(log):
+        return int(np.count_nonzero(calls["step"] < log.first_step + steps))
+    return min(len(calls) // 20, 200)
 
 
 def _waited_elsewhere(

@@ -1,4 +1,4 @@
-"""What a log says about its process: where it is in its code, and how to tell later whether it still lives."""
+"""What a log says about its process: where it is in its code, and how to tell whether it still lives."""
 
 import contextlib
 import gc

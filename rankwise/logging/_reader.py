@@ -46,7 +46,7 @@ def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_S
                 unread.add(int(named[1]))
             except Newer as newer:
                 raise InputError(
-                    f"{path} has log format {newer}, and this rankwise reads up to {VERSION}: upgrade rankwise."
+                    f"{path} has log format {newer}, and this rankwise reads up to {VERSION}: upgrade it."
                 ) from None
         elif path.suffix not in (".calls", ".draft") or not STATE_NAME.fullmatch(f"{path.stem}.json"):
             faults.append(f"{path.name} is ignored: it is not a rankwise log.")
@@ -150,7 +150,7 @@ def _status(state: State, stuck_after: float) -> Status:
 
 
 def _caught_up(log: RankLog, state: State, latest: Table) -> RankLog:
-    """Add the call that a stopped rank began after its last flush. What was unfinished then is unknown now."""
+    """Add the call that a stopped rank began after its last flush. Calls open then lose their time."""
     if latest["name"][0] >= len(log.names):
         latest["name"] = latest["op"]
     if not state.sound(latest).all():

@@ -1,5 +1,6 @@
 """The log in the shapes that other tools take: scalars for dashboards, and columns for data frames."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -60,8 +61,6 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
     docs/log-files.md lists the columns. Files that cannot be read are named in warnings.
     """
-    import logging
-
     from rankwise.logging._reader import read_run
 
     run = read_run(log_dir)
@@ -75,7 +74,7 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         return np.repeat(np.array(values, dtype), counts)
 
     def named(table: list[str] | tuple[str, ...], column: str) -> NDArray[Any]:
-        return np.array(table, object)[calls[column]]
+        return np.take(np.array(table, object), calls[column])
 
     return {
         "rank": by_rank([log.identity.rank for log in job.logs], np.int64),

@@ -9,8 +9,13 @@ from rankwise.logging._records import RankLog, timed
 from rankwise.logging._spans import covered
 
 
+def start_up_steps(log: RankLog) -> int:
+    """How many steps a run is long enough to spare. DDP rebuilds its buckets in the second."""
+    return 2 if log.steps >= 20 else 0
+
+
 def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> dict[str, Any] | None:
-    """Averages over the whole steps in the window, leaving out the first. None if no step was marked.
+    """Averages over the whole steps in the window, after start-up. None if no step was marked.
 
     A step is measured from its first call to the next step's. Calls that overlap count once. `waits`
     holds each call's wait for other ranks, where that is known.
@@ -28,7 +33,8 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> dict[str
     calls = {name: log.calls[name][has_latency] for name in ("start", "end", "step")}
     steps, firsts = np.unique(calls["step"], return_index=True)
     ended = steps < log.first_step + log.steps  # what follows the last mark is no step
-    steps, firsts = steps[ended][1:], firsts[ended][1:]
+    steady = ended & (steps > steps.min(initial=2**31)) & (steps >= log.first_step + start_up_steps(log))
+    steps, firsts = steps[steady], firsts[steady]
     if len(steps) < 2:
         return figures
     edges = calls["start"][firsts[[0, -1]]]

@@ -36,7 +36,7 @@ class Row:
 
 
 def rows_of(cells: Table, calls: Table, names: Sequence[str], groups: Sequence[Group]) -> Iterator[Row]:
-    """`cells` are the totals of the finished calls; `calls` are the unfinished ones, and any of the others."""
+    """`cells` are the totals of the finished calls; `calls` are the unfinished ones and any others."""
     totals = Totals()
     totals.restore(cells)
     singles = totals.placed(cells_of(calls, groups))

@@ -90,7 +90,9 @@ def step_line(summary: Summary) -> str:
     steps = summary["steps"]
     if not steps or steps["avg_step_ms"] is None:
         return ""
-    line = f"A step takes {steps['avg_step_ms']:,.1f} ms, with a call under way for {steps['avg_comm_ms']:,.1f} ms"
+    line = "A step takes {avg_step_ms:,.1f} ms, with a call under way for {avg_comm_ms:,.1f} ms".format(
+        **steps
+    )
     wait = (
         f", of which {steps['avg_wait_ms']:,.1f} ms is waiting"
         if steps.get("avg_wait_ms") is not None

@@ -20,6 +20,7 @@ from rankwise.logging._lateness import (
 )
 from rankwise.logging._ledger import Ledger
 from rankwise.logging._matching import Match
+from rankwise.logging._operations import PATTERNS, Pattern
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
     for cohort in cohorts:
         by_design = cohort.is_pipeline and with_peers.issuperset(cohort.members)
         for suspect in suspects(cohort, comparisons, STAGE_SHARE if by_design else 0.0):
-            if suspect.share > found.get(suspect.position, suspect).share or suspect.position not in found:
+            if suspect.share >= found.get(suspect.position, suspect).share:
                 found[suspect.position] = suspect
     blamed = _holding_others_up(job, arrivals, list(found.values()))
     if blamed:
@@ -51,7 +52,7 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
 
     calls = sum(found.index.shape[1] for found in matches)
     lost_ms = float(ledger.waited.sum() / 1e6)
-    if rotations := [found for cohort in cohorts if (found := rotation(cohort)) is not None]:
+    if rotations := list(filter(None, map(rotation, cohorts))):
         worst = max(rotations, key=lambda found: found.share)
         cause = (
             "Garbage collection causes most of it: collect on all ranks at the same step."
@@ -60,7 +61,8 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
         )
         message = (
             f"No single rank is slow, but lateness rotates: the last to arrive is typically "
-            f"{_words.duration(worst.typical_ns)} behind, and ranks lose {worst.share:.0%} of their time to it. {cause}"
+            f"{_words.duration(worst.typical_ns)} behind, and ranks lose {worst.share:.0%} of their time "
+            f"to it. {cause}"
         )
         return Verdict("imbalance", message, lost_ms, worst.share)
 
@@ -77,15 +79,20 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
 
 def _margins(job: Job, arrivals: Arrivals, suspect: Suspect) -> Lengths:
     """By how much the suspect was last in each matched call since it became slow; 0 where it was not last."""
-    part = job.part(suspect.position)
-    wanted = (job.logs[suspect.position].calls["start"] >= suspect.since) & ~np.isnan(arrivals.least[part])
-    margins: Lengths = arrivals.margin[part][wanted]
-    return margins
+    calls, part = job.logs[suspect.position].calls, job.part(suspect.position)
+    wanted = (calls["start"] >= suspect.since) & ~np.isnan(arrivals.least[part])
+    # In a pipeline a rank waits for its neighbour by design, so collectives are the better witness.
+    margins: Lengths = arrivals.margin[part][wanted & (PATTERNS[calls["op"]] != Pattern.PAIR)]
+    return margins if _typical(margins) >= NOTICEABLE_NS else arrivals.margin[part][wanted]
+
+
+def _typical(margins: Lengths) -> float:
+    return weighted_median(np.sort(margins)[:-1])  # one stall is not typical
 
 
 def _holding_others_up(job: Job, arrivals: Arrivals, found: list[Suspect]) -> list[Suspect]:
     """The worst first. Being slow is no fault while nobody waits, or while all wait for a far slower rank."""
-    noticed = [s for s in found if weighted_median(np.sort(_margins(job, arrivals, s))[:-1]) >= NOTICEABLE_NS]
+    noticed = [s for s in found if _typical(_margins(job, arrivals, s)) >= NOTICEABLE_NS]
     if not noticed:
         return []
     worst = max(suspect.share for suspect in noticed)
@@ -102,15 +109,17 @@ def _straggler(job: Job, arrivals: Arrivals, ledger: Ledger, blamed: list[Suspec
     margins = [_margins(job, arrivals, suspect) for suspect in blamed]
     calls = max(map(len, margins))
     last = min(sum(np.count_nonzero(own) for own in margins) / calls, 1)
-    typical = _words.duration(weighted_median(np.sort(np.concatenate(margins))[:-1]))
+    typical = _words.duration(_typical(np.concatenate(margins)))
     one = len(ranks) == 1
     sentences = [
-        f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} last to "
-        f"arrive in {last:.0%} of {calls:,} calls, typically by {typical}",
+        f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} "
+        f"last to arrive in {last:.0%} of {calls:,} calls, typically by {typical}",
         f"the others lost {worst.share:.0%} of their time waiting for {'it' if one else 'them'}",
     ]
     first = (
-        0 if worst.from_start else min(np.searchsorted(log.calls["start"], worst.since), len(log.calls) - 1)
+        0
+        if worst.from_start
+        else min(int(np.searchsorted(log.calls["start"], worst.since)), len(log.calls) - 1)
     )
     since = datetime.fromtimestamp((int(log.calls["start"][first]) + log.clock_origin) / 1e9).astimezone()
     since_step = int(log.calls["step"][first]) if log.steps else None

@@ -67,7 +67,7 @@ class Ranks:
             pipe.send_bytes(request)
 
     def run(self, function, *args, timeout=90):
-        """`function(*args)` on every rank: the results in rank order. A failure or a time-out ends the job."""
+        """`function(*args)` on every rank: the results in rank order. A failure or time-out ends the job."""
         self.send(function, *args)
         results, deadline = {}, time.monotonic() + timeout
         try:

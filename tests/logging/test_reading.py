@@ -1,0 +1,163 @@
+"""Log folders: the stored sample, and damage of every kind."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankwise._errors import InputError
+from rankwise.cli import main
+from rankwise.logging import load
+from rankwise.logging._analysis import analyse
+from rankwise.logging._perfetto import trace_lines
+from rankwise.logging._reader import read_run
+from rankwise.logging._records import Identity
+from rankwise.logging._report import summary_of
+from rankwise.logging._writer import LogWriter
+from support.feed import Feed
+from support.made_up import RUN, Plan, simulate, write_run
+
+SAMPLE = Path(__file__).parent / "samples" / "version-1"
+
+
+def report(folder):
+    run = read_run(folder)
+    return summary_of(run, analyse(run.job))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write_run(tmp_path, simulate(Plan(delays={2: lambda _: 30})))
+
+
+def test_a_log_of_format_1_opens_whole():
+    """Two real ranks with a window of 16 made 12 steps of an all_reduce and a message, rank 1 20 ms late.
+
+    Then rank 0 entered a barrier, rank 1 slept, and both were killed.
+    """
+    summary = report(SAMPLE)
+    counts = {
+        name: {size: row["count"] for size, row in rows.items()} for name, rows in summary["summary"].items()
+    }
+    assert counts == {"send": {8: 12}, "recv": {8: 12}, "barrier": {0: 1}, "loss": {64: 24}}
+    assert summary["stragglers"]["ranks"] == [1]
+    [problem] = summary["problems"]
+    assert (problem["kind"], problem["ranks"], problem["op"]) == ("missing", [1], "barrier")
+    assert problem["stacks"][0]["frames"][-1].endswith("time.sleep(60)")
+    assert summary["steps"]["count"] == 12
+    frame = pandas.DataFrame(load(SAMPLE))
+    assert frame.groupby("rank").size().tolist() == [17, 16]
+    loss = frame[(frame["name"] == "loss") & (frame["rank"] == 0)]
+    assert loss["step"].tolist() == loss["number"].tolist() == list(range(4, 12))
+    assert set(zip(loss["op"], loss["dtype"], loss["group_size"], strict=True)) == {
+        ("all_reduce", "float32", 2)
+    }
+    assert loss["latency_ms"].median() > 15
+    assert frame["latency_ms"].isna().tolist() == (frame["timing"] == "unfinished").tolist()
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:1000])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rank1.calls", truncate),
+        ("rank1.calls", Path.unlink),
+        ("rank1.calls", lambda path: path.write_bytes(b"\x80\x04 a pickle" * 100)),
+        ("rank1.json", truncate),
+        ("rank1.json", Path.unlink),
+        ("rank1.json", lambda path: path.write_text('{"a": 1}')),
+        ("rank1.json", lambda path: shutil.copy(path.with_name("rank0.json"), path)),
+        ("notes.txt", Path.touch),
+    ],
+)
+def test_a_damaged_file_is_named_and_the_rest_is_analysed(run, name, damage):
+    damage(run / name)
+    summary = report(run.parent)
+    [note] = summary["metadata"]["notes"]
+    assert name in note
+    assert summary["stragglers"]["ranks"] == [2]
+
+
+def test_a_newer_format_is_refused(run, capsys):
+    state = json.loads((run / "rank3.json").read_text())
+    (run / "rank3.json").write_text(json.dumps({**state, "version": 2}))
+    assert main(["report", str(run)]) == 1
+    assert "rank3.json has log format 2, and this rankwise reads up to 1: upgrade" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("absent", "No such file"), ("", "holds no rankwise logs")])
+def test_a_folder_without_logs_is_an_error(tmp_path, name, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        load(tmp_path / name)
+
+
+def test_slots_that_a_running_writer_has_claimed_are_not_trusted(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    [ring] = tmp_path.glob("*/rank1.calls")
+    data = bytearray(ring.read_bytes())
+    data[24:32] = (16 + 6).to_bytes(8, "little")  # six more than the state knows of
+    ring.write_bytes(data)
+    columns = load(tmp_path)
+    assert columns["step"][columns["rank"] == 1].tolist() == np.repeat(range(7, 12), 2).tolist()
+    assert read_run(tmp_path).faults == []
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 7), st.lists(st.integers(0, 12), min_size=1, max_size=5))
+def test_the_ring_gives_back_the_latest_calls_however_it_wraps(tmp_path_factory, window, bursts):
+    folder, feed, made = tmp_path_factory.mktemp("ring"), Feed(window), 0
+    writer = LogWriter(folder, RUN, feed.recorder, Identity(0, 4), window, settle=lambda: None)
+    for burst in bursts:
+        for nbytes in range(made, made := made + burst):
+            feed.add(nbytes, 1)
+        writer.hurry()
+        time.sleep(0.03)
+    writer.close()
+    [log] = read_run(folder).job.logs
+    assert log.calls["bytes"].tolist() == list(range(made))[-window:]
+    assert log.cells["count"].sum() == made
+
+
+_VALUES = st.sampled_from(
+    [None, -1, 0, 1, 2**31, 2**63, 1e300, "", "x", [], [0], [-5, 7], {}, {"0": -3}, True]
+)
+
+
+def replace_somewhere(value, data):
+    if isinstance(value, dict | list) and value and data.draw(st.integers(0, 9)):
+        key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+        value[key] = replace_somewhere(value[key], data)
+        return value
+    return data.draw(_VALUES)
+
+
+@settings(max_examples=250)
+@given(data=st.data())
+def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
+    folder = tmp_path_factory.getbasetemp() / "corrupt"
+    shutil.copytree(SAMPLE, folder, dirs_exist_ok=True)
+    for _ in range(data.draw(st.integers(1, 2))):
+        path = data.draw(st.sampled_from(sorted(folder.glob("*/*"))))
+        content = bytearray(original := (SAMPLE / path.relative_to(folder)).read_bytes())
+        if path.suffix == ".json" and data.draw(st.booleans()):
+            content = json.dumps(replace_somewhere(json.loads(original), data)).encode()
+        else:
+            for at in data.draw(st.lists(st.integers(0, len(content) - 1), min_size=1, max_size=12)):
+                content[at] = data.draw(st.sampled_from(b"\0\1\x7f\xffA/9"))
+        path.write_bytes(content)
+    try:
+        run = read_run(folder)
+    except InputError:
+        return
+    findings = analyse(run.job)
+    assert json.dumps(summary_of(run, findings), allow_nan=False)
+    assert json.loads("".join(trace_lines(findings)))["traceEvents"]
