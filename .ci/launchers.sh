@@ -13,8 +13,9 @@ done
 if ((${#missing[@]})); then
     # Debian starts a server as it installs it, on every address, unless this policy forbids that.
     policy=/usr/sbin/policy-rc.d
-    if [[ ! -e $policy ]]; then
-        trap 'rm -f "$policy"' EXIT
+    if ! grep -qsx 'exit 101' "$policy"; then
+        [[ ! -e $policy ]] || mv "$policy" "$policy.kept"
+        trap 'rm -f "$policy"; [[ ! -e $policy.kept ]] || mv "$policy.kept" "$policy"' EXIT
         printf '#!/bin/sh\nexit 101\n' >"$policy"
         chmod +x "$policy"
     fi

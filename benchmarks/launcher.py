@@ -35,7 +35,7 @@ def seconds(command: list[str | Path]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args().runs
     found = {name: shutil.which(name, path=os.path.dirname(sys.executable)) for name in LAUNCHERS}
     commands = {name: [path, *LAUNCHERS[name]] for name, path in found.items() if path}

@@ -47,6 +47,10 @@ class Plan:
 
 def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     environ = dict(os.environ)
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise InputError("The working folder has been removed: change to one that exists.") from None
     if options.bind_cores_to_rank and options.bind_core_list:
         parse_cores(options.bind_core_list)
     settings = read_settings(environ)
@@ -60,7 +64,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     if remote:
         with accelerator_under(expected) as accelerator:
             variables = _forwarded(environ, (*_FORWARDED, *accelerator.export_envs()))
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), environ.get("PYTHONPATH"))))
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, environ.get("PYTHONPATH"))))
     master_addr, master_port = options.master_addr, options.master_port
     if len(hosts) == 1:
         master_addr = master_addr or "127.0.0.1"
@@ -77,7 +81,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
         job_id=f"{master_addr}:{master_port}" if options.no_ssh and len(hosts) > 1 else os.urandom(8).hex(),
         master_addr=master_addr,
         master_port=master_port,
-        folder=os.getcwd(),
+        folder=folder,
         python="" if options.no_python else sys.executable,
         module=options.module,
         script=options.script,

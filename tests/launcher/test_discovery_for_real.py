@@ -11,11 +11,13 @@ from support.cluster import ADDRESSES, need
 from support.launcher import wait_until
 from support.ranks import free_port
 
-# Loads discovery without the package around it, which would cost every rank an import of torch.
+# Loads discovery without the packages around it, which would cost every rank an import of torch.
 PROBE = """
 import dataclasses, json, os, sys, types, rankwise
-sys.modules["rankwise.comm"] = package = types.ModuleType("rankwise.comm")
-package.__path__ = [os.path.join(rankwise.__path__[0], "comm")]
+for name in ("rankwise.comm", "rankwise.comm.backends"):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [os.path.join(rankwise.__path__[0], *name.split(".")[1:])]
+sys.modules["rankwise.comm.backends._meeting"] = types.SimpleNamespace(Meeting=object)
 from rankwise.comm._discovery import discover, find_master
 try:
     place = discover()

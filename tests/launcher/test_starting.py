@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from rankwise.launcher._cores import numa_nodes
+from rankwise.launcher._processes import bind_memory
 from support.launcher import AWKWARD
 from support.ranks import free_port
 
@@ -78,6 +80,14 @@ def test_ranks_are_bound_to_their_own_cores(shell):
     flags = ["--bind_cores_to_rank", "--bind_core_list", ",".join(map(str, cores))]
     ranks = shell.show("--num_gpus", len(cores), *flags, env={"OMP_NUM_THREADS": "7"})
     assert [(rank["cores"], rank["env"]["OMP_NUM_THREADS"]) for rank in ranks] == [([n], "1") for n in cores]
+
+
+def test_a_share_within_one_numa_node_has_its_memory_bound(shell):
+    if not (numa_nodes() and bind_memory(None)):
+        pytest.skip("this system does not allow binding memory")
+    flags = ["--num_gpus", 1, "--bind_cores_to_rank", "--bind_core_list", min(os.sched_getaffinity(0))]
+    done = shell.run(*flags, "--no_local_rank", "--no_python", "head", "-1", "/proc/self/numa_maps")
+    assert " bind:" in done.stdout
 
 
 def test_the_env_files_apply_on_one_host_and_the_working_folders_wins(shell):
