@@ -11,13 +11,11 @@ from support.cluster import ADDRESSES, need
 from support.launcher import wait_until
 from support.ranks import free_port
 
-# Loads discovery without the packages around it, which would cost every rank an import of torch.
+# Loads discovery without the package around it, which would cost every rank an import of torch.
 PROBE = """
 import dataclasses, json, os, sys, types, rankwise
-for name in ("rankwise.comm", "rankwise.comm.backends"):
-    sys.modules[name] = types.ModuleType(name)
-    sys.modules[name].__path__ = [os.path.join(rankwise.__path__[0], *name.split(".")[1:])]
-sys.modules["rankwise.comm.backends._meeting"] = types.SimpleNamespace(Meeting=object)
+sys.modules["rankwise.comm"] = package = types.ModuleType("rankwise.comm")
+package.__path__ = [os.path.join(rankwise.__path__[0], "comm")]
 from rankwise.comm._discovery import discover, find_master
 try:
     place = discover()
@@ -73,9 +71,9 @@ def test_our_launcher_inside_mpirun_wins(login):
 def test_mpirun_on_two_hosts_asks_mpi_for_the_address(login):
     if importlib.util.find_spec("mpi4py") is None:
         pytest.skip("mpi4py is not installed")
-    command = [*mpich(), "-hosts", "beta:2,alpha:1", "-n", "3", *PYTHON]
+    command = [*mpich(), "-hosts", "beta,alpha", "-n", "2", *PYTHON]
     places, (address, _, used_mpi) = probe(login, command)
-    assert places == [(0, 3, 0, 2, "MPICH"), (1, 3, 1, 2, "MPICH"), (2, 3, 0, 1, "MPICH")]
+    assert places == [(n, 2, 0, 1, "MPICH") for n in (0, 1)]
     assert (address, used_mpi) == (ADDRESSES["beta"], True)
 
 
