@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import multiprocessing.util
 import os
 import socket
@@ -16,13 +17,14 @@ from rankwise.comm._capture import Capture
 from rankwise.comm._endings import Endings
 from rankwise.comm._observer import Observer
 from rankwise.logging._format import new_run_name
+from rankwise.logging._process import fatal_exception
 from rankwise.logging._recorder import Recorder
 from rankwise.logging._records import Call, Identity
 from rankwise.logging._settings import Settings
 from rankwise.logging._verbose import print_call
 from rankwise.logging._writer import LogWriter
 
-_DRAIN_SECONDS = 5.0
+_DRAIN_SECONDS = 1.0
 
 
 class TorchRuntime:
@@ -127,10 +129,18 @@ class TorchRuntime:
     def _hook_exit(self) -> None:
         if self._hooked_in != os.getpid():
             self._hooked_in = os.getpid()
-            atexit.register(self._close)
+            atexit.register(self._at_exit)
             # A rank that multiprocessing forked leaves without running atexit's functions.
             if multiprocessing.parent_process() is not None:
                 multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def _at_exit(self) -> None:
+        """torch would wait for calls in flight too, but only once it is too late to run their callbacks."""
+        try:
+            if not fatal_exception()[1]:
+                self._endings.drain(math.inf)
+        finally:
+            self._close()
 
     def _close(self) -> None:
         self._endings.drain(_DRAIN_SECONDS)
