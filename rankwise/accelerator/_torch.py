@@ -7,6 +7,9 @@ import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+GLOO_SCATTERS_SUMS_ONLY = torch.__version__ < "2.13"
+"""In torch 2.8 gloo's reduce-scatter adds, whatever it is asked. 2.13 is the first known to be right."""
+
 
 def call_when_initialized(module: Any, callback: Callable[[], object]) -> None:
     if hasattr(module, "_lazy_call"):

@@ -105,12 +105,12 @@ def _run_rank(folder: Path) -> int:
 
 def _launch(ranks: int, folder: Path) -> tuple[str, str]:
     """How the job ended, empty if well, and the last of its output."""
-    launcher = [sys.executable, "-m", "rankwise", "run", "--no_local_rank", "--quiet"]
+    # An empty hostfile keeps the job on this host where a cluster has a default one.
+    launcher = [sys.executable, "-m", "rankwise", "run", "--hostfile=", "--no_local_rank", "--quiet"]
     env = {name: value for name, value in os.environ.items() if name != "RANKWISE_LOG_DIR"}
-    log, hostfile = folder / "output", folder / "hostfile"
-    hostfile.write_text(f"localhost slots={ranks}\n")  # or a cluster's default hostfile would apply
+    log = folder / "output"
     with log.open("w") as output:
-        command = [*launcher, "--hostfile", str(hostfile), "--module", __name__, str(folder)]
+        command = [*launcher, "--num_gpus", str(ranks), "--module", __name__, str(folder)]
         job = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
         status = job.wait(_PATIENCE.total_seconds())

@@ -52,7 +52,7 @@ def check_rank(function: str, role: str, rank: int, group: Any, other: bool = Fa
 def _explain(name: str, error: Exception) -> None:
     try:
         require_start(name)
-        if "Group -100 is not registered" in str(error):
+        if "group -100" in str(error).lower():
             require_membership(name, -100)  # type: ignore[arg-type]
     except RankwiseError as clearer:
         raise clearer from None

@@ -19,7 +19,7 @@ from rankwise._errors import InputError
 from rankwise.comm import _roll_call, _torch
 from rankwise.comm._calling import Debug, call, check_rank
 from rankwise.comm._groups import is_outsider
-from rankwise.comm._portable import moving, reducing
+from rankwise.comm._portable import moving, reducing, scattering
 from rankwise.comm._substitutes import conclude
 from rankwise.comm.backends import shortcut
 
@@ -126,7 +126,7 @@ def reduce_scatter(output: Tensor, input_list: list[Tensor], op: Op = ReduceOp.S
                    async_op: bool = False, prof: bool = False, log_name: str | None = None,
                    debug: Debug = None) -> Handle:
     """Give member i the reduction of every rank's `input_list[i]`."""
-    function = reducing(dist.reduce_scatter, output, op, group)
+    function = scattering(dist.reduce_scatter, output, op, group)
     return call("reduce_scatter", prof, log_name, debug, function, output, input_list, op, group, async_op)
 
 
@@ -134,7 +134,7 @@ def reduce_scatter_tensor(output_tensor: Tensor, tensor: Tensor, op: Op = Reduce
                           async_op: bool = False, prof: bool = False, log_name: str | None = None,
                           debug: Debug = None) -> Handle:
     """Give member i the i-th part of the reduction of every rank's `tensor`."""
-    function = reducing(_torch.reduce_scatter_single, tensor, op, group)
+    function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_tensor", prof, log_name, debug,
                 function, output_tensor, tensor, op, group, async_op)
 
@@ -143,7 +143,7 @@ def reduce_scatter_fn(output_tensor: Tensor, tensor: Tensor, op: Op = ReduceOp.S
                       async_op: bool = False, prof: bool = False, log_name: str | None = None,
                       debug: Debug = None) -> Handle:
     """Another name for `reduce_scatter_tensor`."""
-    function = reducing(_torch.reduce_scatter_single, tensor, op, group)
+    function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_fn", prof, log_name, debug,
                 function, output_tensor, tensor, op, group, async_op)
 

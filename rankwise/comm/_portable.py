@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
 from rankwise.accelerator import get_accelerator
-from rankwise.accelerator._limits import Limits
+from rankwise.accelerator._limits import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
-from rankwise.accelerator._torch import constant_when_compiled
+from rankwise.accelerator._torch import GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
 from rankwise.comm import _substitutes
 from rankwise.comm._groups import get_world_group
 from rankwise.comm._logger import observer
@@ -47,6 +47,13 @@ def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | Non
     return _choose(function, tensor, op, group, 0)
 
 
+def scattering(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
+    """The same for a reduce-scatter."""
+    if op is _SUM or not GLOO_SCATTERS_SUMS_ONLY:
+        return reducing(function, tensor, op, group)
+    return _choose(function, tensor, op, group, 0, True)
+
+
 def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
     """The same for a call that only moves data. `writes` is the place of the argument that it fills."""
     if getattr(tensor, "dtype", None) in _MOVED_BY_ALL:
@@ -64,24 +71,25 @@ def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
     return _substitutes.as_bytes(limits, tensor)
 
 
-def _choose(function: Function, tensor: Any, op: Any, group: Any, writes: int | None) -> Function:
+def _choose(
+    function: Function, tensor: Any, op: Any, group: Any, writes: int | None, gloo_only_sums: bool = False
+) -> Function:
     if not isinstance(tensor, torch.Tensor):
         return function  # torch has the words for that
     if is_dynamo_compiling():
-        names = [name for name, kind in _OPS if op is kind] + [
-            None
-        ]  # the compiler passes on plain values only
-        if _is_native_for_device(tensor.device.type, tensor.dtype, names[0]):
+        names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler hands on plain values
+        if _is_native_in_the_job(tensor.device.type, tensor.dtype, names[0], gloo_only_sums):
             return function
-        return _outside_the_graph(function, tensor, op, group, writes)
+        return _outside_the_graph(function, tensor, op, group, writes, gloo_only_sums)
     if group is None:
         group = _WORLD.WORLD
     key = id(group), id(op), tensor.dtype, tensor.is_cpu
-    if key in _native or not isinstance(group, ProcessGroup) or tensor.is_sparse or tensor.is_meta:
+    known = key in _native and not gloo_only_sums
+    if known or not isinstance(group, ProcessGroup) or tensor.is_sparse or tensor.is_meta:
         return function
-    limits = _limits_of(group, tensor.device.type)
+    limits = _limits_of(group, tensor.device.type, gloo_only_sums)
     if limits is None or _is_native(limits, tensor.dtype, op_name(op)):
-        if id(op) in _LASTING:
+        if id(op) in _LASTING and key not in _native:
             _native.add(key)
             weakref.finalize(group, _native.discard, key)  # the next group may get its id
         return function
@@ -110,13 +118,15 @@ def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
 
 
 @constant_when_compiled
-def _is_native_for_device(device_type: str, dtype: torch.dtype, name: str | None) -> bool:
+def _is_native_in_the_job(
+    device_type: str, dtype: torch.dtype, name: str | None, gloo_only_sums: bool
+) -> bool:
     """The compiler cannot look into a group, so this asks of the library that the whole job uses."""
-    limits = None if _WORLD.WORLD is None else _limits_of(_WORLD.WORLD, device_type)
+    limits = None if _WORLD.WORLD is None else _limits_of(_WORLD.WORLD, device_type, gloo_only_sums)
     return limits is None or _is_native(limits, dtype, name)
 
 
-def _limits_of(group: ProcessGroup, device_type: str) -> Limits | None:
+def _limits_of(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
     """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
     try:
         config = dist.get_backend_config(group)
@@ -124,4 +134,6 @@ def _limits_of(group: ProcessGroup, device_type: str) -> Limits | None:
         return None  # a group that torch did not make
     libraries = {device: library for device, _, library in (p.partition(":") for p in config.split(","))}
     library = libraries.get(device_type) or str(dist.get_backend(group))
+    if gloo_only_sums and library == "gloo":
+        return GLOO._replace(ops=frozenset({"SUM"}))
     return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)

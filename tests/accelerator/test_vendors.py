@@ -277,3 +277,18 @@ def bound_mps():
     with pytest.raises(AcceleratorError) as refusal:
         get_accelerator()._bind(0, 2)
     return str(refusal.value)
+
+
+def test_one_process_on_mps_communicates_through_the_host(alone):
+    def job():
+        import rankwise.comm as dist
+
+        vendors.mps()
+        dist.init_distributed(verbose=False)
+        dist.configure(enabled=True)
+        tensor = torch.ones(2, device=get_accelerator().current_device_name())
+        dist.all_reduce(tensor, dist.ReduceOp.AVG)
+        summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=False)
+        return dist.get_backend(), tensor.tolist(), summary["summary"]["all_reduce"][8]["count"]
+
+    assert alone(job, DS_ACCELERATOR="mps") == ("gloo", [1, 1], 1)

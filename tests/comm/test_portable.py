@@ -44,6 +44,7 @@ CASES = [
     (torch.uint64, "SUM", [2**63, 2**40, 1]),
     (torch.float64, "SUM", [1.0, 2.0**-40, 2.0**-50]),
     (torch.float64, "AVG", [3.0, 3 * 2.0**-40, 0.0]),
+    (torch.float32, "MIN", [4.0, 2.0, 6.0]),
     (torch.float32, "AVG", [1.0, 2.0, 6.0]),
     (torch.bfloat16, "AVG", [1.0, 2.0, 6.0]),
     (torch.float16, "AVG", [1.0, 2.0, 6.0]),
