@@ -14,7 +14,8 @@ from rankwise.comm.backends._transport import EXCHANGE_TAG, PIECE_BYTES, PRESENC
 
 # Before MPI 4 a count is a C int. A longer message is described as one element of a type made for it.
 _BLOCK_BYTES = 1 << 30
-_SPINS = range(20)
+# Polls before the core is first yielded. A sum gets more by its size: about as many as fit in its transfer.
+_SPINS, _BYTES_PER_SPIN = 20, 512
 
 
 def require() -> None:
@@ -57,7 +58,8 @@ class MpiTransport(Transport):
         address, nbytes = data.data_ptr(), data.nbytes
         for start in range(0, nbytes, PIECE_BYTES):
             piece = self._memory(address + start, min(PIECE_BYTES, nbytes - start))
-            self._collective(self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype)).Test, data)
+            request = self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype))
+            self._collective(request.Test, data, spins=_SPINS + len(piece) // _BYTES_PER_SPIN)
         if reduction.average:
             reduction.divide(data, self.size)
 
@@ -118,10 +120,10 @@ class MpiTransport(Transport):
         requests += [self._comm.Isend(self._message(outgoing[peer]), peer, EXCHANGE_TAG) for peer in peers]
         self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing)
 
-    def _collective(self, test: Any, *buffers: object) -> None:
+    def _collective(self, test: Any, *buffers: object, spins: int = _SPINS) -> None:
         self._begun += 1
         try:
-            for _ in _SPINS:
+            for _ in range(spins):
                 if test():
                     return
             self.wait_until(test)

@@ -36,14 +36,13 @@ def cluster(tmp_path_factory):
 @backend_jobs.thorough
 def test_a_job_spans_hosts_under_srun(backend, cluster, tmp_path):
     family = mpi_library().family if backend == "mpi" else None
-    wiring = {"openmpi": ["--mpi=pmix"], None: []}.get(family, ["--mpi=pmi2"])
+    if family == "openmpi":
+        pytest.skip("Debian's Slurm cannot load PMIx, which Open MPI needs, without its development package.")
+    wiring = ["--mpi=pmi2"] if family else []
     # The hosts share a kernel, so the libraries must be told not to take them for one.
-    env = {"UCX_TLS": "tcp,self", "FI_TCP_IFACE": "eth0", "OMPI_MCA_btl": "self,tcp"} | cluster.slurm()
+    env = {"UCX_TLS": "tcp,self", "FI_TCP_IFACE": "eth0"} | cluster.slurm()
     with contextlib.closing(Shell(tmp_path, cluster.enter("head"))) as shell:
         shell.write("job.py", SCRIPT)
-        env |= {
-            name: value for name, value in backend_jobs.environment().items() if name.startswith("MPI4PY")
-        }
         done = shell.finish(
             shell.spawn(["srun", *wiring, "-N2", "-n3", sys.executable, "job.py", backend], env=env)
         )

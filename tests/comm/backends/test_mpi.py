@@ -46,7 +46,7 @@ def move(count):
     """Each primitive on about `count` bytes. Returns the names of those whose result was wrong."""
     rank, wrong = dist.get_rank(), []
     period = torch.arange(251, dtype=torch.uint8)
-    data = period.repeat(count // 251 + 1)
+    data = period.repeat(count // 1004 * 4 + 4)
 
     def check(name, tensor):
         if not torch.equal(tensor.view(-1, 251), period.expand(len(tensor) // 251, -1)):
@@ -56,11 +56,10 @@ def move(count):
     check("broadcast", data)
     dist.recv(data.zero_()) if rank else dist.send(data, 1)
     check("recv", data)
-    whole = torch.zeros(2 * len(data), dtype=torch.uint8)
-    dist.all_gather_into_tensor(whole, data)
-    check("all_gather", whole)
-    del whole
-    floats = data[: len(data) // 4 * 4].view(torch.float32).fill_(rank + 1)
+    data.chunk(2)[1 - rank].zero_()
+    dist.all_gather_into_tensor(data, data.chunk(2)[rank])
+    check("all_gather", data)
+    floats = data.view(torch.float32).fill_(rank + 1)
     dist.all_reduce(floats)
     return wrong + ["all_reduce"] * (floats.aminmax() != (3, 3))
 
@@ -75,8 +74,8 @@ def test_messages_longer_than_a_block_arrive_whole(job):
 
 @backend_jobs.thorough
 def test_buffers_above_2_gib(job):
-    if psutil.virtual_memory().available < 15 << 30:
-        pytest.skip("It needs 15 GiB of free memory.")
+    if psutil.virtual_memory().available < 6 << 30:
+        pytest.skip("It needs 6 GiB of free memory.")
     assert job("mpi", 2).run(move, 2**31 + 1000, timeout=200) == [[], []]
 
 

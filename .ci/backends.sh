@@ -1,0 +1,44 @@
+#!/bin/bash
+# Test the backends on the libraries that `make test` does not reach: oneCCL and Intel MPI, which clash with the
+# mpich wheel and so get a second environment, and Debian's Open MPI. Run as root, after `make test`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+main=${VENV:-.venv}
+second=$main-ccl
+
+site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+install() { "$main/bin/python" -m pip --python "$second/bin/python" install --quiet --no-deps "$@"; }
+
+if [[ ! -e $second/.installed ]]; then
+    "$main/bin/python" -m venv --clear --without-pip "$second"
+    # The order matters: the CPU build overwrites the GPU build's library, and so spares its 1.5 GB of runtimes.
+    install oneccl==2022.1.2
+    install oneccl-cpu==2022.1.2 impi-rt==2021.18.1
+    # Python packages come from the first environment. Its MPI does not, since mpi4py looks in sys.prefix.
+    echo "import site; site.addsitedir('$(site_packages "$main")')" >"$(site_packages "$second")/main.pth"
+    touch "$second/.installed"
+fi
+
+# A library that does not load would make its tests skip, and the run pass.
+run() {
+    local python=$1/bin/python backend=$2 library=$3
+    shift 3
+    "$python" - "$backend" "$library" <<'PYTHON'
+import sys
+from rankwise.comm.backends._installed import availability
+
+found = next(found for found in availability() if found.name == sys.argv[1])
+print(f"== {found.name}: {found.reason}")
+sys.exit(not (found.available and sys.argv[2] in found.reason))
+PYTHON
+    RANKWISE_THOROUGH=1 "$python" -m pytest -q tests/comm/backends tests/cli/test_bench.py "$@"
+}
+
+slow='demo or above_2_gib or rankwise_run or srun or starts_its_ranks'
+core='every_function or one_process or absent or ends_a_job or restarts or ctrl_c or is_not_mpis'
+
+run "$second" ccl oneCCL -k ccl
+run "$second" mpi Intel -k "mpi and ($core)"
+MPI4PY_LIBMPI=libmpi.so.40 run "$main" mpi "Open MPI" -k "mpi and ($core or above_2_gib or starts_its_ranks)"
+run "$main" mpi MPICH -k "not ccl and ($slow)"
