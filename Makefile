@@ -3,8 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
+EXTRAS ?= dev
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 
-.PHONY: demo test lint test-integration test-matrix clean
+.PHONY: demo test lint pytest test-faults test-integration test-matrix clean
 
 demo: $(VENV)/.installed-report
 	$(BIN)/rankwise demo --slow-rank 1 --log-dir demo-logs
@@ -12,20 +15,33 @@ demo: $(VENV)/.installed-report
 	@$(BIN)/rankwise report demo-logs --html demo-logs/report.html > demo-logs/report.txt
 	@sed -n '1p;$$p' demo-logs/report.txt
 
-test: lint
-	$(BIN)/pytest
+test: lint pytest
 
-lint: $(VENV)/.installed-dev
+pytest: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-faults: $(VENV)/.installed-dev
+	RANKWISE_THOROUGH=1 $(BIN)/pytest tests/faults
+
+test-integration:
+	$(MAKE) pytest VENV=$(VENV)-integration EXTRAS=dev,integration PYTEST_FLAGS='-m integration'
+
+test-matrix:
+	$(MAKE) pytest
+	$(MAKE) pytest VENV=$(VENV)-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.8.0 EXTRAS=dev,ipex
+	$(MAKE) pytest VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.14.1
+
+lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A torch that the interpreter already has, as in a vendor's container, is kept. Its packages are linked by a
-# .pth file, since --system-site-packages would miss those of an interpreter that is itself in an environment.
+# A torch that the interpreter already has, as in a vendor's container, is kept unless TORCH is given. Its
+# packages are linked by a .pth file, since --system-site-packages misses those of an active environment.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	if $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(u.find_spec("torch") is None)'; then \
+	if [ '$(origin TORCH)' = file ] && $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(u.find_spec("torch") is None)'; then \
 		$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({p!r})") for p in sys.path if p.endswith("-packages")]' \
 			> "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/vendor-torch.pth"; \
 	else \

@@ -9,7 +9,7 @@ from rankwise import __version__
 from rankwise._errors import RankwiseError, suggest
 from rankwise.accelerator import AcceleratorError
 
-__all__ = ["main"]
+__all__: list[str] = []
 
 _COMMANDS = {
     "demo": "train a small language model on several ranks and print its communication",

@@ -39,6 +39,7 @@ class Capture:
         except Exception as error:
             missed["any call through torch's own backends"] = error
         steps["the end of a send, a receive or a reduce-scatter"] = self._endings.watch_waits
+        steps["the end of a batch of calls"] = self._endings.watch_batches
         for what, step in steps.items():
             try:
                 self._removals.append(step())
@@ -78,7 +79,7 @@ def _kernel(
     results, may_wait = operator.results, not meaning.finishes_in_wait
     redispatch, below = operator.redispatch, operator.below
     open_group, open_work = ProcessGroup.unbox, Work.unbox
-    start, finish = observer.start, observer.finish
+    start, finish, batches = observer.start, observer.finish, endings.batches
 
     def kernel(keyset: Any, *args: Any, **options: Any) -> Any:
         call: Call | None = None
@@ -131,6 +132,9 @@ def _kernel(
         try:
             if mark is not None and not mark.clock.trusts_handles:
                 mark.clock.stop_after(call, mark, (_flat(args[0]) or _flat(args[1])) if has_payload else [])
+                return result
+            if batches and (batch := batches.get(id(open_group(args[group_at])))) is not None:
+                batch.append((call, mark))
                 return result
             boxed = result[1] if results == 2 else result
             work = None if boxed is None else open_work(boxed)

@@ -1,7 +1,7 @@
 """Finds out when an asynchronous call ends, without waiting for it and without replacing its handle.
 
 Most handles have a future, whose callback tells. gloo's for send, receive and reduce-scatter have none:
-those calls end when their caller's wait returns.
+those calls end when their caller's wait returns. So do those that NCCL and XCCL run as one batch.
 """
 
 import threading
@@ -12,22 +12,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed import Work
+from torch.distributed import ProcessGroup, Work
 
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.comm import _torch
 from rankwise.comm._device_clock import DeviceClock, Mark
 from rankwise.comm._observer import Observer
-from rankwise.logging._operations import RECV
+from rankwise.logging._operations import RECV, SEND
 from rankwise.logging._records import GROUP, LEAD_US, NEVER, OP, PEER, START, Call, Timing
+
+Started = list[tuple[Call, Mark | None]]
 
 
 @dataclass(eq=False, slots=True)
 class _Awaited:
-    """A call that ends with a wait: on its handle, or on its output by `wait_tensor`."""
+    """A call or a batch that ends with a wait: on its handle, or on its output by `wait_tensor`."""
 
-    call: Call
-    mark: Mark | None
+    calls: Started
     handle_id: int
     storage_id: int | None
     handle: "weakref.ref[Work]"
@@ -35,6 +36,8 @@ class _Awaited:
 
 class Endings:
     def __init__(self, observer: Observer) -> None:
+        self.batches: dict[int, Started] = {}
+        """The calls so far of each open batch, by the id of its group."""
         self._observer = observer
         self._clocks: dict[torch.device, DeviceClock | None] = {}
         self._futures: dict[int, tuple[Call, Mark | None, Any]] = {}
@@ -62,7 +65,7 @@ class Endings:
     def follow(self, call: Call, mark: Mark | None, work: Work | None, outputs: Any) -> None:
         """Arrange to hear of the end of a call that is under way."""
         if work is None or (mark is not None and mark.event is None):
-            # NCCL returns no handle inside a batch, and nothing runs while a graph is captured.
+            # There is no handle inside a batch opened from C++, and nothing runs while a graph is captured.
             self._observer.finish(call, Timing.UNTIMED)
             return
         kind = call[GROUP], call[OP], mark is None
@@ -76,7 +79,7 @@ class Endings:
                 self._futures[key] = call, mark, future
                 future.add_done_callback(lambda _: self._on_future(key))
                 return
-        self._await(call, mark, work, outputs)
+        self._await([(call, mark)], work, outputs)
 
     def _on_future(self, key: int) -> None:
         if (entry := self._futures.pop(key, None)) is not None:
@@ -110,12 +113,13 @@ class Endings:
 
     # Calls that end with a wait
 
-    def _await(self, call: Call, mark: Mark | None, work: Work, outputs: Any) -> None:
+    def _await(self, calls: Started, work: Work, outputs: Any) -> None:
         output = outputs[0] if isinstance(outputs, list) and outputs else outputs
         plain = type(output) is torch.Tensor and not output.is_sparse
-        call[LEAD_US] = NEVER
+        for call, _ in calls:
+            call[LEAD_US] = NEVER
         handle = weakref.ref(work, lambda _: self._on_handle_dropped(awaited))
-        awaited = _Awaited(call, mark, id(work), _torch.storage_id(output) if plain else None, handle)
+        awaited = _Awaited(calls, id(work), _torch.storage_id(output) if plain else None, handle)
         self._by_handle[awaited.handle_id] = awaited
         # While this object lives, it is the one that torch hands to the caller.
         self._newest.handle = work
@@ -125,23 +129,30 @@ class Endings:
             return
         storage = awaited.storage_id if _torch.functional_calls_in_flight() else None
         if storage is None or self._by_storage.setdefault(storage, awaited) is not awaited:
-            self._observer.finish(awaited.call, Timing.UNTIMED)
+            self._end_all(awaited.calls, Timing.UNTIMED)
 
     def _waited(self, awaited: _Awaited, wait: Callable[[], Any], work: Work | None) -> Any:
-        call = awaited.call
-        call[LEAD_US] = min((time.perf_counter_ns() - call[START]) // 1000, NEVER - 1)
+        for call, mark in awaited.calls:
+            # The host cannot tell how much a device has computed since a send that it waits for late.
+            if mark is None or call[OP] != SEND:
+                call[LEAD_US] = min((time.perf_counter_ns() - call[START]) // 1000, NEVER - 1)
         try:
             result = wait()
         except BaseException:
-            self._observer.finish(call, Timing.FAILED)
+            self._end_all(awaited.calls, Timing.FAILED)
             raise
         try:
+            call = awaited.calls[0][0]
             if work is not None and call[OP] == RECV and call[PEER] < 0:
                 self._observer.resolve_source(call, _torch.source_rank(work))
         except Exception as error:
             self._observer.trouble("the sender of some receives is not logged", error)
-        self.end(call, awaited.mark, Timing.WAIT)
+        self._end_all(awaited.calls, Timing.WAIT)
         return result
+
+    def _end_all(self, calls: Started, timing: int) -> None:
+        for call, mark in calls:
+            self.end(call, mark, timing)
 
     def watch_waits(self) -> Callable[[], None]:
         """See `Work.wait` and `wait_tensor`, until the returned function is called."""
@@ -170,7 +181,7 @@ class Endings:
             Work.wait = descriptor  # type: ignore[method-assign]
             for table in (self._by_handle, self._by_storage):
                 while table:
-                    self._observer.finish(table.popitem()[1].call, Timing.UNTIMED)
+                    self._end_all(table.popitem()[1].calls, Timing.UNTIMED)
             self._newest.handle = None
 
         _torch.hide_from_compiler(wait)
@@ -185,3 +196,51 @@ class Endings:
         except Exception as error:
             self._observer.trouble("some calls are not timed", error)
             return None
+
+    # Calls that run as one batch, as in `batch_isend_irecv`
+
+    def watch_batches(self) -> Callable[[], None]:
+        """See a group open and close a batch, until the returned function is called.
+
+        A call inside is only queued, and its handle, if it gets one, says nothing of its end.
+        """
+        endings, batches = self, self.batches
+        descriptors = {name: vars(ProcessGroup)[name] for name in ("_start_coalescing", "_end_coalescing")}
+        begin, close = (getattr(ProcessGroup, name) for name in descriptors)
+
+        def _start_coalescing(self: ProcessGroup, *args: Any, **options: Any) -> None:
+            begin(self, *args, **options)
+            endings._end_all(batches.get(id(self), []), Timing.UNTIMED)  # an exception left it open
+            batches[id(self)] = []
+
+        def _end_coalescing(self: ProcessGroup, *args: Any, **options: Any) -> Any:
+            calls = batches.pop(id(self), [])
+            try:
+                work = close(self, *args, **options)
+            except BaseException:
+                endings._end_all(calls, Timing.FAILED)
+                raise
+            if calls:
+                endings._follow_batch(calls, work)
+            return work
+
+        def stop() -> None:
+            for name, descriptor in descriptors.items():
+                setattr(ProcessGroup, name, descriptor)
+            while batches:
+                self._end_all(batches.popitem()[1], Timing.UNTIMED)
+
+        for name, replacement in zip(descriptors, (_start_coalescing, _end_coalescing), strict=True):
+            _torch.hide_from_compiler(replacement)
+            setattr(ProcessGroup, name, replacement)
+        return stop
+
+    def _follow_batch(self, calls: Started, work: Work | None) -> None:
+        try:
+            if work is None:  # a synchronous batch
+                self._end_all(calls, Timing.HOST)
+            else:  # not by its future: XCCL leaves that a null pointer
+                self._await(calls, work, None)
+        except Exception as error:
+            self._observer.trouble("some calls are not timed", error)
+            self._end_all(calls, Timing.UNTIMED)

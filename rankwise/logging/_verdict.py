@@ -41,14 +41,18 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
     comparisons = sum(len(cohort.members) for cohort in cohorts)
     with_peers = {member for cohort in cohorts if not cohort.is_pipeline for member in cohort.members}
     found: dict[int, Suspect] = {}
+    beside_peers: set[int] = set()
     for cohort in cohorts:
         by_design = cohort.is_pipeline and with_peers.issuperset(cohort.members)
         for suspect in suspects(cohort, comparisons, STAGE_SHARE if by_design else 0.0):
+            if not cohort.is_pipeline:
+                beside_peers.add(suspect.position)
             if suspect.share >= found.get(suspect.position, suspect).share:
                 found[suspect.position] = suspect
     blamed = _holding_others_up(job, arrivals, list(found.values()))
     if blamed:
-        return _straggler(job, arrivals, ledger, blamed)
+        only_as_stage = beside_peers.isdisjoint(suspect.position for suspect in blamed)
+        return _straggler(job, arrivals, ledger, blamed, only_as_stage)
 
     calls = sum(found.index.shape[1] for found in matches)
     lost_ms = float(ledger.waited.sum() / 1e6)
@@ -101,7 +105,9 @@ def _holding_others_up(job: Job, arrivals: Arrivals, found: list[Suspect]) -> li
     return sorted(blamed, key=lambda suspect: -suspect.share)
 
 
-def _straggler(job: Job, arrivals: Arrivals, ledger: Ledger, blamed: list[Suspect]) -> Verdict:
+def _straggler(
+    job: Job, arrivals: Arrivals, ledger: Ledger, blamed: list[Suspect], only_as_stage: bool
+) -> Verdict:
     worst, positions = blamed[0], [suspect.position for suspect in blamed]
     log = job.logs[worst.position]
     ranks = tuple(sorted(job.logs[position].identity.rank for position in positions))
@@ -127,6 +133,8 @@ def _straggler(job: Job, arrivals: Arrivals, ledger: Ledger, blamed: list[Suspec
         sentences.append(
             f"this began at {'' if since_step is None else f'step {since_step}, '}{since:%H:%M:%S}"
         )
+    if only_as_stage and worst.from_start:
+        sentences.append("this compares the stages of a pipeline, so check that they have equal work")
     if hosts:
         sentences.append(f"all ranks on {_words.listed(list(hosts))} are slow together, so suspect the host")
     if worst.gc_share >= 0.5:

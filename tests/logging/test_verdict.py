@@ -134,3 +134,12 @@ def test_the_timeline_aligns_skewed_and_drifting_clocks():
     timeline = Timeline(findings.job, findings.matches)
     ends = np.array([timeline.of(at, log.calls["end"]) for at, log in enumerate(findings.job.logs)])
     assert np.quantile(np.ptp(ends[::2, 3::3], axis=0), 0.95) < 0.5e6  # one data-parallel group's calls
+
+
+@pytest.mark.parametrize(
+    ("data", "delay", "hinted"),
+    [(1, always(20), True), (2, always(20), False), (1, lambda step: 40 * (step >= 50), False)],
+)
+def test_a_stage_with_nothing_like_it_to_compare_may_just_have_more_work(data, delay, hinted):
+    verdict = judged(data=data, pipeline=2, steps=100, delays={1: delay}).verdict
+    assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((1,), hinted)
