@@ -90,14 +90,24 @@ def _open_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Com
 
 
 def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    """MPICH's process manager, which Intel MPI and MVAPICH ship too."""
-    unbound = {"I_MPI_PIN": "0"} if options.launcher == "impi" else {}
-    # Given `localhost`, it would tell the other hosts to find it there.
-    counts = Counter(os.uname().nodename if host == "localhost" else host for host in hosts)
-    named = ",".join(f"{host}:{count}" for host, count in counts.items())
-    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", named]
+    """MPICH's process manager, which MVAPICH ships too."""
+    counts = ",".join(f"{host}:{count}" for host, count in _counts(hosts).items())
+    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", counts]
     argv += [*options.launcher_args, "-n", str(len(hosts)), *callback.command(options, "$PMI_RANK")]
-    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token, **unbound})
+    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
+
+
+def _intel_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
+    """Each host gets a section of its own, since Intel's Hydra does not know this host as `name:count`."""
+    argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_bstrap_proxy"), *options.launcher_args]
+    for host, count in _counts(hosts).items():
+        argv += ["-n", str(count), "-host", host, *callback.command(options, "$PMI_RANK"), ":"]
+    return Command(argv[:-1], _numbers(hosts), {TOKEN_VARIABLE: callback.token, "I_MPI_PIN": "0"})
+
+
+def _counts(hosts: Sequence[str]) -> Counter[str]:
+    """Given `localhost`, Hydra would tell the other hosts to find it there."""
+    return Counter(os.uname().nodename if host == "localhost" else host for host in hosts)
 
 
 def _slurm(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
@@ -117,7 +127,7 @@ _FOR_ALL_HOSTS: dict[str, Callable[[Options, Sequence[str], Callback], Command]]
     "pdsh": _pdsh,
     "openmpi": _open_mpi,
     "mpich": _hydra,
-    "impi": _hydra,
+    "impi": _intel_mpi,
     "mvapich": _hydra,
     "slurm": _slurm,
 }

@@ -25,4 +25,5 @@ def login(cluster, tmp_path):
     with contextlib.closing(Shell(tmp_path, cluster.enter("head"))) as shell:
         shell.write("hosts", "alpha slots=1\nbeta slots=2\n")
         shell.env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        shell.env["OMPI_MCA_odls_base_sigkill_timeout"] = "0"  # or mpirun sleeps for seconds as it ends a job
         yield shell

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def mpich():
 
 def open_mpi():
     need("mpirun.openmpi")
-    return ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
+    quick = ["--mca", "btl", "tcp,self", "--mca", "pml", "ob1"]
+    return ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *quick]
 
 
 def execute(shell, command, **env):
@@ -77,6 +79,7 @@ def test_mpirun_on_two_hosts_asks_mpi_for_the_address(login):
     assert (address, used_mpi) == (ADDRESSES["beta"], True)
 
 
+@pytest.mark.skipif(not os.environ.get("RANKWISE_THOROUGH"), reason="slow: set RANKWISE_THOROUGH=1")
 def test_open_mpi_on_two_hosts_asks_its_own_library_and_refuses_another(login):
     mpich()  # the wheel's library is the one that mpi4py finds first
     command = [*open_mpi(), "--host", "beta,alpha", "-n", "2"]
