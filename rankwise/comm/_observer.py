@@ -6,20 +6,16 @@ This is the hot path: a plain call takes no lock and makes one list.
 import contextlib
 import gc
 import logging
-import os
-import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns as now
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-import rankwise
+from rankwise.comm._scopes import Scope, Scopes
 from rankwise.comm._torch import backward_pass
 from rankwise.logging._operations import CODES, OPERATIONS, RECV, SEND
 from rankwise.logging._recorder import BATCH, Recorder
@@ -38,22 +34,10 @@ from rankwise.logging._records import (
 )
 from rankwise.logging._settings import Settings
 
-_NOT_CALLERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, rankwise))
-_NOT_CALLERS += (contextlib.__file__,)
 _HOST, _FUTURE, _FAILED, _UNFINISHED = map(
     int, (Timing.HOST, Timing.FUTURE, Timing.FAILED, Timing.UNFINISHED)
 )
 _COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool")
-
-
-class _Scope(NamedTuple):
-    """What the code around a call has said about it."""
-
-    default: str | None = None
-    label: str | None = None
-    prof: bool = False
-    debug: bool | str | None = None
-    muted: bool = False
 
 
 class Observer:
@@ -70,8 +54,8 @@ class Observer:
         self._recorder = recorder
         self._settings = Settings()
         self._plain = True
-        self._scope: ContextVar[_Scope | None] = ContextVar("rankwise_scope", default=None)
-        self._labels: list[_Scope] = []
+        self._scopes = Scopes()
+        self.scope = self._scopes.enter
         self._groups: dict[int, tuple[int, Group, object]] = {}
         self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
@@ -97,50 +81,9 @@ class Observer:
             self._warned.add(what)
             logging.getLogger("rankwise").warning("rankwise: %s (%r). Training goes on.", what, error)
 
-    # What the code around a call says about it
-
-    @contextlib.contextmanager
-    def scope(
-        self,
-        *,
-        default: str | None = None,
-        label: str | None = None,
-        prof: bool = False,
-        debug: bool | str | None = None,
-        muted: bool = False,
-    ) -> Iterator[None]:
-        """Name, force or hide the calls that this thread makes inside. An outer scope still holds."""
-        outer = self._scope.get() or _Scope()
-        scope = _Scope(
-            outer.default or default,
-            str(label) if label else outer.label,
-            prof or outer.prof,
-            debug or outer.debug,
-            muted or outer.muted,
-        )
-        token = self._scope.set(scope)
-        if lent := bool(label and not default):
-            self._labels.append(scope)
-        try:
-            yield
-        finally:
-            self._scope.reset(token)
-            if lent:
-                self._labels.remove(scope)
-
     def unlogged(self) -> contextlib.AbstractContextManager[None]:
         """Calls made inside are neither numbered nor logged."""
         return self.scope(muted=True)
-
-    def _name(self, op: int, scope: _Scope) -> int | None:
-        """The code of the call's row, or None if the filter leaves it out."""
-        settings, operation = self._settings, OPERATIONS[op].name
-        name = scope.label or scope.default or operation
-        if not (settings.prof_all or scope.prof or settings.prof_ops & {name, scope.default, operation}):
-            return None
-        if settings.debug or scope.debug is True:
-            name += f" | [Caller Func: {scope.debug if isinstance(scope.debug, str) else _caller()}]"
-        return self._recorder.name_code(name, op)
 
     # Recording
 
@@ -158,10 +101,10 @@ class Observer:
     ) -> Call | None:
         """Number a call and, unless it is filtered out, record its start. `peer` is a rank of the group."""
         self.callers.add(get_ident())
-        scope = self._scope.get()
+        scope = self._scopes.current()
         if scope is None:
-            if self._labels and not on_host and backward_pass() >= 0:
-                scope = self._labels[-1]  # a device's backward pass runs on one of torch's threads
+            if not on_host and self._scopes.labels and backward_pass() >= 0:
+                scope = self._scopes.labels[-1]  # a device's backward pass runs on one of torch's threads
         elif scope.muted:
             return None
         code, group, _ = self._groups.get(id(process_group)) or self.register(process_group)
@@ -172,33 +115,20 @@ class Observer:
             group.collectives = number + 1
         else:
             number = _take_number(group, op, peer)
-        name = op if scope is None and self._plain else self._name(op, scope or _Scope())
-        if name is None:
-            return None
-        recorder = self._recorder
+        recorder, name = self._recorder, op
+        if scope is not None or not self._plain:
+            text = (scope or Scope()).row_name(OPERATIONS[op].name, self._settings)
+            if text is None:
+                return None
+            name = recorder.name_code(text, op)
         if len(recorder.fresh) >= BATCH:
             recorder.fold()
         kind = self._dtypes.get(dtype)
         if kind is None:
             kind = self._dtype_code(dtype)
         gc_us, self._gc_us = self._gc_us, 0
-        call = [
-            0,
-            now(),
-            number,
-            nbytes,
-            code,
-            peer,
-            tag,
-            recorder.step,
-            gc_us,
-            0,
-            name,
-            kind,
-            op,
-            _UNFINISHED,
-            uneven,
-        ]
+        call = [0, now(), number, nbytes, code, peer, tag, recorder.step, gc_us, 0,
+                name, kind, op, _UNFINISHED, uneven]  # fmt: skip
         recorder.fresh.append(call)
         if not blocking:
             self._note_overlap(call)
@@ -325,13 +255,3 @@ def _take_number(group: Group, op: int, peer: int) -> int:
     number = group.issued(op, peer)
     group.set_issued(op, peer, number + 1)
     return number
-
-
-def _caller() -> str:
-    """The nearest function outside rankwise and torch. On a device's backward thread there is none."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_NOT_CALLERS):
-        if frame.f_back is None:
-            return "backward"
-        frame = frame.f_back
-    return frame.f_code.co_name

@@ -37,7 +37,7 @@ class Findings:
                 "caused_wait_ms": float(ledger.caused[position] / 1e6),
                 "waited_ms": float(ledger.waited[position] / 1e6),
                 "transfer_ms": float(ledger.transfer[position] / 1e6),
-                "gc_ms": float(log.calls["gc_us"].sum() / 1e3),
+                "gc_ms": float(ledger.collecting[position] / 1e6),
             }
             for position, log in enumerate(self.job.logs)
         ]

@@ -26,13 +26,15 @@ class Ledger:
     caused: Amounts
     transfer: Amounts
     """Time held in calls that was not waiting."""
+    collecting: Amounts
+    """Time in garbage collection."""
     waits: Lengths
     """The wait in every call of the job, placed by `Job.offsets`."""
 
     @classmethod
     def of(cls, job: Job, arrivals: Arrivals) -> "Ledger":
         count = len(job.logs)
-        waited, transfer = np.zeros(count), np.zeros(count)
+        waited, transfer, collecting = np.zeros((3, count))
         waits, elsewhere = np.zeros_like(arrivals.early), np.zeros_like(arrivals.early)
         members = functools.cache(lambda code: frozenset(job.groups[code].ranks))
         contains = functools.cache(lambda outer, inner: members(outer) >= members(inner))
@@ -40,11 +42,12 @@ class Ledger:
             begins, ends = arrivals.waiting(job, position)
             steady = slice(_start_up(log), None)
             waits[job.part(position)][steady] = (ends - begins)[steady]
+            collecting[position] = log.calls["gc_us"][max(steady.start, 1) :].sum() * 1e3
             waited[position] = (ends - begins)[steady].sum()
             elsewhere[job.part(position)] = _waited_elsewhere(log.calls, ends - begins, contains)
             begins, ends = disjoint(*arrivals.held(job, position))
             transfer[position] = max((ends - begins)[steady].sum() - waited[position], 0)
-        return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, waits)
+        return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, collecting, waits)
 
 
 def _start_up(log: RankLog) -> int:
