@@ -114,7 +114,7 @@ def demo_step_ms(backend, strategy):
     from rankwise.logging import load
 
     with tempfile.TemporaryDirectory() as logs:
-        command = ["demo", "--backend", backend, "--strategy", strategy, "--steps", "60", "--log-dir", logs]
+        command = ["demo", "--backend", backend, "--strategy", strategy, "--steps", "40", "--log-dir", logs]
         done = subprocess.run([sys.executable, "-m", "rankwise", *command, "--json"], capture_output=True)
         assert done.returncode == 0, done.stderr
         records, starts = load(logs), {}

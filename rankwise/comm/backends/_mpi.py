@@ -15,7 +15,7 @@ from rankwise.comm.backends._transport import EXCHANGE_TAG, PIECE_BYTES, PRESENC
 # Before MPI 4 a count is a C int. A longer message is described as one element of a type made for it.
 _BLOCK_BYTES = 1 << 30
 # Polls before the core is first yielded. A sum gets more by its size: about as many as fit in its transfer.
-_SPINS, _BYTES_PER_SPIN = 20, 512
+_SPINS, _BYTES_PER_SPIN = 100, 256
 
 
 def require() -> None:
