@@ -7,15 +7,18 @@ import subprocess
 import sys
 
 from rankwise._errors import InputError
+from rankwise.accelerator import get_accelerator
 
 
 def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None) -> int:
     """Run `python -m module args` on `ranks` local processes, and return the job's exit status."""
     if ranks < 1:
         raise InputError(f"--ranks must be 1 or more, not {ranks}.")
+    if os.environ.get("DS_ACCELERATOR", "").strip():
+        get_accelerator()._require()  # said once here, and not by every rank
     if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
         return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
-    if backend is not None:  # said once here, and not by every rank
+    if backend is not None:  # likewise
         from rankwise.comm import _startup, backends
 
         backends.require(_startup.torch_name(backend))

@@ -7,6 +7,7 @@ from itertools import count
 
 from torch.distributed.rendezvous import rendezvous
 
+from rankwise.comm._attempt import store_of_this_attempt
 from rankwise.comm._discovery import Placement
 from rankwise.comm.backends._torch import PrefixStore, Store, TCPStore
 
@@ -30,6 +31,8 @@ def job_store(address: str, port: int, placement: Placement, timeout: timedelta,
             store = TCPStore(
                 address, port, None, placement.rank == 0, timeout, wait_for_workers=False, multi_tenant=True
             )
+        if hosted_by_torchrun:
+            store = store_of_this_attempt(store, placement.rank, placement.world_size, timeout)
         _STORES[key] = store, count()
     store, starts = _STORES[key]
     store.set_timeout(timeout)

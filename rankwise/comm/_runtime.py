@@ -41,6 +41,7 @@ class TorchRuntime:
         self._identity = Identity(host=socket.gethostname())
         self._hooked_in: int | None = None
         self._watching_world = False
+        atexit.register(self._at_exit)  # early, so that it runs after those of the backends and the program
         os.register_at_fork(after_in_child=self._after_fork)
 
     def follow(self, settings: Settings) -> None:
@@ -127,12 +128,10 @@ class TorchRuntime:
             print_call(call, self._recorder)
 
     def _hook_exit(self) -> None:
-        if self._hooked_in != os.getpid():
+        """A rank that multiprocessing forked leaves without running atexit's functions."""
+        if self._hooked_in != os.getpid() and multiprocessing.parent_process() is not None:
             self._hooked_in = os.getpid()
-            atexit.register(self._at_exit)
-            # A rank that multiprocessing forked leaves without running atexit's functions.
-            if multiprocessing.parent_process() is not None:
-                multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
     def _at_exit(self) -> None:
         """torch would wait for calls in flight too, but only once it is too late to run their callbacks."""

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -48,6 +49,14 @@ def test_bad_options_are_refused_before_any_rank_starts(tmp_path, monkeypatch, c
     (tmp_path / "empty").touch()
     assert main(["demo", *options]) == 1
     assert complaint in capsys.readouterr().err
+
+
+def test_an_absent_device_is_reported_once():
+    env = {**os.environ, "DS_ACCELERATOR": "hpu"}
+    done = subprocess.run(
+        [sys.executable, "-m", "rankwise", "demo"], env=env, capture_output=True, timeout=200
+    )
+    assert (done.returncode, done.stderr.count(b"DS_ACCELERATOR=hpu")) == (1, 1)
 
 
 def test_a_misspelt_command_gets_the_nearest(capsys):
