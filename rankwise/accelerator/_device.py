@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._errors import AcceleratorError, summarize
 from rankwise.accelerator._limits import GLOO, Limits
-from rankwise.accelerator._visible import narrow, shared_by_torchrun
+from rankwise.accelerator._visible import entries, narrow, shared_by_torchrun
 
 if TYPE_CHECKING:
     import torch
@@ -223,7 +223,10 @@ class Device(ABC):
 
     def _sees_own_device_only(self) -> bool:
         lists = self._visible_lists()
-        return not shared_by_torchrun(lists) if lists else not self.visible_devices_envs()
+        if not lists:
+            return not self.visible_devices_envs()
+        # A longer list was meant for several ranks, and names devices that the host does not have.
+        return any(len(entries(value)) == 1 for value in lists.values()) and not shared_by_torchrun(lists)
 
     def _slots(self) -> int | None:
         """How many ranks this host can run; None if there is no limit."""

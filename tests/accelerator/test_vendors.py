@@ -119,6 +119,16 @@ def test_local_rank_3_gets_its_device(alone, vendor, env, index):
     assert alone(bound, vendor, 3, 4, **env) == index
 
 
+@pytest.mark.parametrize(
+    ("vendor", "variable"), [("cuda", "CUDA_VISIBLE_DEVICES"), ("xpu", "ZE_AFFINITY_MASK")]
+)
+def test_two_ranks_do_not_share_the_only_device_that_their_list_finds(alone, vendor, variable):
+    """The launcher lists devices 0 and 1 for `--num_gpus 2`, without asking how many the host has."""
+    assert f"sees only 1 {vendor} device ({variable}=0,1)" in alone(
+        bound, vendor, 1, 2, 1, **{variable: "0,1"}
+    )
+
+
 @pytest.mark.parametrize(("local_rank", "count"), [(0, 2), (3, 2), (1, 1)])
 def test_more_ranks_than_devices_is_refused_on_every_rank(alone, local_rank, count):
     message = alone(bound, "cuda", local_rank, 4, count)

@@ -254,7 +254,7 @@ class _Intel(Card):
 
     def device_count(self):
         mask = os.environ.get("ZE_AFFINITY_MASK")
-        return self.count if mask is None else len(mask.split(","))
+        return self.count if mask is None else min(self.count, len(mask.split(",")))
 
     def get_device_properties(self, device=None):
         self._check(device)
