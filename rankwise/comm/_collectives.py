@@ -19,7 +19,7 @@ from rankwise._errors import InputError
 from rankwise.comm import _roll_call, _torch
 from rankwise.comm._calling import Debug, call, check_rank
 from rankwise.comm._groups import is_outsider
-from rankwise.comm._portable import moving, reducing, scattering
+from rankwise.comm._portable import alike, moving, reducing, scattering
 from rankwise.comm._substitutes import conclude
 from rankwise.comm.backends import shortcut
 
@@ -99,14 +99,15 @@ def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Group =
     """Fill `output_tensor` with every rank's `tensor`, one after another."""
     function = moving(_torch.all_gather_single, tensor, group)
     return call("all_gather_into_tensor", prof, log_name, debug,
-                function, output_tensor, tensor, group, async_op)
+                function, *alike(output_tensor, tensor), group, async_op)
 
 
 def allgather_fn(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False,
                  prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """Another name for `all_gather_into_tensor`."""
     function = moving(_torch.all_gather_single, input_tensor, group)
-    return call("allgather_fn", prof, log_name, debug, function, output_tensor, input_tensor, group, async_op)
+    return call("allgather_fn", prof, log_name, debug,
+                function, *alike(output_tensor, input_tensor), group, async_op)
 
 
 def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor],
@@ -116,7 +117,7 @@ def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequen
     if len(output_tensors) != len(input_tensors):
         raise InputError(f"all_gather_coalesced() got {len(output_tensors)} outputs for "
                          f"{len(input_tensors)} inputs: pass one output for each input.")
-    choices = [(moving(_torch.all_gather_single, tensor, group), output, tensor)
+    choices = [(moving(_torch.all_gather_single, tensor, group), *alike(output, tensor))
                for output, tensor in zip(output_tensors, input_tensors, strict=True)]
     return call("all_gather_coalesced", prof, log_name, debug,
                 _together, _torch.all_gather_single, choices, group, async_op)
@@ -136,7 +137,7 @@ def reduce_scatter_tensor(output_tensor: Tensor, tensor: Tensor, op: Op = Reduce
     """Give member i the i-th part of the reduction of every rank's `tensor`."""
     function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_tensor", prof, log_name, debug,
-                function, output_tensor, tensor, op, group, async_op)
+                function, *alike(output_tensor, tensor), op, group, async_op)
 
 
 def reduce_scatter_fn(output_tensor: Tensor, tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None,
@@ -145,7 +146,7 @@ def reduce_scatter_fn(output_tensor: Tensor, tensor: Tensor, op: Op = ReduceOp.S
     """Another name for `reduce_scatter_tensor`."""
     function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_fn", prof, log_name, debug,
-                function, output_tensor, tensor, op, group, async_op)
+                function, *alike(output_tensor, tensor), op, group, async_op)
 
 
 def all_to_all(output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], group: Group = None,
@@ -190,9 +191,10 @@ def barrier(group: Group = None, async_op: bool = False, device_ids: list[int] |
     return call("barrier", prof, log_name, debug, dist.barrier, group, async_op, device_ids)
 
 
-def monitored_barrier(group: Group = None, timeout: timedelta | None = None, wait_all_ranks: bool = False,
-                      prof: bool = False, log_name: str | None = None, debug: Debug = None) -> None:
-    """A barrier that, after `timeout`, raises an error which names the ranks that did not come."""
+def monitored_barrier(group: Group = None, timeout: timedelta | float | None = None,
+                      wait_all_ranks: bool = False, prof: bool = False, log_name: str | None = None,
+                      debug: Debug = None) -> None:
+    """A barrier that, after `timeout` (seconds, if a number), raises an error that names the absent ranks."""
     call("monitored_barrier", prof, log_name, debug,
          _roll_call.monitored_barrier, group, timeout, wait_all_ranks)
 

@@ -61,6 +61,16 @@ def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: 
     return _choose(function, tensor, None, group, writes)
 
 
+def alike(output: Any, tensor: Any) -> tuple[Any, Any]:
+    """Both as vectors if one is a stack of the other's shape, or flat: NCCL takes that, and gloo does not."""
+    try:
+        if output.ndim == tensor.ndim or not output.is_contiguous():
+            return output, tensor
+        return output.view(-1), tensor.reshape(-1)
+    except AttributeError:
+        return output, tensor  # torch has the words for that
+
+
 def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
     """The tensor, or a view of its bytes, for `batch_isend_irecv`, in which nothing can be copied back."""
     if is_dynamo_compiling() or moving(dist.isend, tensor, group) is dist.isend:

@@ -15,6 +15,8 @@ from rankwise.logging import _words
 def monitored_barrier(
     group: ProcessGroup | None, timeout: timedelta | float | None, wait_all_ranks: bool
 ) -> None:
+    if isinstance(timeout, int | float):
+        timeout = timedelta(seconds=timeout)
     whole = dist.group.WORLD if group is None else group
     if getattr(whole, "stages_through_host", False):
         own: Callable[..., Any] = whole.monitored_barrier  # type: ignore[union-attr]
@@ -26,7 +28,7 @@ def monitored_barrier(
         call = observer.begin("monitored_barrier", whole, 0, None)
         failed = True
         try:
-            _roll_call(whole, limit.total_seconds() if isinstance(limit, timedelta) else limit)
+            _roll_call(whole, limit.total_seconds())
             failed = False
         finally:
             if call is not None:

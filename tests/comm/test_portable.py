@@ -180,6 +180,26 @@ def test_what_cannot_be_made_right_is_refused_with_the_reason(on_library, dtype,
     on_library(check)
 
 
+def test_the_whole_may_be_a_stack_of_the_parts_or_flat(on_library):
+    def check():
+        rank, everyone = dist.get_rank(), [[[n, n + 10]] for n in range(SIZE)]
+        for dtype in (torch.float32, torch.int64, torch.int16):
+            stack, flat = on_device([[[0, 0]]] * SIZE, dtype), on_device([0, 0] * SIZE, dtype)
+            part, total = on_device(everyone[rank], dtype), on_device(0, dtype)
+            dist.all_gather_into_tensor(stack, part)
+            dist.all_gather_coalesced([flat], [part])
+            assert stack.tolist() == flat.view(SIZE, 1, 2).tolist() == everyone
+            dist.reduce_scatter_tensor(part, stack)
+            dist.reduce_scatter_fn(total, on_device([1, 2, 3], dtype))
+            assert (part.tolist(), total.item()) == ([[SIZE * rank, SIZE * (rank + 10)]], SIZE * (rank + 1))
+
+    on_library(check)
+
+
+def test_a_monitored_barrier_takes_its_time_out_in_seconds_too(on_library):
+    assert on_library(lambda: dist.monitored_barrier(timeout=60)) == [None] * SIZE
+
+
 def test_a_substitutes_future_holds_the_result(on_library):
     def check():
         futures = [
