@@ -13,8 +13,10 @@ from rankwise.accelerator._visible import entries
 CARD = "HLS_MODULE_ID"
 VISIBLE = "HABANA_VISIBLE_MODULES"
 NOT_INSTALLED = "the Habana package habana-torch-plugin (habana_frameworks) is not installed"
+INVENTED = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345", "WORLD_SIZE": "1"}
+"""What importing the package writes into the environment, where the launcher set nothing."""
+
 _PACKAGE = "habana_frameworks.torch"
-_INVENTED = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345", "WORLD_SIZE": "1"}
 
 
 def inherited() -> list[str]:
@@ -70,7 +72,7 @@ def _harmless_import() -> Iterator[None]:
     It invents a master and a world size, which would pass for the user's. It also fails unless the local
     rank is a place in the list of modules, so it is shown a card, and the real choice is left to binding.
     """
-    absent = [name for name in _INVENTED if name not in os.environ]
+    absent = [name for name in INVENTED if name not in os.environ]
     local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "")
     listed = os.environ.get(VISIBLE, "").split(",")
     out_of_range = VISIBLE in os.environ and local_rank.isdecimal() and int(local_rank) >= len(listed)
@@ -82,5 +84,5 @@ def _harmless_import() -> Iterator[None]:
         if lent and len(listed) > 1:
             del os.environ[CARD]
         for name in absent:
-            if os.environ.get(name) == _INVENTED[name] and (name != "WORLD_SIZE" or "RANK" not in os.environ):
+            if os.environ.get(name) == INVENTED[name] and (name != "WORLD_SIZE" or "RANK" not in os.environ):
                 del os.environ[name]

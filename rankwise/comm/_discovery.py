@@ -10,13 +10,11 @@ from collections.abc import Iterator
 import psutil
 
 from rankwise._errors import InputError, SetupError
+from rankwise.accelerator._hpu_bridge import INVENTED
 from rankwise.comm import _master
 from rankwise.comm._launchers import LAUNCHERS, TORCH, Environ, Launcher, number, text
 
 _LEAST = {"rank": 0, "world_size": 1, "local_rank": 0, "local_size": 1}
-_ALONE = {"rank": 0, "world_size": 1, "local_rank": 0, "local_size": 1}
-# What importing Gaudi's torch module writes into the environment, where the launcher set nothing.
-_PLANTED = {"WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "12345"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +49,9 @@ def discover(environ: Environ = os.environ, *, use_mpi: bool = True) -> Placemen
     environ = _without_planted(environ)
     claims = _innermost(environ, use_mpi)
     if not claims:
-        return Placement(**_ALONE, launcher=None)
+        _require_no_peers(environ)
+        return Placement(0, 1, number(environ, "LOCAL_RANK") or 0, 1, launcher=None)
+    _require_place(claims[0])
     facts = _merge(claims, environ)
     name = next((title for c in claims if (title := c.launcher.title(environ)) != TORCH.name), TORCH.name)
     if "local_rank" not in facts:
@@ -82,22 +82,30 @@ def describe(environ: Environ = os.environ) -> dict[str, str]:
 
 def get_local_rank_from_launcher() -> int:
     """This process's rank among those on its host. Usable before `init_distributed()`."""
-    return discover().local_rank
+    return _from_launcher("local_rank")
 
 
 def get_world_rank_from_launcher() -> int:
     """This process's rank in the job. Usable before `init_distributed()`."""
-    return _world_fact("rank")
+    return _from_launcher("rank")
 
 
 def get_world_size_from_launcher() -> int:
     """The number of ranks in the job. Usable before `init_distributed()`."""
-    return _world_fact("world_size")
+    return _from_launcher("world_size")
 
 
-def _world_fact(fact: str) -> int:
-    claims = _innermost(_without_planted(os.environ), use_mpi=True)
-    return (claims[0].facts if claims else _ALONE)[fact]
+def _from_launcher(fact: str) -> int:
+    """One fact of the placement. It is given even if another one is missing."""
+    try:
+        return int(getattr(discover(), fact))
+    except SetupError:
+        environ = _without_planted(os.environ)
+        claims = _innermost(environ, use_mpi=True)
+        known = claims[0].facts.get(fact) if claims else number(environ, getattr(TORCH, fact)[0])
+        if known is None:
+            raise
+        return known
 
 
 def _claims(environ: Environ) -> list[_Claim]:
@@ -123,27 +131,36 @@ def _innermost(environ: Environ, use_mpi: bool) -> list[_Claim]:
                 claims[0].launcher.title(environ),
             )
         claims = [claim for claim in claims if claim.launcher is TORCH]
-    size = number(environ, "WORLD_SIZE", 1)
-    if not claims:
-        number(environ, "LOCAL_RANK")
-        if size not in (None, 1):
-            raise SetupError(f"WORLD_SIZE={size} is set but RANK is not: set RANK too, or unset WORLD_SIZE.")
-        return []
-    if claims[0].launcher is TORCH and size is None and len(claims) > 1 and None not in claims[1].place:
+    unsized = number(environ, "WORLD_SIZE", 1) is None
+    if unsized and len(claims) > 1 and claims[0].launcher is TORCH and None not in claims[1].place:
         del claims[0]  # a lone RANK says less than a launcher does
-    first = claims[0]
-    rank, size = first.place
+    return [claim for claim in claims if claim.place == claims[0].place]
+
+
+def _require_no_peers(environ: Environ) -> None:
+    """Part of a launcher's variables, as in a container, must not turn one job into many of one rank."""
+    if (size := number(environ, "WORLD_SIZE", 1)) not in (None, 1):
+        raise SetupError(f"WORLD_SIZE={size} is set but RANK is not: set RANK too, or unset WORLD_SIZE.")
+    absent = [name for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS") if not text(environ, name)]
+    if absent and (task := number(environ, "SLURM_PROCID")):
+        raise SetupError(
+            f"SLURM_PROCID={task} is a task of srun, but its step is not described: "
+            f"pass on {' and '.join(absent)} too, or set RANK and WORLD_SIZE."
+        )
+
+
+def _require_place(claim: _Claim) -> None:
+    rank, size = claim.place
     if rank is None or size is None:
         absent, meaning = (
             ("RANK and WORLD_SIZE", "rank") if rank is None else ("WORLD_SIZE", "number of ranks")
         )
-        seen = " ".join(first.quote(fact) for fact in first.sources) or first.launcher.name
+        seen = " ".join(claim.quote(fact) for fact in claim.sources) or claim.launcher.name
         raise SetupError(f"Found {seen}, but nothing gives the {meaning}: set {absent}.")
     if rank >= size:
         raise InputError(
-            f"{first.quote('rank')} must be below {first.quote('world_size')}: ranks count from 0."
+            f"{claim.quote('rank')} must be below {claim.quote('world_size')}: ranks count from 0."
         )
-    return [claim for claim in claims if claim.place == first.place]
 
 
 def _merge(claims: list[_Claim], environ: Environ) -> dict[str, int]:
@@ -200,7 +217,7 @@ def _without_planted(environ: Environ) -> Environ:
     kept = _Own(environ) if own else dict(environ)
     if "HABANA_PROFILE" in environ or (own and "habana_frameworks.torch" in sys.modules):
         at_start = next(_lineage(), {}) if own else {}
-        planted = {n for n, value in _PLANTED.items() if environ.get(n) == value != at_start.get(n)}
+        planted = {n for n, value in INVENTED.items() if environ.get(n) == value != at_start.get(n)}
         if [launcher for launcher in LAUNCHERS if launcher.is_present(environ)] == [TORCH]:
             planted.clear()  # with RANK alone these defaults are all there is, and they work on one host
         elif TORCH.is_present(environ) and text(environ, "LOCAL_RANK") not in ("", "-1"):

@@ -99,6 +99,8 @@ def test_mpi_is_passed_over_on_request_but_not_in_silence(caplog):
         ("RANK=1.0 WORLD_SIZE=2", "RANK='1.0' must be a whole number"),
         ("WORLD_SIZE=4", "set RANK too"),
         ("RANK=1", "set WORLD_SIZE."),
+        (f"{SBATCH} SLURM_PROCID=5", "pass on SLURM_STEP_ID and SLURM_STEP_NUM_TASKS too"),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=", "pass on SLURM_STEP_NUM_TASKS too"),
         (PALS, "set WORLD_SIZE."),
         ("RANK=2 WORLD_SIZE=2", "RANK=2 must be below WORLD_SIZE=2"),
         (f"{TORCHRUN} LOCAL_RANK=4", "LOCAL_RANK=4 must be below LOCAL_WORLD_SIZE=4"),
@@ -155,12 +157,28 @@ def test_a_jobs_ranks_derive_one_port_and_other_jobs_another():
     assert master(SRUN, default_port=1234)[1] == 1234
 
 
-def test_the_public_functions_need_only_their_own_fact(monkeypatch):
-    for name, value in variables("RANK=2 WORLD_SIZE=3 MASTER_ADDR=node1 LOCAL_RANK=").items():
+@pytest.mark.parametrize(
+    ("text", "facts"),
+    [
+        ("RANK=2 WORLD_SIZE=3 MASTER_ADDR=node1 LOCAL_RANK=", [2, 3, None]),
+        ("RANK=2 WORLD_SIZE=3 MASTER_ADDR=node1 LOCAL_RANK=1", [2, 3, 1]),
+        ("RANK=0 PMI_RANK=5 PMI_SIZE=8", [5, 8, None]),
+        (PALS, [5, None, 1]),
+        ("RANK=2", [2, None, None]),
+        ("WORLD_SIZE=3", [None, 3, None]),
+        ("LOCAL_RANK=3", [0, 1, 3]),
+    ],
+)
+def test_the_public_functions_need_only_their_own_fact(monkeypatch, text, facts):
+    for name, value in variables(text).items():
         monkeypatch.setenv(name, value)
-    assert (_discovery.get_world_rank_from_launcher(), _discovery.get_world_size_from_launcher()) == (2, 3)
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    assert _discovery.get_local_rank_from_launcher() == 1
+    for name, fact in zip(("world_rank", "world_size", "local_rank"), facts, strict=True):
+        function = getattr(_discovery, f"get_{name}_from_launcher")
+        if fact is None:
+            with pytest.raises(RankwiseError):
+                function()
+        else:
+            assert function() == fact
 
 
 def test_describe_lists_what_is_set_even_if_it_is_wrong():
