@@ -9,8 +9,9 @@ import torch
 import rankwise.comm as dist
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
-from rankwise.analyzer import _job, _parts
-from rankwise.analyzer._job import Hooks, Job, whole_number
+from rankwise.analyzer import _arguments, _parts
+from rankwise.analyzer._arguments import whole_number
+from rankwise.analyzer._job import Hooks, Job
 from rankwise.analyzer._progress import following
 from rankwise.analyzer._reduce import Dialect, reduce
 from rankwise.analyzer._scores import merge
@@ -155,7 +156,7 @@ class DataAnalyzer:
 
     def _plan(self, worker: int, workers: int) -> Job:
         for name in ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce"):
-            _job.check_callable(name, getattr(self, name))
+            _arguments.check_callable(name, getattr(self, name))
         hooks = Hooks(self.custom_map_init, self.custom_map_update, self.custom_map_finalize)
         if hooks.init is not None and hooks.update is None:
             raise InputError(
@@ -167,7 +168,7 @@ class DataAnalyzer:
         return job
 
     def _threads(self, job: Job) -> list[int]:
-        chosen = _job.as_list("specific_threads", self.specific_threads)
+        chosen = _arguments.as_list("specific_threads", self.specific_threads)
         if job.threads == 1 or not chosen:
             return list(range(job.threads))
         return sorted({whole_number("Each of specific_threads", thread, 0, job.threads) for thread in chosen})
@@ -199,22 +200,22 @@ def _job_of(
     hooks: Hooks | None = None,
 ) -> Job:
     """Check the attributes as they are now, since a program may change them between runs."""
-    metrics = _job.metrics(given.metric_names, given.metric_functions, given.metric_types, dtypes)
+    metrics = _arguments.metrics(given.metric_names, given.metric_functions, given.metric_types, dtypes)
     if not metrics and not hooks:
         raise InputError(
             "There is no metric to compute. Give metric_names, metric_functions and metric_types."
         )
     if not isinstance(given.save_path, str | os.PathLike):
         raise InputError(f"save_path must be the path of a folder, not {given.save_path!r}.")
-    _job.check_callable("collate_fn", given.collate_fn)
-    size, workers = _job.dataset_size(given.dataset), whole_number("num_workers", workers)
+    _arguments.check_callable("collate_fn", given.collate_fn)
+    size, workers = _arguments.dataset_size(given.dataset), whole_number("num_workers", workers)
     return Job(
         dataset=given.dataset,
         size=size,
         metrics=metrics,
         batch_size=whole_number("batch_size", given.batch_size),
         collate_fn=given.collate_fn,
-        sample_ids=_job.sample_ids(given.sample_indices, size),
+        sample_ids=_arguments.sample_ids(given.sample_indices, size),
         save_path=given.save_path,
         worker=whole_number(f"With num_workers={workers}, worker_id", worker, 0, workers),
         workers=workers,

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from rankwise._errors import InputError
+from rankwise.analyzer._conversion import as_numbers
 from rankwise.analyzer._errors import blame, samples
 from rankwise.analyzer._format import Array
-from rankwise.analyzer._job import Job, Metric, as_numbers
+from rankwise.analyzer._job import Job, Metric
 from rankwise.analyzer._map import Mapper, Report, column, numbers
 from rankwise.analyzer._scores import Column, Scores, Total
 
@@ -58,7 +59,7 @@ def ids_by_position(values: Array, ids_by_value: Mapping[Any, Sequence[int]], so
     lists = [ids_by_value.get(value, ()) for value in distinct.tolist()]
     if [len(ids) for ids in lists] != counts.tolist():
         raise InputError(f"{source} must list each sample's id once, under that sample's value.")
-    ordered = np.concatenate([as_numbers(ids) for ids in lists])
+    ordered = as_numbers([sample for ids in lists for sample in ids])
     ids = np.empty_like(ordered)
     ids[np.argsort(values, kind="stable")] = ordered
     return ids
@@ -95,7 +96,10 @@ def _score(job: Job, metric: Metric, share: range, entry: dict[str, Any]) -> Col
         return None if total is None else Total.of(metric.name, numbers(metric, share, total))
     if not (pieces := entry["sample_to_metric_builder"].pieces):
         return None
-    values = column(metric, share, numbers(metric, share, np.concatenate(pieces)), None).values.array()
+    whole = np.concatenate(pieces)
+    rounded = whole.dtype.kind == "f" and all(piece.dtype.kind != "f" for piece in pieces)  # int64 and uint64
+    given = np.concatenate(pieces, dtype=object).tolist() if rounded else whole
+    values = column(metric, share, numbers(metric, share, given), None).values.array()
     ids = None if job.sample_ids is None else job.sample_ids[share.start : share.stop]
     if ids_by_value := entry["metric_to_sample_dict"]:
         source = f"The metric_to_sample_dict of metric {metric.name!r} for {samples(share)}"

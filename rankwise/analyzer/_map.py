@@ -8,9 +8,10 @@ import torch
 
 from rankwise._errors import InputError
 from rankwise.analyzer import _batches
+from rankwise.analyzer._conversion import as_numbers
 from rankwise.analyzer._errors import blame, samples
 from rankwise.analyzer._format import Array
-from rankwise.analyzer._job import TOTAL, Job, Metric, as_numbers
+from rankwise.analyzer._job import TOTAL, Job, Metric
 from rankwise.analyzer._scores import Column, Scores, Total, extend
 
 Report = Callable[[int], None]

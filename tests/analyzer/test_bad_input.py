@@ -44,6 +44,8 @@ ARGUMENTS = [
     ({"save_path": None}, "save_path must be"),
     ({"sample_indices": [1, 2]}, "sample_indices has shape (2,), and the dataset has 6 samples"),
     ({"sample_indices": [0.5] * 6}, "sample_indices must hold an integer"),
+    ({"sample_indices": [[1], [1, 2]]}, "sample_indices must hold an integer"),
+    ({"dataset": torch.tensor(1)}, "must have a length and integer indexing"),
     ({"sample_indices": {0: 5}}, "sample_indices must hold an integer"),
 ]
 PLAIN_ARGUMENTS = [
@@ -86,6 +88,7 @@ RESULTS = [
     (lambda b: [[1], [1, 2]], "rows of unequal length"),
     (lambda b: b if b[0] else b.float(), "are integers, and in others floats"),
     (lambda b: b.numpy() - 9 if b[0] else np.full(4, 2**63, np.uint64), "No 64-bit integer type holds"),
+    (lambda b: [2**63, -1, 0, 0], "integers that no 64-bit type holds"),
     (nan_at_five, "Metric 'm' is NaN for sample 5."),
     ((lambda b: nan_at_five(b).sum(),), "Metric 'm' is NaN for sample 5."),
     ((lambda b: math.inf if b[0] else -math.inf,), "infinities of both signs"),

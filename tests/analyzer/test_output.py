@@ -250,3 +250,18 @@ def test_run_map_takes_its_share_from_the_launcher_without_a_process_group(fresh
     assert fresh_ranks(2).run(run_map) == [False, False]
     DataAnalyzer(tokens(9), 2, save_path=tmp_path, **BOTH).run_reduce()
     assert output(tmp_path) == expected_for_tokens(tokens(9), distributed=False)
+
+
+def add_one_by_one(batch, types, dtypes, functions, state, position):
+    for value in batch:
+        state[0]["sample_to_metric_builder"].add_item(value)
+        state[0]["metric_to_sample_dict"][value].append(value)
+
+
+@pytest.mark.parametrize("hooks", [{}, {"custom_map_update": add_one_by_one}], ids=["plain", "hooked"])
+def test_python_integers_on_both_sides_of_2_to_the_63_are_not_rounded(tmp_path, hooks):
+    hashes = [2**64 - 1, 7, 2**63 + 1, 2**63 + 2]
+    options = {"batch_size": 2, "collate_fn": list, "sample_indices": hashes, "save_path": tmp_path}
+    DataAnalyzer(hashes, **options, **hooks, **metrics(m=same)).run_map_reduce()
+    assert rows(tmp_path, "m", "sample_to_metric") == [[value] for value in hashes]
+    assert rows(tmp_path, "m", "index_to_sample") == [[value] for value in sorted(hashes)]
