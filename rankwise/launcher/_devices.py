@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankwise._errors import InputError, SetupError
-from rankwise.accelerator import Accelerator
+from rankwise.accelerator import Accelerator, AcceleratorError
 from rankwise.accelerator._selection import accelerator_for_launching
 from rankwise.accelerator._visible import entries
 from rankwise.launcher._cores import numa_nodes
@@ -36,12 +36,14 @@ def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
             return list(range(len(devices))), f", places in {variable}"
         if accelerator.name == "cpu":
             return list(range(_cpu_slots(environ))), " (on the CPU, --num_gpus N gives N ranks)"
-        if count := accelerator.device_count():
-            return list(range(count)), ""
-    raise SetupError(
-        f"This host has no {accelerator.name} device to start a rank on. "
-        "Name other hosts with --hostfile, or set DS_ACCELERATOR=cpu."
-    )
+        try:
+            accelerator._require()
+        except AcceleratorError as error:
+            raise SetupError(
+                f"This host has no {accelerator.name} device to start a rank on, and no --hostfile names "
+                f"another. {error}"
+            ) from None
+        return list(range(accelerator.device_count())), ""
 
 
 def show_devices(accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rankwise._errors import InputError
 from rankwise.launcher._cores import parse_cores
@@ -59,6 +59,8 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     hosts = _listed_hosts(options, hostfile, warn) if hostfile else _this_host(options, expected)
     first = without_user(next(iter(hosts)))
     remote = not options.no_ssh and (options.force_multi or len(hosts) > 1 or not is_this_host(first))
+    for flag, condition in _idle_flags(options, remote):
+        warn(f"--{flag} has no effect {condition}.")
 
     variables = {}
     if remote:
@@ -111,6 +113,20 @@ def expected_environ(settings: Iterable[Setting], environ: Mapping[str, str]) ->
     return apply_settings((setting for setting in settings if not runs_commands(setting)), environ)
 
 
+def _idle_flags(options: Options, remote: bool) -> Iterator[tuple[str, str]]:
+    """Flags that were given and that this job does not use, each with the reason."""
+    if options.bind_core_list and not options.bind_cores_to_rank:
+        yield "bind_core_list", "without --bind_cores_to_rank"
+    if options.node_rank is not None and not options.no_ssh:
+        yield "node_rank", "without --no_ssh"
+    if not remote:
+        reason = "with --no_ssh" if options.no_ssh else "on this host alone, without --force_multi"
+        if options.launcher != "ssh":
+            yield "launcher", reason
+        if options.venv_script:
+            yield "venv_script", reason
+
+
 def _hostfile(options: Options) -> str:
     """Its path, or nothing. An empty name and /dev/null are how users turn the default off."""
     if options.hostfile is None:
@@ -119,8 +135,8 @@ def _hostfile(options: Options) -> str:
 
 
 def _listed_hosts(options: Options, path: str, warn: Callable[[str], None]) -> Hosts:
-    listed = {name: range(count) for name, count in read_hostfile(path).items() if count}
-    hosts = list(_filtered(options, listed, path).items())
+    listed = {name: range(count) for name, count in read_hostfile(path).items()}
+    hosts = [(name, slots) for name, slots in _filtered(options, listed, path).items() if slots]
     if options.num_nodes is not None and options.num_nodes > len(hosts):
         warn(f"--num_nodes is {options.num_nodes}, but {path} has only {len(hosts)}: using all of them.")
     count = options.num_gpus

@@ -75,6 +75,27 @@ def test_hosts_and_slots_can_be_counted_off(plan):
     assert warnings == ["--num_nodes is 9, but hosts has only 3: using all of them."]
 
 
+def test_a_filter_may_name_a_host_that_has_no_slots(plan):
+    assert [node.host for node in plan("-e idle@a")[0].hosts] == ["b", "c"]
+    assert [node.host for node in plan("-i idle@a")[0].hosts] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--bind_core_list 0", "--bind_core_list has no effect without --bind_cores_to_rank."),
+        ("--node_rank 1", "--node_rank has no effect without --no_ssh."),
+        ("--no_ssh --node_rank 1 --venv_script v", "--venv_script has no effect with --no_ssh."),
+        (
+            "--hostfile= --num_gpus 2 --launcher mpich",
+            "--launcher has no effect on this host alone, without --force_multi.",
+        ),
+    ],
+)
+def test_a_flag_that_has_no_effect_is_pointed_out(plan, flags, warning):
+    assert plan(flags)[1] == [warning]
+
+
 def test_the_default_hostfile_is_used_unless_it_is_turned_off(plan, monkeypatch):
     monkeypatch.setattr("rankwise.launcher._plan.DEFAULT_HOSTFILE", "hosts")
     assert [node.host for node in make_plan(parse(["s"]), print).hosts] == ["a", "b", "c"]
