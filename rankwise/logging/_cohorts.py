@@ -85,7 +85,7 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
     choices = [np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))]
     if len(choices[0]) <= MIN_SLICES + 1:
         blocking = np.flatnonzero(first["lead_us"] != NEVER)
-        beats = blocking[_beats(first["bytes"][blocking] * 32 + first["op"][blocking])]
+        beats = _beats(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
         choices = [blocking, beats] if len(beats) < len(blocking) else [blocking]
     for chosen in map(_after_start_up, choices):
         if len(chosen) > MIN_SLICES:
@@ -93,13 +93,16 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
             yield np.maximum.accumulate(Match(found.lane, found.index[:, chosen]).column(job, "end"), axis=1)
 
 
-def _beats(kinds: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where the rarest kind of call that recurs at a steady interval stands."""
+def _beats(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The positions of the rarest kind of blocking call that recurs at a steady interval.
+
+    The interval is counted in blocking calls or in all calls, since either number may vary from step to step.
+    """
     values, counts = np.unique(kinds, return_counts=True)
     for kind in values[np.argsort(counts)][np.sort(counts) > MIN_SLICES + 1][:16]:
         places = np.flatnonzero(kinds == kind)
-        if np.mean(np.diff(places) == np.median(np.diff(places))) >= 0.8:
-            return places
+        if any(np.mean(gaps == np.median(gaps)) >= 0.8 for gaps in np.diff([places, positions[places]])):
+            return positions[places]
     return np.arange(0)
 
 

@@ -144,8 +144,10 @@ def rotation(cohort: Cohort) -> Rotation | None:
     others_lost = np.minimum(cohort.own.max(axis=0) - cohort.own.mean(axis=0), np.ptp(own, axis=0))
     share = float(_tamed(others_lost).sum() / max(cohort.lengths.sum(), 1))
     turns = np.bincount(last[behind >= CONSPICUOUS_NS], minlength=1)
+    # Small noise gives every rank turns, so they are also weighed by their length.
+    one_rank = any(part.max() > 0.8 * part.sum() for part in (turns, np.bincount(last, _tamed(behind))))
     size = weighted_median(_tamed(behind))
-    if share < IMBALANCE_SHARE or size < CONSPICUOUS_NS or turns.sum() < 5 or turns.max() > 0.8 * turns.sum():
+    if share < IMBALANCE_SHARE or size < CONSPICUOUS_NS or turns.sum() < 5 or one_rank:
         return None
     collecting = (cohort.gc[last, slices] - _lower_median(cohort.gc)).sum()
     return Rotation(share, size, float(collecting / behind.sum()))

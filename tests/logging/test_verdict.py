@@ -8,8 +8,8 @@ import pytest
 from rankwise.logging._analysis import analyse
 from rankwise.logging._clocks import Timeline
 from rankwise.logging._job import Job
-from rankwise.logging._records import Timing
-from support.made_up import Plan, random_plan, simulate
+from rankwise.logging._records import NEVER, RECORD, Group, Timing
+from support.made_up import MS, Plan, random_plan, rank_log, simulate
 
 
 def judged(**plan):
@@ -143,3 +143,32 @@ def test_the_timeline_aligns_skewed_and_drifting_clocks():
 def test_a_stage_with_nothing_like_it_to_compare_may_just_have_more_work(data, delay, hinted):
     verdict = judged(data=data, pipeline=2, steps=100, delays={1: delay}).verdict
     assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((1,), hinted)
+
+
+def trainer_logs(steps, delay_ms, seed):
+    """Long unmarked steps of buckets and small blocking calls. Now and then a bucket counts as waited for."""
+    random = np.random.default_rng(seed)
+    rows, now = [], np.full(2, 1e12)
+    for _ in range(steps):
+        now[1] += delay_ms * MS
+        for nbytes in (4, 8, 12, 16, *[2**24] * 5, 2**25):
+            is_bucket = nbytes >= 2**24
+            now += random.uniform(0.5, 1.5, 2) * (300 if is_bucket else 2) * MS
+            waited = nbytes != 2**24 or random.random() < 0.15
+            rows.append((now.copy(), now.max() + MS, nbytes, 0 if waited else NEVER))
+            now[:] = rows[-1][1] if waited else now
+    calls = np.zeros((2, len(rows)), RECORD)
+    starts, calls["end"], calls["bytes"], calls["lead_us"] = map(np.array, zip(*rows, strict=True))
+    calls["start"], calls["number"], calls["peer"] = starts.T, np.arange(len(rows)), -1
+    return [rank_log(rank, 2, calls[rank], [Group("0", (0, 1))]) for rank in range(2)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_are_found_though_the_number_of_blocking_calls_varies(seed):
+    assert analyse(Job.of(trainer_logs(9, 1500, seed))).verdict.ranks == (1,)
+    assert analyse(Job.of(trainer_logs(9, 0, seed))).verdict.kind == "none"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_beside_one_ranks_long_delays_is_not_rotation(seed):
+    assert analyse(Job.of(trainer_logs(5, 1500, seed))).verdict.kind != "imbalance"
