@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,59 +115,63 @@ def logged(stack, program, folder, **variables):
     return Run(output, losses, calls, report)
 
 
-@pytest.fixture(scope="module", params=STACKS)
-def stack(request):
-    return request.param, STACKS[request.param]
-
-
-@pytest.fixture(scope="module")
-def healthy(stack, tmp_path_factory):
-    """The example as a user runs it, with no harness."""
-    name, stack = stack
-    return logged(stack, EXAMPLES / stack.script, tmp_path_factory.mktemp(f"{name}-healthy"))
-
-
-@pytest.fixture(scope="module")
-def slowed(stack, tmp_path_factory):
-    name, stack = stack
-    return logged(stack, HARNESS, tmp_path_factory.mktemp(f"{name}-slowed"), STACK_SLOW_RANK=stack.slow_rank)
-
-
-@pytest.fixture(scope="module")
-def unlogged(stack, tmp_path_factory):
-    name, stack = stack
-    folder, calls = tmp_path_factory.mktemp(f"{name}-unlogged"), collections.Counter()
+def profiled(stack, folder):
     output, losses = launch(stack, HARNESS, folder, STACK_PROFILE_DIR=folder)
+    calls = collections.Counter()
     for rank in range(2):
         for event, count in json.loads((folder / f"{rank}.json").read_text()).items():
             calls[ROWS.get(event, event)] += count
     return Run(output, losses, dict(calls))
 
 
-def test_a_healthy_job_has_no_problem_and_a_time_for_every_call(healthy):
-    report = healthy.report
+@dataclass(frozen=True)
+class Runs:
+    slow_rank: int
+    slowed: Run
+    healthy: Run
+    """The example as a user runs it, with no harness."""
+    unlogged: Run
+
+
+@pytest.fixture(scope="module", params=STACKS)
+def runs(request, tmp_path_factory):
+    """Two jobs run at a time, since a launcher's start and a rank's sleep leave cores idle."""
+    stack = STACKS[request.param]
+    slowed, healthy, unlogged = (
+        tmp_path_factory.mktemp(f"{request.param}-{kind}") for kind in ("slowed", "healthy", "unlogged")
+    )
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [
+            pool.submit(logged, stack, HARNESS, slowed, STACK_SLOW_RANK=stack.slow_rank),
+            pool.submit(logged, stack, EXAMPLES / stack.script, healthy),
+            pool.submit(profiled, stack, unlogged),
+        ]
+    return Runs(stack.slow_rank, *(job.result() for job in jobs))
+
+
+def test_a_healthy_job_has_no_problem_and_a_time_for_every_call(runs):
+    report = runs.healthy.report
     assert (report["problems"], report["metadata"]["notes"], report["metadata"]["world_size"]) == ([], [], 2)
-    assert [
-        name for name, sizes in report["summary"].items() for row in sizes.values() if row["untimed"]
-    ] == []
-    assert "rankwise:" not in healthy.output  # the logger's warnings
+    untimed = [name for name, sizes in report["summary"].items() for row in sizes.values() if row["untimed"]]
+    assert untimed == []
+    assert "rankwise:" not in runs.healthy.output  # the logger's warnings
 
 
-def test_the_report_names_the_slow_rank(stack, slowed):
-    stragglers = slowed.report["stragglers"]
-    assert (stragglers["verdict"], stragglers["ranks"]) == ("straggler", [stack[1].slow_rank]), stragglers
-    assert max(stragglers["by_rank"], key=lambda entry: entry["caused_wait_ms"])["rank"] == stack[1].slow_rank
-    assert slowed.report["problems"] == []
+def test_the_report_names_the_slow_rank(runs):
+    stragglers = runs.slowed.report["stragglers"]
+    assert (stragglers["verdict"], stragglers["ranks"]) == ("straggler", [runs.slow_rank]), stragglers
+    assert max(stragglers["by_rank"], key=lambda entry: entry["caused_wait_ms"])["rank"] == runs.slow_rank
+    assert runs.slowed.report["problems"] == []
 
 
-def test_call_counts_equal_the_profilers(healthy, slowed, unlogged):
-    assert healthy.calls == slowed.calls == unlogged.calls
-    assert sum(unlogged.calls.values()) > 2 * len(unlogged.losses)
+def test_call_counts_equal_the_profilers(runs):
+    assert runs.healthy.calls == runs.slowed.calls == runs.unlogged.calls
+    assert sum(runs.unlogged.calls.values()) > 2 * len(runs.unlogged.losses)
 
 
-def test_losses_equal_those_of_an_unlogged_run(healthy, slowed, unlogged):
-    assert healthy.losses == slowed.losses == unlogged.losses
-    assert len(set(unlogged.losses)) >= 10
+def test_losses_equal_those_of_an_unlogged_run(runs):
+    assert runs.healthy.losses == runs.slowed.losses == runs.unlogged.losses
+    assert len(set(runs.unlogged.losses)) >= 10
 
 
 def test_every_example_is_run_and_none_imports_rankwise():
