@@ -1,4 +1,4 @@
-"""`rankwise doctor --check`: starts ranks on the hardware, and is also the program that they run.
+"""`rankwise doctor --check`: starts ranks on the hardware, and merges what they found.
 
 The doctor's own process stays off the device, so a crash or a hang there is one more result.
 """
@@ -8,99 +8,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import rankwise.comm as dist
 from rankwise.accelerator import get_accelerator
-from rankwise.accelerator._errors import summarize
-from rankwise.testing._accelerator_checks import CHECKS, expect
-
-_PATIENCE = timedelta(minutes=10)
-_STEPS = 8
-
-
-def _start_up() -> str:
-    dist.init_distributed(verbose=False, timeout=_PATIENCE / 5)
-    return f"{get_accelerator().current_device_name()} over {dist.get_backend()}"
-
-
-def _collectives() -> None:
-    from rankwise.testing import check_backend
-
-    check_backend()
-
-
-def _one_result() -> None:
-    device, size, rank = get_accelerator().current_device_name(), dist.get_world_size(), dist.get_rank()
-    tokens = torch.tensor([2**24 + 1], device=device)
-    dist.all_reduce(tokens)
-    expect(tokens.item() == size * (2**24 + 1), f"an int64 sum must be exact, and gave {tokens.item()}")
-    mean = torch.tensor([float(rank)], device=device)
-    dist.all_reduce(mean, dist.ReduceOp.AVG)
-    expect(mean.item() == (size - 1) / 2, f"AVG of the ranks gave {mean.item()}")
-    short = torch.tensor([rank - 7], dtype=torch.int16, device=device)
-    dist.broadcast(short, src=0)
-    expect(short.item() == -7, f"a broadcast of -7 as int16 gave {short.item()}")
-
-
-def _logged_training() -> str:
-    accelerator = get_accelerator()
-    device = accelerator.current_device_name()
-    torch.manual_seed(dist.get_rank())
-    inputs = torch.randn(64, 32).to(device)
-    layers = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
-    model = torch.nn.parallel.DistributedDataParallel(layers.to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    dist.configure(enabled=True)
-    dist.reset_log()
-    losses = []
-    for _ in range(_STEPS):
-        loss = torch.nn.functional.mse_loss(model(inputs), inputs)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        accelerator.mark_step()
-        dist.step()
-        losses.append(loss.item())
-    summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=False) or {}
-    weights: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(weights, next(layers.parameters()).detach().cpu().tolist())
-
-    rows = summary["summary"].get("all_reduce", {}).values()
-    count, total_ms = (sum(row[key] for row in rows) for key in ("count", "total_latency_ms"))
-    expect(losses[-1] < losses[0], f"the loss must fall, and went from {losses[0]:.3f} to {losses[-1]:.3f}")
-    expect(weights.count(weights[0]) == len(weights), "every rank must end with the same weights")
-    expect(count == _STEPS, f"{_STEPS} steps must log {_STEPS} all_reduce calls, not {count}")
-    expect(total_ms > 0, "the all_reduce calls must be timed")
-    expect(summary["stragglers"] and not summary["problems"], f"the ranks must agree: {summary['problems']}")
-    return f"loss {losses[0]:.3f} to {losses[-1]:.3f}; {count} all_reduce calls in {total_ms:.2f} ms"
-
-
-def _checks() -> dict[str, Callable[[], str | None]]:
-    suite = {topic: partial(check, get_accelerator()) for topic, check in CHECKS.items()}
-    together = {"collectives": _collectives, "one result": _one_result, "logged training": _logged_training}
-    return {"start-up": _start_up, **suite, **together}
-
-
-def _run_rank(folder: Path) -> int:
-    """Write each result as it comes, so that a crash leaves those before it."""
-    with (folder / os.environ["RANK"]).open("w", buffering=1) as results:
-        for name, check in _checks().items():
-            try:
-                passed, detail = True, check() or ""
-            except Exception as error:
-                passed, detail = False, str(error) if isinstance(error, AssertionError) else summarize(error)
-            print(json.dumps([name, passed, detail]), file=results)
-            if not passed and name not in CHECKS:
-                return 1  # the ranks may no longer be in step
-    dist.destroy_process_group()
-    return 0
+from rankwise.cli import _self_check_rank
+from rankwise.cli._self_check_rank import PATIENCE, all_checks
+from rankwise.testing._accelerator_checks import CHECKS
 
 
 def _launch(ranks: int, folder: Path) -> tuple[str, str]:
@@ -110,13 +24,13 @@ def _launch(ranks: int, folder: Path) -> tuple[str, str]:
     env = {name: value for name, value in os.environ.items() if name != "RANKWISE_LOG_DIR"}
     log = folder / "output"
     with log.open("w") as output:
-        command = [*launcher, "--num_gpus", str(ranks), "--module", __name__, str(folder)]
+        command = [*launcher, "--num_gpus", str(ranks), "--module", _self_check_rank.__name__, str(folder)]
         job = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
-        status = job.wait(_PATIENCE.total_seconds())
+        status = job.wait(PATIENCE.total_seconds())
         ending = f"the job ended here, with status {status}" if status else ""
     except subprocess.TimeoutExpired:
-        ending = f"the job was still here after {_PATIENCE}"
+        ending = f"the job was still here after {PATIENCE}"
     finally:
         job.terminate()
         job.wait()
@@ -153,10 +67,6 @@ def run_checks(choice: dict[str, Any]) -> dict[str, Any]:
         files = [Path(name, str(rank)) for rank in range(ranks)]
         lines = [file.read_text().splitlines() if file.exists() else [] for file in files]
     by_rank = [{check: (ok, detail) for check, ok, detail in map(json.loads, own)} for own in lines]
-    checks = merge(list(_checks()), by_rank, ending)
+    checks = merge(list(all_checks()), by_rank, ending)
     passed = all(check["status"] == "passed" for check in checks)
     return {"passed": passed, "ranks": ranks, "checks": checks, "output": "" if passed else output}
-
-
-if __name__ == "__main__":
-    sys.exit(_run_rank(Path(sys.argv[1])))
