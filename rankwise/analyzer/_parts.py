@@ -14,13 +14,13 @@ from rankwise.analyzer._hooks import ids_by_position
 from rankwise.analyzer._indexed import IndexedDataset
 from rankwise.analyzer._job import Job, Metric
 from rankwise.analyzer._map import column
-from rankwise.analyzer._reduce import BY_SAMPLE, TOTAL
+from rankwise.analyzer._names import BY_SAMPLE, ID_LISTS, IDS, SUM, is_part, prefix
 from rankwise.analyzer._scores import Column, Scores, Total, merge
 from rankwise.analyzer._staging import replacing
 from rankwise.analyzer._writer import sync, write_rows
 
 _VERSION = 1
-_LABEL, _IDS, _ID_LISTS = "part.json", "sample_ids", "metric_to_sample_"
+_LABEL = "part.json"
 
 
 def save(job: Job, by_thread: Mapping[int, Scores]) -> None:
@@ -33,17 +33,17 @@ def save(job: Job, by_thread: Mapping[int, Scores]) -> None:
         if metric.name in scores
     ]
     with replacing(
-        [_folder(job, metric, job.worker, thread) for metric, thread, _ in parts], _is_part
+        [_folder(job, metric, job.worker, thread) for metric, thread, _ in parts], is_part
     ) as drafts:
         for (metric, thread, score), draft in zip(parts, drafts, strict=True):
             if isinstance(score, Total):
                 rows = score.words if score.words.dtype.kind == "f" else score.array()[None]
-                write_rows(_prefix(draft, metric, TOTAL), rows, _stored_type(metric, rows))
+                write_rows(prefix(draft, metric.name, SUM), rows, _stored_type(metric, rows))
             else:
                 values = score.values.array()
-                write_rows(_prefix(draft, metric, BY_SAMPLE), values, _stored_type(metric, values))
+                write_rows(prefix(draft, metric.name, BY_SAMPLE), values, _stored_type(metric, values))
                 if score.ids is not None:
-                    write_rows(_prefix(draft, metric, _IDS), score.ids.array(), score.ids.array().dtype)
+                    write_rows(prefix(draft, metric.name, IDS), score.ids.array(), score.ids.array().dtype)
             (draft / _LABEL).write_text(json.dumps(_label(job, shares[thread])) + "\n")
             sync(draft / _LABEL)
 
@@ -51,8 +51,10 @@ def save(job: Job, by_thread: Mapping[int, Scores]) -> None:
 def check(job: Job) -> None:
     """Raise unless every part is there and was made for this job, and warn if some look left over."""
     for metric in job.metrics:
-        kind = BY_SAMPLE if metric.per_sample else TOTAL
-        indexes = {folder: Path(f"{_prefix(folder, metric, kind)}.idx") for folder, _ in _parts(job, metric)}
+        kind = BY_SAMPLE if metric.per_sample else SUM
+        indexes = {
+            folder: Path(f"{prefix(folder, metric.name, kind)}.idx") for folder, _ in _parts(job, metric)
+        }
         if missing := [folder for folder, index in indexes.items() if not index.exists()]:
             raise SetupError(
                 f"Metric {metric.name!r} lacks {len(missing)} of its {len(indexes)} parts in "
@@ -62,7 +64,7 @@ def check(job: Job) -> None:
             )
         for folder, share in _parts(job, metric):
             _check_label(job, folder, share)
-        output = Path(f"{_prefix(job.folder(metric), metric, kind)}.idx")
+        output = Path(f"{prefix(job.folder(metric), metric.name, kind)}.idx")
         reduced = output.stat().st_mtime_ns if output.exists() else 0
         old = [folder for folder, index in indexes.items() if index.stat().st_mtime_ns <= reduced]
         if 0 < len(old) < len(indexes):
@@ -82,10 +84,10 @@ def load(job: Job, metric: Metric) -> Column | Total:
 
 def _read(job: Job, metric: Metric, folder: Path, share: range) -> Iterator[Column | Total]:
     if not metric.per_sample:
-        yield from (Total.of(metric.name, row) for row in IndexedDataset(_prefix(folder, metric, TOTAL)))
+        yield from (Total.of(metric.name, row) for row in IndexedDataset(prefix(folder, metric.name, SUM)))
         return
-    values = _vector(_prefix(folder, metric, BY_SAMPLE), share)
-    lists = f"{metric.name}_{_ID_LISTS}"
+    values = _vector(prefix(folder, metric.name, BY_SAMPLE), share)
+    lists = f"{metric.name}_{ID_LISTS}"
     ids = None if job.sample_ids is None else job.sample_ids[share.start : share.stop]
     if files := [path for path in folder.glob("*.csv") if path.name.startswith(lists)]:
         try:  # DeepSpeed's map, and hooks that follow it, write a file of ids for each value
@@ -96,16 +98,16 @@ def _read(job: Job, metric: Metric, folder: Path, share: range) -> Iterator[Colu
         except ValueError as error:
             raise InputError(f"A CSV file in {folder} is not a list of sample ids: {error}.") from None
         ids = ids_by_position(values, by_value, f"The CSV files in {folder}")
-    elif Path(f"{_prefix(folder, metric, _IDS)}.idx").exists():
-        ids = _vector(_prefix(folder, metric, _IDS), share)
+    elif Path(f"{prefix(folder, metric.name, IDS)}.idx").exists():
+        ids = _vector(prefix(folder, metric.name, IDS), share)
     yield column(metric, share, values, ids)
 
 
-def _vector(prefix: Path, share: range) -> Array:
-    matrix = np.array(IndexedDataset(prefix))
+def _vector(pair: Path, share: range) -> Array:
+    matrix = np.array(IndexedDataset(pair))
     if matrix.shape != (len(share), 1):
         raise InputError(
-            f"{prefix} has shape {matrix.shape}, but should have a row of one number for each of "
+            f"{pair} has shape {matrix.shape}, but should have a row of one number for each of "
             f"{samples(share)}. Run that worker's run_map() again."
         )
     return matrix[:, 0]
@@ -120,17 +122,6 @@ def _parts(job: Job, metric: Metric) -> Iterator[tuple[Path, range]]:
 
 def _folder(job: Job, metric: Metric, worker: int, thread: int) -> Path:
     return job.folder(metric) / f"worker{worker}_thread{thread}"
-
-
-def _prefix(folder: Path, metric: Metric, kind: str) -> Path:
-    return folder / f"{metric.name}_{kind}"
-
-
-def _is_part(path: Path) -> bool:
-    kind = path.stem.removeprefix(f"{path.parent.parent.name}_")
-    return kind.startswith(_ID_LISTS) or (
-        kind in (BY_SAMPLE, TOTAL, _IDS) and path.suffix in (".bin", ".idx")
-    )
 
 
 def _stored_type(metric: Metric, array: Array) -> DType:

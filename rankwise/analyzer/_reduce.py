@@ -9,6 +9,7 @@ import numpy as np
 
 from rankwise.analyzer._format import Array, DType
 from rankwise.analyzer._job import Job, Metric
+from rankwise.analyzer._names import BY_SAMPLE, MERGED, SAMPLES, SUM, VALUES, is_output, prefix
 from rankwise.analyzer._scores import (
     Column,
     Extent,
@@ -23,8 +24,6 @@ from rankwise.analyzer._staging import replacing
 from rankwise.analyzer._team import Team
 from rankwise.analyzer._writer import PairWriter, write_rows
 
-BY_SAMPLE, VALUES, SAMPLES = "sample_to_metric", "index_to_metric", "index_to_sample"
-MERGED, TOTAL = "index_to_sample_percentile_merged", "metric_value"
 _MERGED_ROWS = 100
 
 
@@ -47,7 +46,7 @@ def reduce(
     folders = [job.folder(metric) for metric in job.metrics]
     with _explaining(job), contextlib.ExitStack() as publishing:
         with team.telling():
-            drafts = publishing.enter_context(replacing(folders, _is_output)) if team.writes else folders
+            drafts = publishing.enter_context(replacing(folders, is_output)) if team.writes else folders
         for metric, draft in zip(job.metrics, drafts, strict=True):
             with team.telling():
                 score = score_of(metric)
@@ -75,11 +74,6 @@ def _explaining(job: Job) -> Iterator[None]:
         raise
 
 
-def _is_output(path: Path) -> bool:
-    kinds = (BY_SAMPLE, VALUES, SAMPLES, MERGED, TOTAL)
-    return path.suffix in (".bin", ".idx") and path.stem in [f"{path.parent.name}_{kind}" for kind in kinds]
-
-
 @dataclass(frozen=True)
 class _Files:
     """The files of one metric, whose contents lie on the ranks in order."""
@@ -87,9 +81,6 @@ class _Files:
     team: Team
     folder: Path
     name: str
-
-    def prefix(self, kind: str) -> Path:
-        return self.folder / f"{self.name}_{kind}"
 
     def write(self, kind: str, dtype: DType, elements: Array, ends: Array | None, documents: int) -> None:
         """Without `ends`, each element is a row."""
@@ -100,7 +91,7 @@ class _Files:
                 team.funnel(array)
             return
         with team.telling():
-            writer = PairWriter(self.prefix(kind), dtype, rows, documents)
+            writer = PairWriter(prefix(self.folder, self.name, kind), dtype, rows, documents)
         if ends is None:
             team.funnel(elements, writer.add_rows)
         else:
@@ -174,4 +165,4 @@ def _add_up(files: _Files, own: Total | None) -> None:
     if team.writes:
         with team.telling():
             row = total.array()
-            write_rows(files.prefix(TOTAL), row[None], row.dtype)
+            write_rows(prefix(files.folder, files.name, SUM), row[None], row.dtype)
