@@ -27,6 +27,7 @@ from support.analyzer import (
     same,
     start_method,
     tree,
+    unflushed,
 )
 
 GOOD = metrics(m=same, total=(add_up,))
@@ -171,7 +172,7 @@ def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_pat
                 raise OSError(errno.ENOSPC, "No space left on device")
             write(*arguments)
 
-        with pytest.MonkeyPatch.context() as patch:
+        with unflushed(), pytest.MonkeyPatch.context() as patch:
             patch.setattr(_writer, "_write", faulty)
             patch.setattr(_team, "_FUNNEL_BYTES", 64)
             return outcome(DataAnalyzer(torch.arange(9), save_path=tmp_path, **GOOD).run_map_reduce)
@@ -203,13 +204,15 @@ def killed_at(step, folder, one_step_swap):
     try:
         _staging._exchange = mortal(_staging._exchange if one_step_swap else lambda *folders: False)
         _writer._write, os.rename, shutil.rmtree = map(mortal, (_writer._write, os.rename, shutil.rmtree))
-        DataAnalyzer(torch.arange(9), save_path=folder, **GOOD).run_map_reduce()
+        with unflushed():
+            DataAnalyzer(torch.arange(9), save_path=folder, **GOOD).run_map_reduce()
         os._exit(0)
     finally:
         os._exit(1)
 
 
 @pytest.mark.parametrize("one_step_swap", [True, False], ids=["exchange", "two renames"])
+@unflushed()
 def test_a_kill_at_any_step_leaves_each_metric_whole(fresh_ranks, tmp_path, one_step_swap):
     def of(files, name):
         return {path: content for path, content in files.items() if path.startswith(f"{name}/")}

@@ -25,6 +25,7 @@ from support.analyzer import (
     start_method,
     tokens,
     tree,
+    unflushed,
 )
 
 BOTH = metrics(seqlen=length, hist=(histogram,))
@@ -76,13 +77,18 @@ def integers(draw, count):
     return np.array(draw(st.lists(st.sampled_from(pool), min_size=count, max_size=count)), dtype)
 
 
+def analyze_unflushed(*arguments):
+    with unflushed():
+        analyze(*arguments)
+
+
 @settings(max_examples=40)
 @given(data=st.data(), count=st.integers(1, 20), distributed=st.booleans())
 def test_any_values_and_ids_are_sorted_over_three_ranks(ranks, tmp_path_factory, data, count, distributed):
     values, ids = data.draw(integers(count)), data.draw(st.none() | integers(count))
     folder = tmp_path_factory.mktemp("sorted")
     options = metrics(m=same) | {"sample_indices": ids, "batch_size": 3, "save_path": folder}
-    ranks(3).run(analyze, distributed, values, options)
+    ranks(3).run(analyze_unflushed, distributed, values, options)
     ids = None if ids is None else ids.tolist()
     assert tree(folder) == expected_index("m", values.tolist(), ids, distributed=distributed)
 
@@ -142,6 +148,7 @@ def test_a_total_beyond_float32_is_exact_with_two_workers(ranks, tmp_path, distr
 
 
 @given(data=st.data(), count=st.integers(1, 6))
+@unflushed()
 def test_an_integer_total_is_exact_or_refused(tmp_path_factory, data, count):
     table = data.draw(integers(2 * count)).reshape(count, 2)
     folder = tmp_path_factory.mktemp("total")

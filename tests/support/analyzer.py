@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import struct
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -71,6 +72,13 @@ def start_method(name):
         yield
     finally:
         multiprocessing.set_start_method(earlier, force=True)
+
+
+@contextlib.contextmanager
+def unflushed():
+    """For tests of many runs. Flushing is half of a small run, and only a power cut could tell."""
+    with mock.patch("os.fsync"):
+        yield
 
 
 def outcome(function):
