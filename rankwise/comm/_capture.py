@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup, Work
 
 from rankwise.comm import _torch
 from rankwise.comm._endings import Endings
-from rankwise.comm._observer import Observer
+from rankwise.comm._observer import Observer, timing_after
 from rankwise.comm._operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
 from rankwise.logging._operations import CODES, OPERATIONS
 from rankwise.logging._records import Call, Timing
@@ -113,20 +113,20 @@ def _kernel(
                     if call is not None and not on_host:
                         mark = endings.mark_start(tensor.device)
         except Exception as error:
-            observer.trouble("some calls are not logged", error)
             if call is not None:
                 finish(call, Timing.UNTIMED)
                 call = None
+            observer.trouble("some calls are not logged", error)
         if call is None:
             return redispatch(keyset & below, *args, **options)
 
         try:
             result = redispatch(keyset & below, *args, **options)
         except BaseException as error:
-            if results and not isinstance(error, torch.distributed.DistError):
-                observer.withdraw(call)
-            else:
-                finish(call, Timing.FAILED)
+            if results:
+                observer.refused(call, error)
+            else:  # an operator that returns no handle has run the whole call
+                finish(call, timing_after(error))
             raise
 
         try:
@@ -142,16 +142,16 @@ def _kernel(
                 endings.follow(call, mark, work, args[0])
                 return result
         except Exception as error:
-            observer.trouble("some calls are not timed", error)
             finish(call, Timing.UNTIMED)
+            observer.trouble("some calls are not timed", error)
             return result
 
         # The caller is about to wait. Waiting here first changes nothing, and gives the exact end.
         if work is not None:
             try:
                 work.wait()
-            except BaseException:
-                finish(call, Timing.FAILED)
+            except BaseException as error:
+                finish(call, timing_after(error))
                 raise
         if mark is None:
             finish(call, _HOST)

@@ -12,6 +12,7 @@ from rankwise.comm._observer import Observer
 from rankwise.logging._records import GROUP, START, Call, Timing
 
 _MAX_PENDING = 8192
+_SIDE_STREAMS = 4
 
 
 class Mark(NamedTuple):
@@ -27,6 +28,7 @@ class DeviceClock:
         self.trusts_handles = accelerator._futures_follow_device
         self._accelerator, self._index, self._observer = accelerator, index, observer
         self._pending: deque[tuple[Call, Any, Any]] = deque()
+        self._streams: dict[int, Any] = {}
         self._anchor: tuple[Any, int, int] | None = None
         self._reading = threading.Lock()
         self._background_allowed = functools.cache(lambda _thread: accelerator._allow_background_queries())
@@ -40,6 +42,23 @@ class DeviceClock:
     def stop(self, call: Call, mark: Mark) -> None:
         """The call has ended when the current stream gets here."""
         self._stop(call, mark, self._record)
+
+    def stop_behind(self, call: Call, mark: Mark, future: Any) -> None:
+        """The call is queued, and `future`, though complete, can make a stream wait for its end.
+
+        A callback would do that too, but each takes the next stream of torch's pool, and so in turn those
+        on which the library and the program work.
+        """
+
+        def make_event() -> Any:
+            lane = call[GROUP] % _SIDE_STREAMS
+            if lane not in self._streams:
+                self._streams[lane] = self._accelerator.Stream(self._index)
+            with self._accelerator.stream(self._streams[lane]):
+                future.wait()
+                return self._record()
+
+        self._stop(call, mark, make_event)
 
     def stop_after(self, call: Call, mark: Mark, tensors: list[Any]) -> None:
         """The call has ended when `tensors` can be read: for a library whose handles tell nothing."""

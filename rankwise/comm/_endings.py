@@ -1,7 +1,7 @@
 """Finds out when an asynchronous call ends, without waiting for it and without replacing its handle.
 
 Most handles have a future, whose callback tells. gloo's for send, receive and reduce-scatter have none:
-those calls end when their caller's wait returns. So do those that NCCL and XCCL run as one batch.
+those calls end when their caller's wait returns. So do a device's sends, receives and batches.
 """
 
 import threading
@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup, Work
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.comm import _torch
 from rankwise.comm._device_clock import DeviceClock, Mark
-from rankwise.comm._observer import Observer
+from rankwise.comm._observer import Observer, timing_after
 from rankwise.logging._operations import RECV, SEND
 from rankwise.logging._records import GROUP, LEAD_US, NEVER, OP, PEER, START, Call, Timing
 
@@ -29,7 +29,6 @@ class _Awaited:
     """A call or a batch that ends with a wait: on its handle, or on its output by `wait_tensor`."""
 
     calls: Started
-    handle_id: int
     storage_id: int | None
     handle: "weakref.ref[Work]"
 
@@ -69,17 +68,27 @@ class Endings:
             self._observer.finish(call, Timing.UNTIMED)
             return
         kind = call[GROUP], call[OP], mark is None
-        if kind not in self._futureless:
+        # A stream of ours that waited for a receive posted ahead could hold up the send which it needs.
+        if kind not in self._futureless and (mark is None or call[OP] not in (SEND, RECV)):
             try:
                 future = work.get_future()
             except RuntimeError:
                 self._futureless.add(kind)
             else:
-                key = id(call)
-                self._futures[key] = call, mark, future
-                future.add_done_callback(lambda _: self._on_future(key))
+                self._follow_future(call, mark, future)
                 return
         self._await([(call, mark)], work, outputs)
+
+    def _follow_future(self, call: Call, mark: Mark | None, future: Any) -> None:
+        done = future.done()
+        if done and mark is not None:
+            mark.clock.stop_behind(call, mark, future)
+            return
+        self._futures[key := id(call)] = call, mark, future
+        if done:
+            self._on_future(key)
+        else:
+            future.add_done_callback(lambda _: self._on_future(key))
 
     def _on_future(self, key: int) -> None:
         if (entry := self._futures.pop(key, None)) is not None:
@@ -118,14 +127,14 @@ class Endings:
         plain = type(output) is torch.Tensor and not output.is_sparse
         for call, _ in calls:
             call[LEAD_US] = NEVER
-        handle = weakref.ref(work, lambda _: self._on_handle_dropped(awaited))
-        awaited = _Awaited(calls, id(work), _torch.storage_id(output) if plain else None, handle)
-        self._by_handle[awaited.handle_id] = awaited
+        key = id(work)
+        handle = weakref.ref(work, lambda _: self._on_handle_dropped(key))
+        self._by_handle[key] = _Awaited(calls, _torch.storage_id(output) if plain else None, handle)
         # While this object lives, it is the one that torch hands to the caller.
         self._newest.handle = work
 
-    def _on_handle_dropped(self, awaited: _Awaited) -> None:
-        if self._by_handle.pop(awaited.handle_id, None) is None:
+    def _on_handle_dropped(self, key: int) -> None:
+        if (awaited := self._by_handle.pop(key, None)) is None:
             return
         storage = awaited.storage_id if _torch.functional_calls_in_flight() else None
         if storage is None or self._by_storage.setdefault(storage, awaited) is not awaited:
@@ -138,8 +147,8 @@ class Endings:
                 call[LEAD_US] = min((time.perf_counter_ns() - call[START]) // 1000, NEVER - 1)
         try:
             result = wait()
-        except BaseException:
-            self._end_all(awaited.calls, Timing.FAILED)
+        except BaseException as error:
+            self._end_all(awaited.calls, timing_after(error))
             raise
         try:
             call = awaited.calls[0][0]

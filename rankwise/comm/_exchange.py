@@ -17,14 +17,27 @@ PATIENCE_SECONDS = 60.0
 _LENGTH = np.dtype("<i8")
 
 
-def meet() -> list[int] | None:
+def meet(progress: str) -> list[int] | None:
     """Agree, through the job's store, on whether all ranks have come. None if so, else those that have not.
 
-    A collective that one rank enters alone would hang, or pair up with the others' next one.
+    A collective that one rank enters alone would hang, or pair up with the others' next one. `progress`
+    says how far the job has got, so that a rank can tell that the others have given up waiting for it.
     """
     store = _torch.store("summary")
     rank, size = dist.get_rank(), dist.get_world_size()
     turn = store.add("turn", 0)
+
+    def came(other: int, when: int) -> bool:
+        return bool(store.check([f"seen/{other}"]) and int(store.get(f"seen/{other}")) >= when)
+
+    if (
+        turn
+        and progress
+        and not came(rank, turn - 1)
+        and store.get(f"{turn - 1}/outcome") == progress.encode()
+    ):
+        store.set(f"seen/{rank}", str(turn - 1))
+        return [rank]
 
     def decide(outcome: str) -> None:
         store.compare_set(f"{turn}/outcome", "", outcome)
@@ -36,14 +49,11 @@ def meet() -> list[int] | None:
     deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.0005
     while not store.check([f"{turn}/outcome"]):
         if time.monotonic() > deadline:
-            decide("abandoned")
+            decide(progress or "abandoned")
         time.sleep(pause := min(pause * 1.5, 0.1))
     if store.get(f"{turn}/outcome") == b"go":
         return None
-    seen = (
-        store.check([f"seen/{other}"]) and int(store.get(f"seen/{other}")) >= turn for other in range(size)
-    )
-    return [other for other, came in enumerate(seen) if not came]
+    return [other for other in range(size) if not came(other, turn)]
 
 
 def catch_up() -> None:

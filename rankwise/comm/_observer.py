@@ -4,7 +4,6 @@ This is the hot path: a plain call takes no lock and makes one list.
 """
 
 import contextlib
-import gc
 import logging
 import weakref
 from collections.abc import Callable
@@ -15,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from rankwise.comm._gc_clock import GcClock
 from rankwise.comm._scopes import Scope, Scopes
 from rankwise.comm._torch import backward_pass
 from rankwise.logging._operations import CODES, OPERATIONS, RECV, SEND
+from rankwise.logging._process import reraise_if_from_signal
 from rankwise.logging._recorder import BATCH, Recorder
 from rankwise.logging._records import (
     END,
@@ -26,6 +27,7 @@ from rankwise.logging._records import (
     NEVER,
     NUMBER,
     OP,
+    PAUSED,
     PEER,
     TIMING,
     Call,
@@ -37,6 +39,7 @@ from rankwise.logging._settings import Settings
 _HOST, _FUTURE, _FAILED, _UNFINISHED = map(
     int, (Timing.HOST, Timing.FUTURE, Timing.FAILED, Timing.UNFINISHED)
 )
+_ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError)
 _COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool")
 
 
@@ -59,7 +62,7 @@ class Observer:
         self._groups: dict[int, tuple[int, Group, object]] = {}
         self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
-        self._gc_began = self._gc_us = 0
+        self._gc: GcClock
         self._last_async: tuple[int, Call] | None = None
         self._warned: set[str] = set()
         for name in _COMMON_DTYPES:
@@ -67,16 +70,16 @@ class Observer:
 
     def follow(self, settings: Settings) -> None:
         if settings.enabled and not self.active:
-            self._recorder.resumed_at = now()
-            gc.callbacks.append(self._on_gc)
+            self._recorder.resumed_at, self._gc = now(), GcClock()
         elif self.active and not settings.enabled:
-            with contextlib.suppress(ValueError):
-                gc.callbacks.remove(self._on_gc)
+            self._recorder.resumed_at = PAUSED
+            self._gc.stop()
         self._settings, self._plain = settings, settings.prof_all and not settings.debug
         self.active = settings.enabled
 
     def trouble(self, what: str, error: BaseException) -> None:
         """A fault of the logger's costs one warning and never reaches the caller."""
+        reraise_if_from_signal(error)
         if what not in self._warned:
             self._warned.add(what)
             logging.getLogger("rankwise").warning("rankwise: %s (%r). Training goes on.", what, error)
@@ -126,7 +129,7 @@ class Observer:
         kind = self._dtypes.get(dtype)
         if kind is None:
             kind = self._dtype_code(dtype)
-        gc_us, self._gc_us = self._gc_us, 0
+        gc_us = self._gc.take_microseconds()
         call = [0, now(), number, nbytes, code, peer, tag, recorder.step, gc_us, 0,
                 name, kind, op, _UNFINISHED, uneven]  # fmt: skip
         recorder.fresh.append(call)
@@ -144,8 +147,12 @@ class Observer:
         if timing == _FAILED and self.on_news is not None:
             self.on_news()
 
-    def withdraw(self, call: Call) -> None:
-        """The library refused the call's arguments, so no other rank will count it."""
+    def refused(self, call: Call, error: BaseException) -> None:
+        """The library raised as the call was made. If over its arguments, no other rank will count it."""
+        is_gloos_link = "gloo/transport" in str(error) or "Connection" in str(error)
+        if isinstance(error, dist.DistError) or is_gloos_link or not isinstance(error, _ARGUMENT_ERRORS):
+            self.finish(call, timing_after(error))
+            return
         group = self._recorder.groups[call[GROUP]]
         if group.issued(call[OP], call[PEER]) == call[NUMBER] + 1:
             group.set_issued(call[OP], call[PEER], call[NUMBER])
@@ -171,12 +178,6 @@ class Observer:
 
     def note_wait(self) -> None:
         self._last_async = None
-
-    def _on_gc(self, phase: str, _info: object) -> None:
-        if phase == "start":
-            self._gc_began = now()
-        elif self._gc_began:
-            self._gc_us = min(self._gc_us + (now() - self._gc_began) // 1000, NEVER)
 
     # For process groups written in Python, which bypass the dispatcher
 
@@ -247,6 +248,11 @@ class Observer:
                 self._recorder.dtypes.append(str(dtype).removeprefix("torch."))
                 self._dtypes[dtype] = len(self._recorder.dtypes) - 1
         return self._dtypes[dtype]
+
+
+def timing_after(error: BaseException) -> Timing:
+    """Libraries raise RuntimeError. Anything else, such as Ctrl-C, says nothing about the call."""
+    return Timing.FAILED if isinstance(error, RuntimeError) else Timing.UNTIMED
 
 
 def _take_number(group: Group, op: int, peer: int) -> int:

@@ -74,7 +74,9 @@ class TorchRuntime:
         return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
     def meet(self) -> list[int] | None:
-        absent = _exchange.meet()
+        _, world, _ = self.observer.register(dist.group.WORLD)  # type: ignore[arg-type]
+        counts = world.collectives, self._recorder.step
+        absent = _exchange.meet(str(counts) if self.observer.active and any(counts) else "")
         if absent is None:
             _exchange.catch_up()
         return absent

@@ -14,6 +14,7 @@ from rankwise.logging._analysis import analyse
 from rankwise.logging._format import encode_state
 from rankwise.logging._job import Job
 from rankwise.logging._operations import RECV, SEND
+from rankwise.logging._process import reraise_if_from_signal
 from rankwise.logging._records import RECORD, RankLog
 from rankwise.logging._runtime import Runtime
 
@@ -35,6 +36,7 @@ def compare(runtime: Runtime, snapshot: Callable[..., RankLog]) -> tuple[RankLog
         payload = _encode(log, before)
         answer = json.loads(runtime.exchange(payload, _answer) if has_peers else _answer([payload]))
     except Exception as error:
+        reraise_if_from_signal(error)
         return snapshot(), _without_comparison(f"the exchange failed ({error!r:.200})", [])
     if "error" in answer:
         return log, _without_comparison(f"the analysis failed ({answer['error']})", [])

@@ -1,6 +1,7 @@
 """Explains a hang by following who waits for whom to its root: an absent rank, a disagreement or a cycle."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rankwise.logging import _words
 from rankwise.logging._job import Job
@@ -11,7 +12,14 @@ from rankwise.logging._problems import Problem
 from rankwise.logging._records import Timing
 from rankwise.logging._stuck import Blockage, blockages
 
-_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/rankwise/comm/", "<frozen ")
+_LIBRARY_FOLDERS = (
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3",
+    "/rankwise/comm/",
+    "/rankwise/logging/",
+    "<frozen ",
+)
 _MAX_CLAUSES = 4
 _LAG_NS = 1_000_000_000
 
@@ -21,8 +29,6 @@ def problems_of(job: Job, lanes: list[Lane], stuck_after: float) -> list[Problem
     disagreements = list(mismatches(job, lanes))
     problems = [found.problem for found in disagreements]
     blocked = blockages(job, stuck_after)
-    if not blocked:
-        return problems
     explained = {rank for found in disagreements for rank in _halted_by(job, found)}
     for problem in _crossed_messages(job, blocked):
         problems.append(problem)
@@ -30,7 +36,7 @@ def problems_of(job: Job, lanes: list[Lane], stuck_after: float) -> list[Problem
     waits_for = _waits_for(blocked, explained)
     problems += _missing(job, waits_for, explained)
     problems += _deadlocks(job, waits_for)
-    return problems or list(_all_inside(job, blocked, stuck_after))
+    return problems or list(_all_inside(job, blocked, stuck_after)) or list(_first_crash(job))
 
 
 def _halted_by(job: Job, mismatch: Mismatch) -> Iterator[int]:
@@ -140,21 +146,40 @@ def _deadlocks(job: Job, waits_for: dict[Blockage, list[int]]) -> Iterator[Probl
 
 
 def _crossed_messages(job: Job, blocked: list[Blockage]) -> Iterator[Problem]:
-    """A send and the receive meant for it are both stuck, and differ in tag, size or dtype."""
-    pairs = [(rank, call) for blockage in blocked for rank, call in blockage.calls.items()]
-    receives = {(c["group"], c["peer"], rank, c["number"]): c for rank, c in pairs if c["op"] == RECV}
-    for sender, sent in pairs:
-        receiver = int(sent["peer"])
-        asked = (
-            receives.get((sent["group"], sender, receiver, sent["number"])) if sent["op"] == SEND else None
+    """A stuck receive cannot take the send that was meant for it. The send itself may have finished."""
+    for receiver, asked in (entry for blockage in blocked for entry in blockage.calls.items()):
+        sender = int(asked["peer"])
+        if asked["op"] != RECV or sender not in job.positions:
+            continue
+        calls = job.logs[job.positions[sender]].calls
+        same = (calls["group"] == asked["group"]) & (calls["number"] == asked["number"])
+        for sent in calls[same & (calls["op"] == SEND) & (calls["peer"] == receiver)]:
+            if sent["timing"] >= Timing.FAILED:
+                differs = any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype"))
+            else:
+                differs = sent["tag"] == asked["tag"] and sent["bytes"] != asked["bytes"]
+            if differs:
+                yield _disagreement(job, sender, sent, receiver, asked)
+
+
+def _disagreement(job: Job, sender: int, sent: Any, receiver: int, asked: Any) -> Problem:
+    message = (
+        "A send and its receive disagree: "
+        f"{job.name_ranks([sender])} made {job.name_call(sent)} with tag {sent['tag']}, while "
+        f"{job.name_ranks([receiver])} made {job.name_call(asked)} with tag {asked['tag']}."
+    )
+    return Problem("mismatch", tuple(sorted((sender, receiver))), "send", message)
+
+
+def _first_crash(job: Job) -> Iterator[Problem]:
+    """A launcher stops the other ranks at once, often before any of them has come to wait."""
+    crashed = [log for log in job.logs if log.error and not log.error.startswith("KeyboardInterrupt")]
+    if 0 < len(crashed) < job.world_size:
+        log = min(crashed, key=lambda log: log.taken_at + log.clock_origin)
+        rank, op = log.identity.rank, OPERATIONS[log.calls["op"][-1]].name if len(log.calls) else ""
+        yield Problem(
+            "missing", (rank,), op, _words.sentence(f"{job.name_ranks([rank])} {_place(job, rank)}")
         )
-        if asked is not None and any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype")):
-            message = (
-                "A send and its receive disagree: "
-                f"{job.name_ranks([sender])} is in {job.name_call(sent)} with tag {sent['tag']}, while "
-                f"{job.name_ranks([receiver])} is in {job.name_call(asked)} with tag {asked['tag']}."
-            )
-            yield Problem("mismatch", tuple(sorted((sender, receiver))), "send", message)
 
 
 def _all_inside(job: Job, blocked: list[Blockage], stuck_after: float) -> Iterator[Problem]:

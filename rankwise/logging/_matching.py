@@ -78,6 +78,11 @@ def match(job: Job, lane: Lane) -> Match | None:
         calls = job.logs[member].calls
         usable.append(index[timed(calls)[index]])
         numbers.append(calls["number"][usable[-1]])
+    # One rank whose log is cut short must not shrink what the rest have in common.
+    enough = np.median([len(own) for own in numbers]) / 2
+    if 2 <= len(kept := [row for row, own in enumerate(numbers) if len(own) >= enough]) < len(numbers):
+        members, indices = [lane.members[row] for row in kept], [lane.indices[row] for row in kept]
+        return match(job, Lane(lane.group, lane.is_pair, members, indices))
     common = numbers[0]
     for own in numbers[1:]:
         if not np.array_equal(own, common):

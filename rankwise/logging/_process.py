@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import socket
 import sys
@@ -29,11 +30,20 @@ def main_stack() -> tuple[str, ...]:
 
 def fatal_exception() -> tuple[tuple[str, ...], str]:
     """The stack and text of the exception that is ending the process, if one is."""
-    error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
     if error is None or isinstance(error, SystemExit):
         return (), ""
     text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     return _lines(traceback.extract_tb(error.__traceback__, -_MAX_FRAMES)), text[:300]
+
+
+def reraise_if_from_signal(error: BaseException) -> None:
+    """A signal's handler runs wherever the main thread is. What it raises there is the program's."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in itertools.pairwise(frames):
+        for value in frame.f_locals.values():  # a handler is given the frame that it interrupted
+            if value is interrupted or (type(value) is tuple and len(value) > 1 and value[-1] is interrupted):
+                raise error
 
 
 def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:

@@ -72,14 +72,19 @@ def _choose(folder: Path) -> tuple[Path, list[str]]:
     except OSError as error:
         raise InputError(f"Cannot read the log folder {folder}: {error.strerror}.") from None
     runs = [entry for entry in entries if RUN_NAME.fullmatch(entry.name) and entry.is_dir()]
-    if len(runs) > 1:
+    if not runs:
+        if not any(STATE_NAME.fullmatch(entry.name) for entry in entries):
+            advice = "Run the job with RANKWISE_LOG_DIR set to this folder."
+            raise InputError(f"{folder} holds no rankwise logs. {advice}")
+        return folder, []
+    chosen = next((run for run in reversed(runs) if any(run.glob("rank*.json"))), runs[-1])
+    remarks = [f"{run.name} is newer, but holds no logs." for run in runs if run > chosen][:_MAX_NAMED]
+    if (count := runs.index(chosen) + 1) > 1:
         others = "To see an earlier one, name its folder."
-        return runs[-1], [f"This is {runs[-1].name}, the newest of {len(runs)} runs in {folder}. {others}"]
-    if not runs and not any(STATE_NAME.fullmatch(entry.name) for entry in entries):
-        raise InputError(
-            f"{folder} holds no rankwise logs. Run the job with RANKWISE_LOG_DIR set to this folder."
-        )
-    return (runs[0] if runs else folder), []
+        remarks.insert(0, f"This is {chosen.name}, the newest of {count} runs in {folder}. {others}")
+    if strays := [entry.name for entry in entries if entry not in runs and entry.stem != "report"]:
+        remarks.append(f"Not part of any run, and ignored: {', '.join(strays[:_MAX_NAMED])}.")
+    return chosen, remarks
 
 
 def _standing(job: Job) -> list[str]:
@@ -89,9 +94,14 @@ def _standing(job: Job) -> list[str]:
         "frozen": "Not responding",
     }
     ranks = {status: [log.identity.rank for log in job.logs if log.status == status] for status in remarks}
-    return [
-        f"{remark}: {_words.ranks(ranks[status])}." for status, remark in remarks.items() if ranks[status]
-    ]
+    lines = [f"{text}: {_words.ranks(ranks[status])}." for status, text in remarks.items() if ranks[status]]
+    errors: dict[str, list[int]] = {}
+    for log in sorted(job.logs, key=lambda log: log.taken_at + log.clock_origin):
+        if log.error:
+            errors.setdefault(log.error, []).append(log.identity.rank)
+    return [f"{_words.ranks(own).capitalize()} ended with {error}" for error, own in errors.items()][
+        :3
+    ] + lines
 
 
 def _read_rank(path: Path, rank: int, stuck_after: float, faults: list[str]) -> RankLog:

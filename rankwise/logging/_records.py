@@ -41,6 +41,9 @@ END, START, NUMBER, BYTES, GROUP, PEER, TAG, STEP, GC_US, LEAD_US, NAME, DTYPE, 
 NEVER = 2**32 - 1
 """The `lead_us` of a call that its caller did not wait for."""
 
+PAUSED = 2**60
+"""The `resumed_at` of a log whose logging is off."""
+
 CELL = np.dtype(
     [
         ("name", "<i8"),

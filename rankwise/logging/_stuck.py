@@ -7,7 +7,7 @@ from typing import Any
 
 from rankwise.logging._job import Job
 from rankwise.logging._operations import RECV, SEND
-from rankwise.logging._records import NEVER, RankLog, Timing, timed
+from rankwise.logging._records import NEVER, PAUSED, RankLog, Timing, timed
 
 STUCK_AFTER_SECONDS = 10.0
 _BRIEF_NS = 250_000_000
@@ -53,6 +53,14 @@ class Blockage:
     @cached_property
     def awaited(self) -> list[int]:
         """Those that never reached the call or, if all did, those that stopped inside it."""
+        return [rank for rank in self._suspects() if not self._just_interrupted(rank)]
+
+    def _just_interrupted(self, rank: int) -> bool:
+        """Ctrl-C reaches the ranks one after another, and the first to stop is not at fault."""
+        interrupted = rank in self.job.positions and self._log(rank).error.startswith("KeyboardInterrupt")
+        return interrupted and self._last_heard(rank) - self.began < _LAG_NS
+
+    def _suspects(self) -> list[int]:
         absent = [rank for rank in self.parties if not self._reached(rank)]
         if absent:
             return [rank for rank in absent if self._long_enough(rank)]
@@ -76,6 +84,8 @@ class Blockage:
         group = job.progress[job.positions[rank]].get(int(call["group"])) if rank in job.positions else None
         if group is None or call["number"] < 0:
             return False
+        if self._log(rank).resumed_at == PAUSED:
+            return True  # it has stopped counting, so nothing can be held against it
         theirs = self._log(rank).calls
         theirs = theirs[theirs["end"] == 0]
         if call["op"] == SEND and ((theirs["op"] == RECV) & (theirs["peer"] < 0)).any():

@@ -77,7 +77,7 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
     elif not cohorts:
         message = f"No straggler was found, but the ranks have too few calls in common to tell ({calls:,})."
     else:
-        message = f"No straggler: no rank is persistently late in {calls:,} calls."
+        message = f"No straggler: no rank is persistently later than most of its peers in {calls:,} calls."
     return Verdict("none", message, lost_ms, share)
 
 

@@ -172,6 +172,8 @@ def test_a_different_operation_is_a_mismatch_of_the_minority(fresh_ranks, tmp_pa
 def test_a_size_mismatch_is_found_though_gloo_aborts_on_it(fresh_ranks, tmp_path):
     def then(rank):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for _ in range(300):
+            dist.all_reduce(torch.ones(4))
         dist.all_reduce(torch.ones(4000 if rank == 2 else 4))
 
     started(fresh_ranks, 3, tmp_path, then)
@@ -188,6 +190,17 @@ def test_a_killed_rank_is_the_one_root_cause_of_the_others_errors(fresh_ranks, t
     started(fresh_ranks, 3, tmp_path, then)
     summary = eventually(tmp_path, lambda summary: "was killed or crashed" in str(summary["problems"]), 600)
     assert findings(summary) == [("missing", [1])]
+
+
+def test_a_message_to_a_rank_that_is_already_dead_names_it(fresh_ranks, tmp_path):
+    def then(rank):
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.5)
+        dist.recv(torch.ones(4), 1)
+
+    started(fresh_ranks, 2, tmp_path, then)
+    eventually(tmp_path, lambda summary: findings(summary) == [("missing", [1])], 600)
 
 
 @pytest.mark.parametrize("fault", ["the folder is a file", "the disk is full", "the files are truncated"])

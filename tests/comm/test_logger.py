@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
+from rankwise.comm import _torch
 from rankwise.logging import SummaryKey
 
 
@@ -208,6 +209,34 @@ def test_show_straggler_on_one_rank_gives_up_and_training_goes_on(ranks):
     assert [(problem["kind"], problem["ranks"]) for problem in alone["problems"]] == [("missing", [1])]
     assert total == 2
     assert (together["problems"], together["straggler_analysis"]["all_reduce"][4]["count"]) == ([], 1)
+
+
+def test_a_rank_that_comes_too_late_for_the_summary_knows_it_at_once(ranks):
+    def run():
+        dist.configure(enabled=True)
+        dist.barrier()
+        store = _torch.store("tests")
+        with pytest.MonkeyPatch.context() as patch:
+            if dist.get_rank() == 0:
+                patch.setattr("rankwise.comm._exchange.PATIENCE_SECONDS", 0.1)
+            else:
+                store.wait(["gave up"])
+            late = summary(show_straggler=True)["problems"][0]["ranks"]
+            store.set("gave up", "")
+        return late, summary(show_straggler=True)["problems"]
+
+    assert ranks(2).run(run) == [([1], [])] * 2
+
+
+def test_a_rank_that_has_stopped_logging_is_no_mismatch(fresh_ranks):
+    def run():
+        dist.init_distributed()
+        for size in range(1, 9):
+            dist.configure(enabled=dist.get_rank() > 0 or size < 4)
+            dist.all_reduce(torch.ones(size))
+        return summary(show_straggler=True)["problems"]
+
+    assert fresh_ranks(2).run(run) == [[], []]
 
 
 def test_ranks_are_compared_call_by_call_whatever_each_filters_or_whenever_each_began(fresh_ranks):

@@ -162,3 +162,26 @@ def test_sizes_that_may_differ_are_no_mismatch(op):
 def test_a_send_and_a_receive_with_different_tags_are_a_mismatch():
     logs = log(0, stuck("send", peer=1, tag=1)), log(1, stuck("recv", peer=0, tag=2)), log(2, stuck()), log(3)
     assert causes(*logs) == [("mismatch", [0, 1]), ("missing", [3])]
+
+
+def test_a_receive_too_small_for_a_send_that_finished_is_a_mismatch():
+    sender, receiver = (
+        log(0, call("send", peer=1, bytes=800), stuck()),
+        log(1, stuck("recv", peer=0), status="died"),
+    )
+    assert causes(sender, receiver, log(2, stuck()), log(3, stuck())) == [("mismatch", [0, 1])]
+
+
+def test_a_crash_is_named_though_the_others_were_stopped_before_they_waited():
+    crashed = log(1, status="exited", error="ValueError: bad batch", stack=("train.py:7 in step",))
+    [problem] = problems(crashed, *(log(rank, status="died") for rank in (0, 2, 3)))
+    assert problem.message == "Rank 1 (node-0) ended with ValueError: bad batch at train.py:7 in step."
+
+
+@pytest.mark.parametrize(("seconds_before_ctrl_c", "expected"), [(0.01, []), (30, [("missing", [1])])])
+def test_ctrl_c_blames_a_rank_only_if_the_others_had_long_been_waiting(seconds_before_ctrl_c, expected):
+    ending = {"status": "exited", "error": "KeyboardInterrupt", "age": seconds_before_ctrl_c}
+    assert (
+        causes(log(1, **ending), *(log(rank, call(state="failed"), **ending) for rank in (0, 2, 3)))
+        == expected
+    )

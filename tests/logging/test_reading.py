@@ -63,7 +63,7 @@ def test_a_log_of_format_1_opens_whole():
 
 
 def truncate(path):
-    path.write_bytes(path.read_bytes()[:1000])
+    path.write_bytes(path.read_bytes()[:300])
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,15 @@ def truncate(path):
         ("rank1.json", lambda path: path.write_text('{"a": 1}')),
         ("rank1.json", lambda path: shutil.copy(path.with_name("rank0.json"), path)),
         ("notes.txt", Path.touch),
+        ("../notes.txt", Path.touch),
+        ("../run-20270101-000000-000000-0000", Path.mkdir),
     ],
 )
 def test_a_damaged_file_is_named_and_the_rest_is_analysed(run, name, damage):
     damage(run / name)
     summary = report(run.parent)
     [note] = summary["metadata"]["notes"]
-    assert name in note
+    assert Path(name).name in note
     assert summary["stragglers"]["ranks"] == [2]
 
 
