@@ -214,7 +214,7 @@ class Endings:
         A call inside is only queued, and its handle, if it gets one, says nothing of its end.
         """
         endings, batches = self, self.batches
-        descriptors = {name: vars(ProcessGroup)[name] for name in ("_start_coalescing", "_end_coalescing")}
+        descriptors = {name: vars(ProcessGroup)[name] for name in _torch.BATCH_METHODS}
         begin, close = (getattr(ProcessGroup, name) for name in descriptors)
 
         def _start_coalescing(self: ProcessGroup, *args: Any, **options: Any) -> None:

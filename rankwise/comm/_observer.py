@@ -23,8 +23,6 @@ from rankwise.logging._recorder import BATCH, Recorder
 from rankwise.logging._records import (
     END,
     GROUP,
-    LEAD_US,
-    NEVER,
     NUMBER,
     OP,
     PAUSED,
@@ -63,7 +61,7 @@ class Observer:
         self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
         self._gc: GcClock
-        self._last_async: tuple[int, Call] | None = None
+        self._unwaited_in = -1  # the backward pass that made the last call, if nobody has waited since
         self._warned: set[str] = set()
         for name in _COMMON_DTYPES:
             self._dtype_code(getattr(torch, name))
@@ -130,11 +128,12 @@ class Observer:
         if kind is None:
             kind = self._dtype_code(dtype)
         gc_us = self._gc.take_microseconds()
+        # DDP sends bucket after bucket and waits only at the end, where no wait can be seen from Python.
+        backward = -1 if blocking else backward_pass()
+        overtakes, self._unwaited_in = 0 <= backward == self._unwaited_in, backward
         call = [0, now(), number, nbytes, code, peer, tag, recorder.step, gc_us, 0,
-                name, kind, op, _UNFINISHED, uneven]  # fmt: skip
+                name, kind, op, _UNFINISHED, uneven, overtakes]  # fmt: skip
         recorder.fresh.append(call)
-        if not blocking:
-            self._note_overlap(call)
         if on_host and self.on_start is not None:
             self.on_start(call)
         return call
@@ -165,19 +164,8 @@ class Observer:
         call[PEER] = group.ranks[source]
         call[NUMBER] = _take_number(group, RECV, call[PEER])
 
-    def _note_overlap(self, call: Call) -> None:
-        """DDP sends bucket after bucket and waits only at the end, where no wait can be seen from Python.
-
-        So an asynchronous call that is followed by another in the same backward pass held nobody up.
-        """
-        if (backward := backward_pass()) >= 0:
-            last = self._last_async
-            if last is not None and last[0] == backward:
-                last[1][LEAD_US] = NEVER
-            self._last_async = backward, call
-
     def note_wait(self) -> None:
-        self._last_async = None
+        self._unwaited_in = -1
 
     # For process groups written in Python, which bypass the dispatcher
 

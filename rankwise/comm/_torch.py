@@ -15,6 +15,9 @@ Kernel = Callable[..., Any]
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+BATCH_METHODS = ("_start_coalescing", "_end_coalescing")
+"""Those of a group that open and close a batch of calls."""
+
 backward_pass: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 """A number for the backward pass that this thread is running; -1 outside one."""
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from rankwise.logging._format import FORMAT, VERSION
 from rankwise.logging._operations import OPERATIONS
-from rankwise.logging._records import CELL, RECORD, Group, Identity, RankLog, Status, Table, Timing
+from rankwise.logging._records import CELL, NEVER, RECORD, Group, Identity, RankLog, Status, Table, Timing
 
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
@@ -78,6 +78,8 @@ class State(BaseModel):
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
+        overtaken = np.flatnonzero(calls["overtakes"][1:])
+        calls["lead_us"][overtaken[calls["timing"][overtaken] != Timing.WAIT]] = NEVER
         plain = {
             name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "cells"}
         }

@@ -21,7 +21,7 @@ STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
 MAGIC = b"RWCALLS\0"
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, rank, the ring's capacity, records written or under way
 LATEST_AT = 64
-RECORD_STRUCT = struct.Struct("<qqqqIiiIIIHHBBBx")
+RECORD_STRUCT = struct.Struct("<qqqqIiiIIIHHBBBB")
 RING_AT = 128
 
 

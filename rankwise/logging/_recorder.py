@@ -18,7 +18,7 @@ MAX_NAME_LENGTH = 200
 BATCH = 2048
 """Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
 _MAX_UNFINISHED = 16384
-_FIELDS = tuple(RECORD.names or ())[:-1]
+_FIELDS = tuple(RECORD.names or ())
 
 
 def pack(calls: Sequence[Call]) -> Table:

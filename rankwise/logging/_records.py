@@ -29,14 +29,14 @@ RECORD = np.dtype(
         ("op", "u1"),
         ("timing", "u1"),
         ("uneven", "u1"),  # 1 when ranks may pass different sizes
-        ("spare", "u1"),
+        ("overtakes", "u1"),  # 1 when the caller went on from its previous call to this without waiting
     ]
 )
 
 # A call is a plain list until it is packed into a record, because nothing in Python is cheaper to make.
 # END is first so that a thread which sees it set reads the final value of everything after it.
 Call = list[int]
-END, START, NUMBER, BYTES, GROUP, PEER, TAG, STEP, GC_US, LEAD_US, NAME, DTYPE, OP, TIMING, UNEVEN = range(15)
+END, START, NUMBER, BYTES, GROUP, PEER, TAG, STEP, GC_US, LEAD_US, NAME, DTYPE, OP, TIMING = range(14)
 
 NEVER = 2**32 - 1
 """The `lead_us` of a call that its caller did not wait for."""

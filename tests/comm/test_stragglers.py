@@ -133,3 +133,27 @@ def test_a_silent_mismatch_of_dtype_is_found(ranks):
     [problem] = ranks(3).run(lambda: judged(step, steps=3))[0]["problems"]
     assert (problem["kind"], problem["ranks"], problem["op"]) == ("mismatch", [2], "all_reduce")
     assert "dtype" in problem["message"]
+
+
+def test_ddps_buckets_are_known_to_overlap_the_backward_pass(ranks):
+    class Pause(torch.nn.Linear):
+        def forward(self, x):
+            # The summary folds the buckets that are done, as the thread that writes log files may.
+            x.register_hook(lambda _: (time.sleep(0.02), dist.has_comm_data(), None)[-1])
+            return super().forward(x)
+
+    def run():
+        layers = torch.nn.Sequential(*(Pause(64, 64, bias=False) for _ in range(6)))
+        model, flags = DistributedDataParallel(layers, bucket_cap_mb=0.001), []
+        for _ in range(2):  # DDP settles on its buckets
+            model(torch.ones(64, requires_grad=True)).sum().backward()
+
+        def step(rank, _):
+            time.sleep(0.01 * rank)
+            model(torch.ones(64, requires_grad=True)).sum().backward()
+            flags.append(dist.comms_logger._snapshot().calls["overtakes"].tolist()[-6:])
+
+        summary = judged(step, steps=2)
+        return flags, summary["summary"]["all_reduce"][2**14]["count"]
+
+    assert ranks(2).run(run) == [([[0, 1, 1, 1, 1, 1]] * 2, 12)] * 2

@@ -163,3 +163,12 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
     findings = analyse(run.job)
     assert json.dumps(summary_of(run, findings), allow_nan=False)
     assert json.loads("".join(trace_lines(findings)))["traceEvents"]
+
+
+def test_a_call_that_was_overtaken_is_read_as_never_waited_for(tmp_path):
+    logs = simulate(Plan(data=2, steps=3, buckets=3))
+    expected = logs[0].calls["lead_us"].tolist()
+    for log in logs:
+        log.calls["overtakes"][1:], log.calls["lead_us"] = log.calls["lead_us"][:-1] > 0, 0
+    assert any(expected)
+    assert read_run(write_run(tmp_path, logs)).job.logs[0].calls["lead_us"].tolist() == expected

@@ -1,5 +1,6 @@
 """The arithmetic of the summary, and its bounded memory, on made-up calls."""
 
+import gc
 import itertools
 import time
 import tracemalloc
@@ -80,6 +81,7 @@ def test_memory_is_flat_though_every_call_has_a_new_size_and_name():
     def used_after(calls):
         for nbytes in itertools.islice(sizes, calls):
             feed.add(nbytes, 1000, name=f"step {nbytes}")
+        gc.collect()  # empties the free lists too
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -19,7 +19,9 @@ class Feed:
         op, start = CODES["all_reduce"], time.perf_counter_ns()
         code = op if name is None else self.recorder.name_code(name, op)
         end, timing = (start + latency_ns, Timing.HOST) if latency_ns else (0, Timing.UNFINISHED)
-        self.recorder.fresh.append(call := [end, start, 0, nbytes, 0, -1, 0, 0, 0, 0, code, 0, op, timing, 0])
+        self.recorder.fresh.append(
+            call := [end, start, 0, nbytes, 0, -1, 0, 0, 0, 0, code, 0, op, timing, 0, 0]
+        )
         if len(self.recorder.fresh) >= BATCH:
             self.recorder.fold()
         return call
