@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import rankwise.comm as dist
 from rankwise._demo.text import read_text
 from rankwise._demo.train import train
 from rankwise._errors import RankwiseError
+from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError
 
 SLOW_SECONDS = 0.04
@@ -40,10 +40,7 @@ def with_progress(losses: Iterator[float], steps: int) -> Iterator[float]:
 
 def main(options: dict[str, str | int | None]) -> None:
     steps = int(options["steps"] or 0)
-    result = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    if options["json"]:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries greet on standard output
-
+    divert_native_output()
     dist.init_distributed(str(options["backend"] or "torch"))
     dist.configure(enabled=True, log_dir=str(options["log_dir"]) if options["log_dir"] else None)
     text = read_text(Path(str(options["text"])) if options["text"] else None)
@@ -52,9 +49,8 @@ def main(options: dict[str, str | int | None]) -> None:
     losses = list(with_progress(training, steps) if dist.get_rank() == 0 else training)
     summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=not options["json"])
 
-    with result:
-        if options["json"] and dist.get_rank() == 0:
-            print(json.dumps({**summary, "losses": losses}, indent=2), file=result)
+    if options["json"] and dist.get_rank() == 0:
+        print(json.dumps({**summary, "losses": losses}, indent=2))
     dist.destroy_process_group()
 
 

@@ -10,6 +10,7 @@ import torch
 
 from rankwise import comm
 from rankwise._errors import InputError, RankwiseError
+from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.cli._bench_cases import DTYPE, Case, prepare
 from rankwise.logging import _words
@@ -42,6 +43,7 @@ class Row:
 
 def measure(op: str, backend: str | None, *, as_json: bool) -> int:
     """Returns the exit status: 1 if any result was wrong."""
+    divert_native_output()
     comm.init_distributed(backend, verbose=False)
     accelerator, size, speaks = get_accelerator(), comm.get_world_size(), comm.get_rank() == 0
     if op == "send" and size == 1:

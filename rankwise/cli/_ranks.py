@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
+from rankwise._addresses import free_port
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 
@@ -34,7 +34,7 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
     library = mpi_library()
     options = ["--oversubscribe", "--bind-to", "none"] if library.family == "openmpi" else []
     command = [str(mpiexec(library)), *options, "-n", str(ranks), *program]
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port("127.0.0.1"))}
     env.setdefault("I_MPI_PIN", "0")  # unbound, like ranks that our own launcher starts
     env.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
     with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL) as job:
@@ -52,9 +52,3 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -19,7 +19,7 @@ from rankwise._errors import InputError
 from rankwise.comm import _roll_call, _torch
 from rankwise.comm._calling import Debug, call, check_rank
 from rankwise.comm._groups import is_outsider
-from rankwise.comm._portable import alike, moving, reducing, scattering
+from rankwise.comm._portable import alike, exchanging, moving, reducing, scattering
 from rankwise.comm._substitutes import conclude
 from rankwise.comm.backends import shortcut
 
@@ -153,7 +153,7 @@ def all_to_all(output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
                async_op: bool = False, prof: bool = False, log_name: str | None = None,
                debug: Debug = None) -> Handle:
     """Send input i to member i, and receive output i from it."""
-    function = moving(dist.all_to_all, input_tensor_list[0] if input_tensor_list else None, group)
+    function = exchanging(input_tensor_list, group)
     return call("all_to_all", prof, log_name, debug,
                 function, output_tensor_list, input_tensor_list, group, async_op)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from rankwise._addresses import is_loopback
 from rankwise._errors import InputError, SetupError
 from rankwise.accelerator._hpu_bridge import INVENTED
 from rankwise.comm import _master
@@ -173,7 +174,7 @@ def _merge(claims: list[_Claim], environ: Environ) -> dict[str, int]:
         elif facts.get("local_size") == 1:
             facts["local_rank"] = 0
         elif facts["world_size"] in (1, facts.get("local_size")) or (
-            "local_size" not in facts and _master.is_loopback(text(environ, "MASTER_ADDR"))
+            "local_size" not in facts and is_loopback(text(environ, "MASTER_ADDR"))
         ):
             facts |= {"local_rank": facts["rank"], "local_size": facts["world_size"]}
     if facts["world_size"] == 1:

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import errno
-import ipaddress
 import socket
 import zlib
 
 import psutil
 
+from rankwise._addresses import free_port, is_loopback
 from rankwise._errors import InputError, SetupError
 from rankwise._nodelist import expand
 from rankwise.comm._launchers import (
@@ -44,13 +44,6 @@ class Job:
     @property
     def on_one_host(self) -> bool:
         return self.world_size in (1, self.local_size)
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def find(job: Job, environ: Environ, default_port: int) -> tuple[str, int]:
@@ -163,7 +156,7 @@ def _ask_mpi(job: Job, port: int | None) -> tuple[str, int]:
             f"{problem}. MPI cannot tell it, since mpi4py loads {vendor}, "
             f"which cannot join a job that {job.launcher.name} started."
         )
-    master: tuple[str, int] = world.bcast((_own_address(), port or _free_port()) if job.rank == 0 else None)
+    master: tuple[str, int] = world.bcast((_own_address(), port or free_port()) if job.rank == 0 else None)
     return master
 
 
@@ -176,9 +169,3 @@ def _own_address() -> str:
     for name, entries in psutil.net_if_addrs().items():
         addresses += [entry.address for entry in entries if name in up and entry.family == socket.AF_INET]
     return next((address for address in addresses if not is_loopback(address)), socket.gethostname())
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])

@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._limits import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
-from rankwise.accelerator._torch import GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
+from rankwise.accelerator._torch import GLOO_LACKS_ALL_TO_ALL, GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
 from rankwise.comm import _substitutes
 from rankwise.comm._groups import get_world_group
 from rankwise.comm._logger import observer
@@ -59,6 +59,20 @@ def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: 
     if getattr(tensor, "dtype", None) in _MOVED_BY_ALL:
         return function
     return _choose(function, tensor, None, group, writes)
+
+
+def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Function:
+    """The same for `all_to_all` of lists."""
+    first, whole = inputs[0] if inputs else None, group or _WORLD.WORLD
+    may_lack = GLOO_LACKS_ALL_TO_ALL and not is_dynamo_compiling() and isinstance(first, torch.Tensor)
+    if may_lack and isinstance(whole, ProcessGroup) and _library_of(whole, inputs[0].device.type) == "gloo":
+        return _as_one_exchange
+    return moving(dist.all_to_all, first, group)
+
+
+def _as_one_exchange(*args: Any) -> Any:
+    with observer.scope(default="all_to_all"):
+        return _substitutes.all_to_all(*args)
 
 
 def alike(output: Any, tensor: Any) -> tuple[Any, Any]:
@@ -138,12 +152,17 @@ def _is_native_in_the_job(
 
 def _limits_of(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
     """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
+    if (library := _library_of(group, device_type)) is None:
+        return None
+    if gloo_only_sums and library == "gloo":
+        return GLOO._replace(ops=frozenset({"SUM"}))
+    return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)
+
+
+def _library_of(group: ProcessGroup, device_type: str) -> str | None:
     try:
         config = dist.get_backend_config(group)
     except (ValueError, RuntimeError, KeyError):
         return None  # a group that torch did not make
     libraries = {device: library for device, _, library in (p.partition(":") for p in config.split(","))}
-    library = libraries.get(device_type) or str(dist.get_backend(group))
-    if gloo_only_sums and library == "gloo":
-        return GLOO._replace(ops=frozenset({"SUM"}))
-    return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)
+    return libraries.get(device_type) or str(dist.get_backend(group))

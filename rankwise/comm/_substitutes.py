@@ -137,6 +137,22 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
     return result
 
 
+def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Group, async_op: bool) -> Handle | None:
+    """As one exchange of bytes."""
+    sizes = [output.nbytes for output in outputs]
+    sent = torch.cat([tensor.detach().contiguous().view(-1) for tensor in inputs]).view(torch.uint8)
+    received = sent.new_empty(sum(sizes))
+    work = dist.all_to_all_single(
+        received, sent, sizes, [tensor.nbytes for tensor in inputs], group, async_op
+    )
+
+    def finish() -> None:
+        for output, part in zip(outputs, received.split(sizes), strict=True):
+            output.detach().copy_(part.view(output.dtype).view(output.shape))
+
+    return conclude([work], finish, outputs, async_op)
+
+
 def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
     if name not in (*_FOLDS, "AVG"):
         if name in limits.ops:

@@ -2,24 +2,16 @@
 
 import contextlib
 import errno
-import ipaddress
 import random
 import socket
 import sys
 from collections.abc import Iterable
 
+from rankwise._addresses import is_loopback
 from rankwise._errors import SetupError
 
 # Below the ports that the kernel gives to outgoing connections, and those that rank discovery derives.
 _PORTS = range(15000, 20000)
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        parsed = ipaddress.ip_address(address.removeprefix("::ffff:"))
-    except ValueError:
-        return address == "localhost"
-    return parsed.is_loopback
 
 
 def is_this_host(name: str) -> bool:

@@ -13,12 +13,12 @@ import time
 from collections.abc import Iterator
 
 from rankwise import __version__
+from rankwise._addresses import is_loopback
 from rankwise._errors import SetupError
 from rankwise.launcher._console import Console, may_read_input, terminal_restored
 from rankwise.launcher._fleet import Fleet
 from rankwise.launcher._last_words import Failure, blame, culprit, describe_status, name_ranks
 from rankwise.launcher._link import BEAT_INTERVAL, Message
-from rankwise.launcher._network import is_loopback
 from rankwise.launcher._plan import Plan
 from rankwise.launcher._processes import PASSED_SIGNALS, PATIENCE_AFTER_KILL, STOP_SIGNALS
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import time
 
 import psutil
 
+_GLOOS_GREETING = re.compile(r"^.*(\[Gloo\] Rank|peer ranks).*\n", re.MULTILINE)  # in torch 2.8
 # Prints everything that a rank was given.
 SHOW = """
 import json, os, socket, sys
@@ -112,9 +114,8 @@ class Shell:
 
     def finish(self, process, input=None):
         outputs = (each and each.decode(errors="replace") for each in process.communicate(input, timeout=120))
-        return subprocess.CompletedProcess(
-            process.args, process.returncode, *(each or "" for each in outputs)
-        )
+        outputs = (_GLOOS_GREETING.sub("", each or "") for each in outputs)
+        return subprocess.CompletedProcess(process.args, process.returncode, *outputs)
 
     def run(self, *arguments, **options):
         return self.finish(self.start(*arguments, **options))
