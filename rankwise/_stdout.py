@@ -6,7 +6,7 @@ import sys
 
 def divert_native_output() -> None:
     """From now on, what C and C++ code prints goes to standard error. Python's `print` is as before."""
-    if sys.stdout is sys.__stdout__:
+    if sys.stdout is sys.__stdout__ and sys.stdout is not None:
         sys.stdout.flush()
         own = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

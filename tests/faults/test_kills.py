@@ -19,7 +19,8 @@ MOMENTS = 100 if os.environ.get("RANKWISE_THOROUGH") else 2
 SCRIPT = """
 import os, pathlib, sys, torch, rankwise.comm as dist
 rank = int(os.environ["RANK"])
-batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1, collate_fn=sum))
+options = {"num_workers": 1, "collate_fn": sum, "multiprocessing_context": "fork"}
+batches = iter(torch.utils.data.DataLoader(range(10**9), **options))
 pathlib.Path(f"{rank}.draft").write_text(str(os.getpid()))
 os.rename(f"{rank}.draft", f"{rank}.pid")
 dist.init_distributed(sys.argv[1])
