@@ -3,49 +3,60 @@
 rankwise run --num_gpus 2 --no_local_rank benchmarks/training_step.py ddp|fsdp [seconds]
 """
 
-import statistics
 import sys
 import tempfile
+import threading
 import time
 
+import numpy as np
 import torch
 
 import rankwise.comm as dist
 from rankwise._demo.text import read_text
 from rankwise._demo.train import train
 
-STEPS_PER_BLOCK = 2
+STEPS_PER_BLOCK = 3
 ORDER = (False, True, True, False)  # so that a drift favours neither
+
+
+def slowdown(rounds: np.ndarray) -> float:
+    """Of the faster half of the steps, since other programs only ever add time."""
+    on, off = (np.sort(rounds[:, np.equal(ORDER, enabled)], axis=None) for enabled in (True, False))
+    return on[: len(on) // 2].mean() / off[: len(off) // 2].mean() - 1
+
+
+def writer_seconds() -> float:
+    """The thread that writes the files runs through all blocks, so its processor time is counted apart."""
+    [writer] = [thread for thread in threading.enumerate() if thread.name == "rankwise-log-writer"]
+    return time.clock_gettime(time.pthread_getcpuclockid(writer.ident))
 
 
 def main(strategy: str, seconds: float) -> None:
     dist.init_distributed(verbose=False)
-    training, ratios, plain = train(read_text(None), 10**9, strategy), [], []
+    training, rounds = train(read_text(None), 10**9, strategy), []
 
-    def block(enabled: bool, steps: int = STEPS_PER_BLOCK) -> float:
+    def block(enabled: bool, steps: int = STEPS_PER_BLOCK) -> np.ndarray:
         dist.configure(enabled=enabled)
-        next(training)  # the step after a switch pays for the switch
-        began = time.perf_counter()
-        for _ in range(steps):
-            next(training)
-        return (time.perf_counter() - began) / steps
+        # The first step after a switch pays for the switch, and is left out.
+        return np.diff([(next(training), time.perf_counter())[1] for _ in range(steps + 1)])
 
     with tempfile.TemporaryDirectory() as folder:
         dist.configure(log_dir=folder)
         block(True, 20)
-        deadline, go_on = time.monotonic() + seconds, torch.ones(1)
+        began, writing, go_on = time.monotonic(), writer_seconds(), torch.ones(1)
         while go_on:
-            off, on, on_again, off_again = map(block, ORDER)
-            ratios.append((on + on_again) / (off + off_again) - 1)
-            plain.append(off)
-            dist.broadcast(go_on.fill_(time.monotonic() < deadline), 0)
+            rounds.append([block(enabled) for enabled in ORDER])
+            dist.broadcast(go_on.fill_(time.monotonic() < began + seconds), 0)
+        writing = (writer_seconds() - writing) / (time.monotonic() - began)
         if dist.get_rank() == 0:
-            low, median, high = statistics.quantiles(ratios, n=4)
-            error = 1.57 * (high - low) / len(ratios) ** 0.5  # a 95% interval for the median
+            times, random = np.array(rounds), np.random.default_rng(0)
+            low, high = np.quantile(
+                [slowdown(random.choice(times, len(times))) for _ in range(999)], [0.025, 0.975]
+            )
             print(
-                f"{strategy}: a step takes {statistics.median(plain) * 1e3:.1f} ms; logging adds "
-                f"{median:+.2%} ± {error:.2%} "
-                f"(median of {len(ratios)} rounds; quartiles {low:+.1%} and {high:+.1%})"
+                f"{strategy}: a step takes {np.median(times) * 1e3:.1f} ms. Logging adds "
+                f"{slowdown(times):+.2%} (95% interval {low:+.2%} to {high:+.2%}, {len(times)} rounds), "
+                f"and its thread uses {writing:.2%} of a core."
             )
         dist.destroy_process_group()
 

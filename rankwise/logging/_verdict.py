@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging import _words
 from rankwise.logging._arrivals import Arrivals, Lengths
@@ -81,13 +82,16 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals, ledger: Ledger) ->
     return Verdict("none", message, lost_ms, share)
 
 
-def _margins(job: Job, arrivals: Arrivals, suspect: Suspect) -> Lengths:
-    """By how much the suspect was last in each matched call since it became slow; 0 where it was not last."""
+def _witnesses(job: Job, arrivals: Arrivals, suspect: Suspect) -> NDArray[np.intp]:
+    """The suspect's matched calls since it became slow, as entries of `arrivals`."""
     calls, part = job.logs[suspect.position].calls, job.part(suspect.position)
     wanted = (calls["start"] >= suspect.since) & ~np.isnan(arrivals.least[part])
     # In a pipeline a rank waits for its neighbour by design, so collectives are the better witness.
-    margins: Lengths = arrivals.margin[part][wanted & (PATTERNS[calls["op"]] != Pattern.PAIR)]
-    return margins if _typical(margins) >= NOTICEABLE_NS else arrivals.margin[part][wanted]
+    collectives = part.start + np.flatnonzero(wanted & (PATTERNS[calls["op"]] != Pattern.PAIR))
+    if _typical(arrivals.margin[collectives]) >= NOTICEABLE_NS:
+        return collectives
+    everything: NDArray[np.intp] = part.start + np.flatnonzero(wanted)
+    return everything
 
 
 def _typical(margins: Lengths) -> float:
@@ -96,7 +100,7 @@ def _typical(margins: Lengths) -> float:
 
 def _holding_others_up(job: Job, arrivals: Arrivals, found: list[Suspect]) -> list[Suspect]:
     """The worst first. Being slow is no fault while nobody waits, or while all wait for a far slower rank."""
-    noticed = [s for s in found if _typical(_margins(job, arrivals, s)) >= NOTICEABLE_NS]
+    noticed = [s for s in found if _typical(arrivals.margin[_witnesses(job, arrivals, s)]) >= NOTICEABLE_NS]
     if not noticed:
         return []
     worst = max(suspect.share for suspect in noticed)
@@ -112,14 +116,18 @@ def _straggler(
     log = job.logs[worst.position]
     ranks = tuple(sorted(job.logs[position].identity.rank for position in positions))
     hosts = _slow_hosts(job, set(positions))
-    margins = [_margins(job, arrivals, suspect) for suspect in blamed]
+    entries = [_witnesses(job, arrivals, suspect) for suspect in blamed]
+    # Who is last in a near tie means nothing.
+    margins = [
+        arrivals.margin[own[(arrivals.margin[own] + arrivals.early[own]) >= NOTICEABLE_NS]] for own in entries
+    ]
     calls = max(map(len, margins))
     last = min(sum(np.count_nonzero(own) for own in margins) / calls, 1)
     typical = _words.duration(_typical(np.concatenate(margins)))
     one = len(ranks) == 1
     sentences = [
         f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} "
-        f"last to arrive in {last:.0%} of {calls:,} calls, typically by {typical}",
+        f"last to arrive in {last:.0%} of {calls:,} calls with a wait, typically by {typical}",
         f"the others lost {worst.share:.0%} of their time waiting for {'it' if one else 'them'}",
     ]
     first = (

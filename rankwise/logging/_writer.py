@@ -5,7 +5,6 @@ The files are written, not mapped: a full disk or a truncated file under a mappi
 
 import dataclasses
 import logging
-import math
 import os
 import struct
 import threading
@@ -17,13 +16,13 @@ from pathlib import Path
 from rankwise.logging import _process
 from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RECORD_STRUCT, RING_AT, VERSION, encode_state
 from rankwise.logging._recorder import Recorder
-from rankwise.logging._records import RECORD, START, Call, Identity, RankLog, Table
+from rankwise.logging._records import END, GROUP, RECORD, START, Call, Identity, RankLog, Table
 
 _PERIOD_SECONDS = 0.5
 _LEAST_PAUSE_SECONDS = 0.02
 _QUIET_NS = 1_000_000_000
 _PATIENCE_SECONDS = 10.0  # with a disk that does not answer
-_LEAST_GAP_NS = 30_000  # shorter than any call that gloo makes between two processes
+_BRIEF_NS = 20_000  # no call of gloo's between two processes is as quick
 
 
 class LogWriter:
@@ -44,7 +43,8 @@ class LogWriter:
         self._descriptor: int | None = None
         self._process: dict[str, object] = {}
         self._on_local_disk = self._warned = False
-        self._next_note = math.inf
+        self._notes_starts = False
+        self._previous: Call | None = None
         self._last_start = time.perf_counter_ns()
         self._farewell: tuple[tuple[str, ...], str] | None = None
         self._wake, self._first_flush = threading.Event(), threading.Event()
@@ -55,14 +55,16 @@ class LogWriter:
     def note_start(self, call: Call) -> None:
         """Write a call's start at once. gloo answers a size mismatch by aborting, with no time for a flush.
 
-        Calls in very quick succession are passed over, and a network's disk is never waited for.
+        A group that is too quick to be gloo's is spared the cost, and a network's disk is never waited for.
         """
-        if call[START] >= self._next_note and self._descriptor is not None:
-            self._next_note = call[START] + _LEAST_GAP_NS
+        previous, self._previous = self._previous, call
+        if previous and 0 < previous[END] < previous[START] + _BRIEF_NS and previous[GROUP] == call[GROUP]:
+            return
+        if self._notes_starts and self._descriptor is not None:
             try:
                 os.pwrite(self._descriptor, RECORD_STRUCT.pack(*call), LATEST_AT)
             except (OSError, struct.error):
-                self._next_note = math.inf
+                self._notes_starts = False
 
     def hurry(self) -> None:
         self._wake.set()
@@ -116,7 +118,7 @@ class LogWriter:
         elif log.taken_at - self._last_start >= _QUIET_NS:
             log = dataclasses.replace(log, stack=_process.main_stack())
         self._replace_state(log)
-        self._next_note = 0 if self._on_local_disk and farewell is None else math.inf
+        self._notes_starts = self._on_local_disk and farewell is None
 
     def _open(self) -> int:
         self._stem.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,8 @@ from rankwise.logging._report import summary_of
 STRANGER = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-for batch in torch.utils.data.DataLoader(range(6), batch_size=2, num_workers=1, multiprocessing_context="fork"):
+loader = torch.utils.data.DataLoader(range(6), batch_size=2, num_workers=1, multiprocessing_context="fork")
+for batch in loader:
     dist.all_reduce(batch)
 time.sleep(1.5 * dist.get_rank())  # so rank 0 exits with this call in flight
 work = dist.all_reduce(torch.ones(1), async_op=True)

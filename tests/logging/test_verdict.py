@@ -49,8 +49,8 @@ def test_seeded_jobs_of_many_shapes_are_judged_rightly(seed):
 def test_the_figures_are_those_that_were_planted():
     findings = judged(data=4, steps=100, noise=0, spread=0, delays={2: always(20)})
     assert findings.verdict.message == (
-        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 89 calls, typically by 20 ms. "
-        "The others lost 16% of their time waiting for it."
+        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 89 calls with a wait, "
+        "typically by 20 ms. The others lost 16% of their time waiting for it."
     )
     by_rank = findings.stragglers()["by_rank"]
     assert [entry["waited_ms"] for entry in by_rank] == pytest.approx([98 * 20, 98 * 20, 0, 98 * 20], abs=10)
