@@ -19,6 +19,7 @@ STAGE_SHARE = 0.25  # for a pipeline's stage, whose work may differ from its nei
 IMBALANCE_SHARE = 0.10
 NOTICEABLE_NS = 0.5e6
 CONSPICUOUS_NS = 5e6
+_MOST_JITTER = 0.08  # however unsteady the others are, this share is always enough
 _LEAST_TOTAL_NS = 20e6
 _CHANCE = 0.03
 """An upper bound on how often luck alone may single out a rank of a job."""
@@ -87,9 +88,10 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
         share = float(_tamed(excess[row])[onset:].sum() / lengths[onset:].sum())
         size = weighted_median(_tamed(late[row])[onset:])
         stands_out = size >= max(CONSPICUOUS_NS, 0.06 * lengths.mean()) and size >= 3 * _noise(late, row)
-        if size >= NOTICEABLE_NS and share >= max(
-            OCCASIONAL_SHARE if stands_out else STEADY_SHARE, least_share
-        ):
+        # Ranks that compete for cores differ a little, and lastingly, amid far greater jitter.
+        jitter = 0.0 if cohort.is_pipeline else np.abs(np.delete(late, row, axis=0)).mean() / lengths.mean()
+        needed = max(OCCASIONAL_SHARE if stands_out else STEADY_SHARE, least_share, min(jitter, _MOST_JITTER))
+        if size >= NOTICEABLE_NS and share >= needed:
             gc_share = _excess(cohort.gc)[1][row, onset:].sum() / max(excess[row, onset:].sum(), 1)
             since = int(cohort.edges[row, onset])
             yield Suspect(cohort.members[row], min(share, 1.0), since, onset == 0, float(gc_share))

@@ -98,6 +98,8 @@ def step_line(summary: Summary) -> str:
         if steps.get("avg_wait_ms") is not None
         else ""
     )
+    if summary["metadata"]["rank"] is None:
+        line = f"On the average rank, a{line[1:]}"
     return f"{line} ({steps['comm_share']:.0%}){wait}."
 
 

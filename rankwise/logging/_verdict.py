@@ -87,11 +87,10 @@ def _witnesses(job: Job, arrivals: Arrivals, suspect: Suspect) -> NDArray[np.int
     calls, part = job.logs[suspect.position].calls, job.part(suspect.position)
     wanted = (calls["start"] >= suspect.since) & ~np.isnan(arrivals.least[part])
     # In a pipeline a rank waits for its neighbour by design, so collectives are the better witness.
-    collectives = part.start + np.flatnonzero(wanted & (PATTERNS[calls["op"]] != Pattern.PAIR))
-    if _typical(arrivals.margin[collectives]) >= NOTICEABLE_NS:
-        return collectives
-    everything: NDArray[np.intp] = part.start + np.flatnonzero(wanted)
-    return everything
+    collectives = wanted & (PATTERNS[calls["op"]] != Pattern.PAIR)
+    telling = _typical(arrivals.margin[part][collectives]) >= NOTICEABLE_NS
+    entries: NDArray[np.intp] = part.start + np.flatnonzero(collectives if telling else wanted)
+    return entries
 
 
 def _typical(margins: Lengths) -> float:
@@ -117,17 +116,17 @@ def _straggler(
     ranks = tuple(sorted(job.logs[position].identity.rank for position in positions))
     hosts = _slow_hosts(job, set(positions))
     entries = [_witnesses(job, arrivals, suspect) for suspect in blamed]
+    delay = _typical(arrivals.margin[np.concatenate(entries)])
     # Who is last in a near tie means nothing.
     margins = [
-        arrivals.margin[own[(arrivals.margin[own] + arrivals.early[own]) >= NOTICEABLE_NS]] for own in entries
+        arrivals.margin[own[arrivals.margin[own] + arrivals.early[own] >= delay / 10]] for own in entries
     ]
     calls = max(map(len, margins))
     last = min(sum(np.count_nonzero(own) for own in margins) / calls, 1)
-    typical = _words.duration(_typical(np.concatenate(margins)))
     one = len(ranks) == 1
     sentences = [
         f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} "
-        f"last to arrive in {last:.0%} of {calls:,} calls with a wait, typically by {typical}",
+        f"last to arrive in {last:.0%} of {calls:,} calls with a wait, typically by {_words.duration(delay)}",
         f"the others lost {worst.share:.0%} of their time waiting for {'it' if one else 'them'}",
     ]
     first = (

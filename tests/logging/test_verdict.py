@@ -98,6 +98,11 @@ def test_a_slow_start_or_one_stall_is_no_evidence(delay):
     assert judged(delays={1: delay}).verdict.kind == "none"
 
 
+def test_a_small_lasting_difference_amid_great_jitter_is_no_straggler():
+    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(6)}).verdict.ranks == ()
+    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(15)}).verdict.ranks == (1,)
+
+
 def test_it_says_since_when():
     verdict = judged(steps=100, delays={3: lambda step: 25 * (step >= 70)}).verdict
     assert (verdict.ranks, verdict.since_step) == ((3,), 70)
