@@ -100,6 +100,8 @@ def in_threads(jobs, counts):
     threads = [threading.Thread(target=work, args=pair) for pair in zip(jobs, tallies, strict=True)]
     for thread in threads:
         thread.start()
+        if dist.get_backend() == "ccl":  # its groups share one queue, so all ranks must use them in one order
+            thread.join()
     for thread in threads:
         thread.join()
     assert errors == []
