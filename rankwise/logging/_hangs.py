@@ -10,7 +10,7 @@ from rankwise.logging._mismatches import Mismatch, mismatches
 from rankwise.logging._operations import OPERATIONS, RECV, SEND
 from rankwise.logging._problems import Problem
 from rankwise.logging._records import Timing
-from rankwise.logging._stuck import Blockage, blockages
+from rankwise.logging._stuck import LAG_NS, Blockage, blockages
 
 _LIBRARY_FOLDERS = (
     "/site-packages/",
@@ -21,7 +21,6 @@ _LIBRARY_FOLDERS = (
     "<frozen ",
 )
 _MAX_CLAUSES = 4
-_LAG_NS = 1_000_000_000
 
 
 def problems_of(job: Job, lanes: list[Lane], stuck_after: float) -> list[Problem]:
@@ -59,7 +58,7 @@ def _waits_for(blocked: list[Blockage], explained: set[int]) -> dict[Blockage, l
         queued = [
             rank
             for rank in blockage.calls
-            if blockage.waited >= _LAG_NS and first.get(rank, (0, blockage))[1] is not blockage
+            if blockage.waited >= LAG_NS and first.get(rank, (0, blockage))[1] is not blockage
         ]
         awaited = blockage.awaited or ([] if blockage.call["op"] in (SEND, RECV) else queued)
         if awaited and not (explained.issuperset(blockage.calls) and explained.issuperset(awaited)):

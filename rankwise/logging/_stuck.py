@@ -12,7 +12,7 @@ from rankwise.logging._records import NEVER, PAUSED, RankLog, Timing, timed
 STUCK_AFTER_SECONDS = 10.0
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
-_LAG_NS = 1_000_000_000  # how far behind a killed rank's log may be
+LAG_NS = 1_000_000_000  # how far behind a killed rank's log may be
 
 
 @dataclass(eq=False)
@@ -58,13 +58,13 @@ class Blockage:
     def _just_interrupted(self, rank: int) -> bool:
         """Ctrl-C reaches the ranks one after another, and the first to stop is not at fault."""
         interrupted = rank in self.job.positions and self._log(rank).error.startswith("KeyboardInterrupt")
-        return interrupted and self._last_heard(rank) - self.began < _LAG_NS
+        return interrupted and self._last_heard(rank) - self.began < LAG_NS
 
     def _suspects(self) -> list[int]:
-        absent = [rank for rank in self.parties if not self._reached(rank)]
+        absent = [rank for rank in self.parties if not self.reached(rank)]
         if absent:
             return [rank for rank in absent if self._long_enough(rank)]
-        if not self.failed and self.waited < _LAG_NS:
+        if not self.failed and self.waited < LAG_NS:
             return []
         involved = [*self.calls, *self.parties]
         stopped = [rank for rank in involved if self._stopped_inside(rank)]
@@ -77,9 +77,8 @@ class Blockage:
         return self._log(rank).taken_at + self._log(rank).clock_origin
 
     def reached(self, rank: int) -> bool:
-        return rank in self.calls or self._reached(rank)
-
-    def _reached(self, rank: int) -> bool:
+        if rank in self.calls:
+            return True
         call, job = self.call, self.job
         group = job.progress[job.positions[rank]].get(int(call["group"])) if rank in job.positions else None
         if group is None or call["number"] < 0:
@@ -102,7 +101,7 @@ class Blockage:
         log, call = self._log(rank), self.calls.get(rank)
         if log.status == "running" or (call is not None and call["timing"] == Timing.FAILED):
             return False
-        return self.failed or self._last_heard(rank) < self.began + self.waited - _LAG_NS
+        return self.failed or self._last_heard(rank) < self.began + self.waited - LAG_NS
 
 
 def blockages(job: Job, stuck_after: float) -> list[Blockage]:
