@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 from hypothesis import settings
 
+from support.cluster import Cluster
 from support.ranks import Ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -50,3 +53,11 @@ def fresh_ranks():
     yield get
     for job in jobs:
         job.close()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A login node and two hosts, in network namespaces."""
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
+        cluster.start()
+        yield cluster

@@ -8,12 +8,11 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from rankwise import comm
+from rankwise import _words, comm
 from rankwise._errors import InputError, RankwiseError
 from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.cli._bench_cases import DTYPE, Case, prepare
-from rankwise.logging import _words
 from rankwise.logging._operations import CODES, OPERATIONS
 
 _COUNTS = [4**power for power in range(13)]  # 4 bytes to 64 MiB

@@ -8,6 +8,7 @@ import sys
 from rankwise._addresses import free_port
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
+from rankwise.launcher._cores import threads_per_rank
 
 
 def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None) -> int:
@@ -36,7 +37,7 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
     command = [str(mpiexec(library)), *options, "-n", str(ranks), *program]
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port("127.0.0.1"))}
     env.setdefault("I_MPI_PIN", "0")  # unbound, like ranks that our own launcher starts
-    env.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // ranks)))
+    env.setdefault("OMP_NUM_THREADS", str(threads_per_rank(ranks)))
     with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL) as job:
         previous = signal.signal(signal.SIGTERM, lambda *_: job.terminate())
         try:
@@ -48,7 +49,3 @@ def _under_mpiexec(program: list[str], ranks: int) -> int:
         finally:
             signal.signal(signal.SIGTERM, previous)
     return status if status >= 0 else 128 - status
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

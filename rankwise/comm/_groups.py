@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from rankwise import _words
 from rankwise._errors import InputError, SetupError
 from rankwise.accelerator import get_accelerator
 from rankwise.comm._discovery import get_local_rank_from_launcher
 from rankwise.comm.backends import TORCH_NAMES
-from rankwise.logging import _words
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

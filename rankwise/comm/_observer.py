@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from rankwise._process import reraise_if_from_signal
 from rankwise.comm._gc_clock import GcClock
 from rankwise.comm._scopes import Scope, Scopes
 from rankwise.comm._torch import backward_pass
 from rankwise.logging._operations import CODES, OPERATIONS, RECV, SEND
-from rankwise.logging._process import reraise_if_from_signal
 from rankwise.logging._recorder import BATCH, Recorder
 from rankwise.logging._records import (
     END,

@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from rankwise import _words
 from rankwise.comm._logger import observer
-from rankwise.logging import _words
 
 
 def monitored_barrier(

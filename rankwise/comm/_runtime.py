@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from rankwise._process import fatal_exception
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.comm import _exchange, _torch
 from rankwise.comm._capture import Capture
 from rankwise.comm._endings import Endings
 from rankwise.comm._observer import Observer
 from rankwise.logging._format import new_run_name
-from rankwise.logging._process import fatal_exception
 from rankwise.logging._recorder import Recorder
 from rankwise.logging._records import Call, Identity
 from rankwise.logging._settings import Settings

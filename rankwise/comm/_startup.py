@@ -16,6 +16,7 @@ from rankwise.accelerator import get_accelerator
 from rankwise.comm import backends
 from rankwise.comm._discovery import Placement, discover, find_master
 from rankwise.comm._groups import get_world_group, require_membership
+from rankwise.comm._launchers import number
 from rankwise.comm._rendezvous import job_store
 from rankwise.comm.backends import OUR_NAMES, STAGED_GLOO, TORCH_NAMES
 from rankwise.comm.backends._torch import HashStore
@@ -142,9 +143,8 @@ def _placed(use_mpi: bool, rank: int, world_size: int) -> Placement:
             "pass a world_size that is above the rank."
         )
     if found.launcher is None and placement.world_size > 1:
-        given = os.environ.get("LOCAL_RANK", "").strip()
-        local_rank = int(given) if given.isdecimal() else placement.rank
-        placement = replace(placement, local_rank=local_rank, local_size=None)
+        given = number(os.environ, "LOCAL_RANK")
+        placement = replace(placement, local_rank=placement.rank if given is None else given, local_size=None)
     return placement
 
 

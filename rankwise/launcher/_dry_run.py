@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
+from rankwise import _words
 from rankwise.launcher import _starters
 from rankwise.launcher._devices import accelerator_under, show_devices
 from rankwise.launcher._hostfile import without_user
-from rankwise.launcher._last_words import name_ranks
 from rankwise.launcher._network import address_facing
 from rankwise.launcher._plan import Plan, expected_environ
 
@@ -24,7 +24,7 @@ def describe(plan: Plan) -> Iterator[str]:
     for node in plan.hosts:
         yield ""
         slots = _devices(plan) or f"slots {','.join(map(str, node.slots))}"
-        yield f"{node.host}: {name_ranks(node.ranks)}, {slots}"
+        yield f"{node.host}: {_words.ranks(node.ranks)}, {slots}"
         for local_rank, rank in enumerate(node.ranks):
             yield f"  RANK={rank} LOCAL_RANK={local_rank} {shlex.join(node.command(local_rank))}"
     if plan.remote:

@@ -3,7 +3,9 @@
 import dataclasses
 import re
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from rankwise import _words
 
 _LINES, _LINE_WIDTH = 20, 500
 _CAUSES = {
@@ -76,22 +78,10 @@ def blame(failures: Sequence[Failure], stopped: int) -> str:
     if first.lost_a_peer:
         lines.append("It lost its connection to another rank, which may have ended early or be cut off.")
     if others := sorted(failure.rank for failure in failures if failure is not first):
-        lines.append(f"Also failed: {name_ranks(others)}.")
+        lines.append(f"Also failed: {_words.ranks(others)}.")
     if stopped:
         lines.append(f"The launcher stopped {stopped} other rank{'s' * (stopped > 1)}.")
     return "\n".join(lines)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"rank {listed}" if listed.isdecimal() else f"ranks {listed}"
 
 
 def _signal_name(number: int) -> str:

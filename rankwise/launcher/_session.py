@@ -12,12 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 
-from rankwise import __version__
+from rankwise import __version__, _words
 from rankwise._addresses import is_loopback
 from rankwise._errors import SetupError
 from rankwise.launcher._console import Console, may_read_input, terminal_restored
 from rankwise.launcher._fleet import Fleet
-from rankwise.launcher._last_words import Failure, blame, culprit, describe_status, name_ranks
+from rankwise.launcher._last_words import Failure, blame, culprit, describe_status
 from rankwise.launcher._link import BEAT_INTERVAL, Message
 from rankwise.launcher._plan import Plan
 from rankwise.launcher._processes import PASSED_SIGNALS, PATIENCE_AFTER_KILL, STOP_SIGNALS
@@ -87,7 +87,7 @@ class Session:
         firsts = [node for node in everyone if not self._plan.nodes[node].task]
         for node, host in zip(firsts, hosts, strict=True):
             devices = "".join(f", {name}={value}" for name, value in ready[node]["devices"].items())
-            line = f"{name_ranks(host.ranks)} on {self._host(node)}{devices}"
+            line = f"{_words.ranks(host.ranks)} on {self._host(node)}{devices}"
             self._console.say("info" if len(hosts) <= 16 else "debug", line)
             for warning in ready[node]["warnings"]:
                 self._console.say("warning", f"{self._host(node)}: {warning}")
@@ -149,7 +149,7 @@ class Session:
                 self._done += 1
                 self._active.discard(event["node"])
                 if event["stuck"]:
-                    stuck = f"{name_ranks(event['stuck'])} on {self._host(event['node'])}"
+                    stuck = f"{_words.ranks(event['stuck'])} on {self._host(event['node'])}"
                     self._remarks.append(f"Even SIGKILL did not end {stuck}: a driver or a mount may hang.")
             case "lost" | "cut" if event["node"] in self._active:
                 if event["kind"] == "lost":  # a node that is only cut from its starter goes on reporting

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.logging import _words
+from rankwise import _words
+from rankwise._process import reraise_if_from_signal
 from rankwise.logging._analysis import analyse
 from rankwise.logging._format import encode_state
 from rankwise.logging._job import Job
 from rankwise.logging._operations import RECV, SEND
-from rankwise.logging._process import reraise_if_from_signal
 from rankwise.logging._records import RECORD, RankLog
 from rankwise.logging._runtime import Runtime
 

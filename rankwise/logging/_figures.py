@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._analysis import Findings
 from rankwise.logging._clocks import Timeline
 from rankwise.logging._records import Timing

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._job import Job
 from rankwise.logging._matching import Lane
 from rankwise.logging._mismatches import Mismatch, mismatches

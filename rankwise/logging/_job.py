@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._operations import OPERATIONS, RECV, SEND
 from rankwise.logging._records import Group, RankLog
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._job import Job
 from rankwise.logging._matching import Lane
 from rankwise.logging._operations import OPERATIONS

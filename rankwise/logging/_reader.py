@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwise import _process, _words
 from rankwise._errors import InputError
-from rankwise.logging import _process, _words
 from rankwise.logging._decoding import Damaged, Newer, State, decode_state
 from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RING_AT, RUN_NAME, STATE_NAME, VERSION
 from rankwise.logging._job import Job
@@ -99,9 +99,8 @@ def _standing(job: Job) -> list[str]:
     for log in sorted(job.logs, key=lambda log: log.taken_at + log.clock_origin):
         if log.error:
             errors.setdefault(log.error, []).append(log.identity.rank)
-    return [f"{_words.ranks(own).capitalize()} ended with {error}" for error, own in errors.items()][
-        :3
-    ] + lines
+    crashes = [f"{_words.ranks(own).capitalize()} ended with {error}" for error, own in errors.items()]
+    return crashes[:3] + lines
 
 
 def _read_rank(path: Path, rank: int, stuck_after: float, faults: list[str]) -> RankLog:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._records import Group, Table
 from rankwise.logging._totals import Totals, by_row, cells_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.logging import _words
+from rankwise import _words
 
 Summary = Mapping[str, Any]
 _MAX_RANKS = 16

@@ -2,7 +2,7 @@
 
 import sys
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._recorder import Recorder, pack
 from rankwise.logging._records import Call, Timing
 from rankwise.logging._totals import cells_of

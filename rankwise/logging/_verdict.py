@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._arrivals import Arrivals, Lengths
 from rankwise.logging._cohorts import cohorts_of
 from rankwise.logging._job import Job

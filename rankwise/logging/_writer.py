@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from rankwise.logging import _process
+from rankwise import _process
 from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RECORD_STRUCT, RING_AT, VERSION, encode_state
 from rankwise.logging._recorder import Recorder
 from rankwise.logging._records import END, GROUP, RECORD, START, Call, Identity, RankLog, Table

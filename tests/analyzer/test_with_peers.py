@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from rankwise._addresses import free_port
 from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
 from support.analyzer import (
     SAMPLES,
@@ -22,7 +23,6 @@ from support.analyzer import (
     tokens,
     tree,
 )
-from support.ranks import free_port
 
 pytestmark = pytest.mark.integration
 

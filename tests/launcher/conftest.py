@@ -2,7 +2,6 @@ import contextlib
 
 import pytest
 
-from support.cluster import Cluster
 from support.launcher import Shell
 
 
@@ -10,13 +9,6 @@ from support.launcher import Shell
 def shell(tmp_path):
     with contextlib.closing(Shell(tmp_path)) as shell:
         yield shell
-
-
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
-        cluster.start()
-        yield cluster
 
 
 @pytest.fixture

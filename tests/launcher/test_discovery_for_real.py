@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from rankwise._addresses import free_port
 from support.cluster import ADDRESSES, need
 from support.launcher import wait_until
-from support.ranks import free_port
 
 # Loads discovery without the package around it, which would cost every rank an import of torch.
 PROBE = """

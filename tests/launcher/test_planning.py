@@ -6,7 +6,7 @@ import pytest
 
 from rankwise.cli._run import parse
 from rankwise.launcher import _cores, _starters
-from rankwise.launcher._last_words import Failure, blame, name_ranks
+from rankwise.launcher._last_words import Failure, blame
 from rankwise.launcher._options import Options
 from rankwise.launcher._plan import make_plan
 
@@ -155,5 +155,4 @@ def test_last_words_show_a_bars_last_frame_and_explain_a_wrappers_status():
     assert lines[0].startswith(
         "rank 4 on a exited with status 137, as a shell does when its command gets SIGKILL"
     )
-    assert lines[1:] == ["Its last lines:", "  | 90%", "  | Killed", "Also failed: ranks 0-1, 7."]
-    assert name_ranks([3]) == "rank 3"
+    assert lines[1:] == ["Its last lines:", "  | 90%", "  | Killed", "Also failed: ranks 0, 1 and 7."]

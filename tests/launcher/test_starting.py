@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from rankwise._addresses import free_port
 from rankwise.launcher._cores import numa_nodes
 from rankwise.launcher._processes import bind_memory
 from support.launcher import AWKWARD
-from support.ranks import free_port
 
 CUDA = {"DS_ACCELERATOR": "cuda", "CUDA_VISIBLE_DEVICES": "2,4,5,7"}
 
@@ -146,7 +146,7 @@ def test_a_dry_run_prints_the_plan_and_touches_nothing(shell):
     flags = ["-H", "hosts", "-e", "b.invalid:0,1,3", "--enable_each_rank_log", "logs", "--ssh_port", 2222]
     done = shell.run("--dry-run", *flags, "train.py", "it's")
     assert done.returncode == 0, done.stderr
-    assert "a.invalid: ranks 0-1, slots 0,1\n" in done.stdout
+    assert "a.invalid: ranks 0 and 1, slots 0,1\n" in done.stdout
     command = f"""{sys.executable} -u train.py --local_rank=0 'it'"'"'s'"""
     assert f"b.invalid: rank 2, slots 2\n  RANK=2 LOCAL_RANK=0 {command}\n" in done.stdout
     assert [line.split()[1:3] for line in done.stdout.splitlines()[-2:]] == [["-p", "2222"]] * 2

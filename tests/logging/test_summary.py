@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.logging import _words
+from rankwise import _words
 from rankwise.logging._recorder import BATCH, MAX_NAMES
 from rankwise.logging._records import END, TIMING, Timing
 from rankwise.logging._spans import covered, disjoint

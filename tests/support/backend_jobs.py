@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.ranks import Ranks, _serve, free_port
+from rankwise._addresses import free_port
+from support.ranks import Ranks, _serve
 
 BACKENDS = ["shm", "mpi", "ccl"]
 

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import socket
 import sys
 import time
 import traceback
@@ -11,15 +10,11 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
+from rankwise._addresses import free_port
+
 # Ranks are forked from a server that has already paid for these imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "cloudpickle", "pytest"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _serve(pipe, env):

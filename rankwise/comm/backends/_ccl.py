@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from rankwise._errors import SetupError
+from rankwise._process import pid_space
 from rankwise.comm.backends import _ccl_library
 from rankwise.comm.backends._gloo import GlooTransport
 from rankwise.comm.backends._installed import ccl_folder
-from rankwise.comm.backends._meeting import Meeting, host_identity
+from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import Reduction
 from rankwise.comm.backends._staging import host_empty
 from rankwise.comm.backends._transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport, pieces
@@ -30,7 +31,7 @@ def require() -> None:
 
 
 def connect(meeting: Meeting) -> Transport:
-    host = host_identity()
+    host = pid_space()
     members = meeting.exchange([host, sorted(os.sched_getaffinity(0)), _ccl_library.shm_free()])
     local = [(cores, free) for where, cores, free in members if where == host]
     if not _ccl_library.library.cache_info().currsize:  # oneCCL reads its variables once

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from rankwise.comm._torch import source_rank
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
@@ -129,6 +130,6 @@ class GlooTransport(Transport):
                 raise explain(error) from error
             finally:
                 self._waiting.discard(work)
-            return int(work._source_rank()) if peer is None else peer
+            return source_rank(work) if peer is None else peer
 
         return finish

@@ -138,13 +138,9 @@ class HostGroup(GroupBase):
         splits: Sequence[int],
         opts: Any = None,
     ) -> dist.Work:
-        out_counts, counts = (
-            split_counts(output, out_splits, self._size),
-            split_counts(tensor, splits, self._size),
-        )
-        step = _operations.all_to_all(
-            self._link, staging := Staging(), [output], out_counts, [tensor], counts
-        )
+        staging, counts = Staging(), split_counts(tensor, splits, self._size)
+        out_counts = split_counts(output, out_splits, self._size)
+        step = _operations.all_to_all(self._link, staging, [output], out_counts, [tensor], counts)
         return self._start("all_to_all_single", opts, step, staging, [tensor], [output])
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = 0) -> dist.Work:
@@ -194,12 +190,12 @@ class HostGroup(GroupBase):
         return self._transfer("recv", tensors, None, tag)
 
     # Their other names, in one version of torch or another.
-    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
-    _reduce_scatter_base, reduce_scatter_tensor_coalesced = (
-        reduce_scatter_single,
-        reduce_scatter_single_coalesced,
-    )
-    alltoall_base, gather_into_tensor = all_to_all_single, gather_single
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._link.timeout = timeout.total_seconds()

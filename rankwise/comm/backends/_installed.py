@@ -97,9 +97,14 @@ def mpi_library() -> MpiLibrary:
         cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         raise SetupError(f"mpi4py could not load an MPI library ({cause}). {INSTALL_MPI}")
     banner, paths = json.loads(child.stdout.splitlines()[-1])
-    version = " ".join(banner.strip("\0").splitlines()[0].split(",")[0].split())
+    version = mpi_name(banner)
     family = "openmpi" if "Open MPI" in version else "impi" if "Intel" in version else "mpich"
     return MpiLibrary(family, version, Path(paths[0]) if paths else None)
+
+
+def mpi_name(banner: str) -> str:
+    """The name and version with which a library's description of itself begins."""
+    return " ".join(banner.strip("\0").splitlines()[0].split(",")[0].split())
 
 
 def mpiexec(library: MpiLibrary) -> Path:

@@ -1,36 +1,18 @@
 """How the ranks of a new group find each other, through torch's store and within the time-out."""
 
-import ipaddress
 import json
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from rankwise import _words
+from rankwise._addresses import is_loopback
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._torch import PrefixStore, Store
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 1, 2`."""
-    names = [str(rank) for rank in ranks]
-    more = f" and {len(names) - 16} more" if len(names) > 16 else ""
-    return f"rank{'s' * (len(names) != 1)} {', '.join(names[:16])}{more}"
-
-
-def host_identity() -> str:
-    """Equal for processes that share a kernel, a host name and their process ids, so can share memory."""
-    try:
-        kernel = Path("/proc/sys/kernel/random/boot_id").read_text() + str(
-            Path("/proc/self/ns/pid").readlink()
-        )
-    except OSError:
-        kernel = ""
-    return f"{socket.gethostname()} {kernel}"
 
 
 class Meeting:
@@ -50,8 +32,7 @@ class Meeting:
         if self.whole_job and self.size == 1:
             return True
         try:
-            address = socket.getaddrinfo(_torch.store_host(self.store), None)[0][4][0]
-            return ipaddress.ip_address(address).is_loopback
+            return is_loopback(str(socket.getaddrinfo(_torch.store_host(self.store), None)[0][4][0]))
         except (OSError, ValueError):
             return False
 
@@ -95,7 +76,7 @@ class Meeting:
             if prompt or waited > self.timeout:
                 absent = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
                 if absent and waited > self.timeout:
-                    names = name_ranks(self.ranks[rank] for rank in absent)
+                    names = _words.ranks(self.ranks[rank] for rank in absent)
                     raise dist.DistBackendError(f"{names} did not join the group within {self.timeout:g} s.")
                 for rank in absent if prompt else ():
                     prompt(rank)  # type: ignore[misc]

@@ -43,16 +43,14 @@ class MpiTransport(Transport):
         self._begun = 0
         # A rank that leaves tells the next one how many collectives it took part in. If the group is then
         # stuck in a later one, that rank's error ends the job, long before the time-out would.
-        self._previous, self._previous_count = (
-            (self.rank - 1) % self.size,
-            torch.zeros(1, dtype=torch.int64, device="cpu"),
-        )
+        self._previous = (self.rank - 1) % self.size
+        self._previous_count = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._farewell = self._comm.Irecv(self._message(self._previous_count), self._previous, PRESENCE_TAG)
         self._listening = threading.Lock()
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
         datatype = self._types.get(data.dtype)
-        if datatype is None or reduction.fold is not torch.add:
+        if datatype is None or not reduction.sums:
             super().all_reduce(data, reduction)
             return
         address, nbytes = data.data_ptr(), data.nbytes

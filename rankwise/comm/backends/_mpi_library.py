@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any
 
 from rankwise._errors import SetupError
-from rankwise.comm.backends._installed import INSTALL_MPI, clash
+from rankwise._process import uncaught_exception
+from rankwise.comm.backends._installed import INSTALL_MPI, clash, mpi_name
 from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._watchdog import uncaught_exception, watchdog
+from rankwise.comm.backends._watchdog import watchdog
 
 _HOW_TO_START = (
     "Start it with that library's mpiexec, which `rankwise doctor` names (`mpiexec -n {size} python ...`), "
@@ -118,7 +119,7 @@ def communicator(meeting: Meeting) -> tuple[Library, Any]:
     """A communicator of exactly the meeting's members, in their order. Other ranks take no part."""
     loaded = library()
     mpi, advice = loaded.mpi, _HOW_TO_START.format(size=meeting.size)
-    name = " ".join(mpi.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+    name = mpi_name(mpi.Get_library_version())
     if not mpi.Is_initialized():
         if meeting.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
             raise SetupError(

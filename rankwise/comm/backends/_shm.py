@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from rankwise._process import pid_space
 from rankwise.comm.backends._gloo import GlooTransport
 from rankwise.comm.backends._installed import require_shm
-from rankwise.comm.backends._meeting import Meeting, host_identity
+from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import Reduction
 from rankwise.comm.backends._shm_mapping import Mapping
 from rankwise.comm.backends._transport import Transport, pieces
@@ -40,7 +41,7 @@ def require() -> None:
 
 
 def connect(meeting: Meeting) -> Transport:
-    if len(set(meeting.exchange(host_identity()))) == 1:
+    if len(set(meeting.exchange(pid_space()))) == 1:
         return ShmTransport(meeting)
     if meeting.rank == 0:
         logging.getLogger("rankwise").warning(
@@ -125,9 +126,8 @@ class ShmTransport(GlooTransport):
                 reduction.combine(parts, result)
 
     def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        self._meet(
-            _signature("all_to_all")
-        )  # so that an absent rank is named, and none leaves before all come
+        # So that an absent rank is named, and none leaves before all have come.
+        self._meet(_signature("all_to_all"))
         super().all_to_all(out, out_sizes, data, sizes)
 
     def absent(self) -> list[int]:

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise._errors import SetupError
+from rankwise._process import pid_space
 from rankwise.comm._logger import observer
 from rankwise.comm.backends import _operations, _torch
 from rankwise.comm.backends._calls import Calls
 from rankwise.comm.backends._group import HostGroup
 from rankwise.comm.backends._installed import require_shm
-from rankwise.comm.backends._meeting import Meeting, host_identity
+from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import reduction_for
 from rankwise.comm.backends._staging import ORDINARY_TYPES, Staging, usable_in_place
 from rankwise.comm.backends._torch import PrefixStore
@@ -50,16 +51,15 @@ def all_reduce(tensor: Tensor, op: Any, group: dist.ProcessGroup) -> bool:
 def _make_twin(group: dist.ProcessGroup) -> Calls | None:
     if isinstance(group, HostGroup):
         transport = group.calls.transport
-        timeout = (
-            None if transport.name in ("shm", "gloo") else transport.timeout
-        )  # it has shm, or spans hosts
+        # These two have shared memory already, or span hosts.
+        timeout = None if transport.name in ("shm", "gloo") else transport.timeout
     else:
         timeout = _torch.gloo_timeout(group)
     if timeout is None or group.size() == 1:
         return None
     store = PrefixStore("rankwise-shm", _torch.group_store(group))
     meeting = Meeting(store, group.rank(), dist.get_process_group_ranks(group), timeout)
-    if len(set(meeting.exchange(host_identity()))) > 1:
+    if len(set(meeting.exchange(pid_space()))) > 1:
         return None
     try:
         require_shm()

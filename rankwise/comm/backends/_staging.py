@@ -73,10 +73,8 @@ class Staging:
         counts = [tensor.numel() for tensor in tensors]
         whole = host_empty(sum(counts), tensors[0].dtype if tensors else torch.uint8)
         for tensor, piece in zip(tensors, whole.split(counts), strict=True):
-            tensor, buffer = (
-                tensor.data if type(tensor) in ORDINARY_TYPES else tensor.detach(),
-                piece.view(tensor.shape),
-            )
+            tensor = tensor.data if type(tensor) in ORDINARY_TYPES else tensor.detach()
+            buffer = piece.view(tensor.shape)
             if read:
                 buffer.copy_(tensor if tensor.is_cpu else tensor.cpu())
             elif not tensor.is_cpu:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from rankwise.comm.backends._meeting import Meeting, name_ranks
+from rankwise import _words
+from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import Reduction
 from rankwise.comm.backends._staging import as_bytes, host_empty
 
@@ -53,12 +54,8 @@ class Transport(ABC):
     grace_seconds = 2.0
 
     def __init__(self, meeting: Meeting) -> None:
-        self.rank, self.size, self.ranks, self.timeout = (
-            meeting.rank,
-            meeting.size,
-            meeting.ranks,
-            meeting.timeout,
-        )
+        self.rank, self.size, self.ranks = meeting.rank, meeting.size, meeting.ranks
+        self.timeout = meeting.timeout
         self.own_timeout: float | None = None  # that of the running collective, if it was given one
         self.failure: str | None = None
 
@@ -169,4 +166,4 @@ class Transport(ABC):
         return f"{self.name_peers(peers)} died or left the group"
 
     def name_peers(self, peers: Sequence[int]) -> str:
-        return name_ranks(self.ranks[peer] for peer in peers)
+        return _words.ranks(self.ranks[peer] for peer in peers)

@@ -6,17 +6,12 @@ import ctypes
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 
+from rankwise._process import uncaught_exception
 from rankwise.comm.backends._calls import ROUND_SECONDS, Calls
-
-
-def uncaught_exception() -> BaseException | None:
-    """The exception that is ending the program, when asked at exit."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 class _Watchdog:

@@ -71,7 +71,7 @@ def test_a_monitored_barrier_names_who_is_absent(expendable, backend):
     def exercise():
         group = dist.new_group()
         if dist.get_rank() == 0:
-            with pytest.raises(DistBackendError, match=r"ranks 1, 2 did not pass it within 0\.2 s"):
+            with pytest.raises(DistBackendError, match=r"ranks 1 and 2 did not pass it within 0\.2 s"):
                 dist.monitored_barrier(group, timedelta(seconds=0.2), wait_all_ranks=True)
 
     expendable(backend, 3).run(exercise)
@@ -146,7 +146,7 @@ def test_ctrl_c_ends_a_wait(expendable, backend, waiting_in):
 def test_a_rank_that_never_joins_is_named(fresh_ranks):
     def exercise():
         if os.environ["RANK"] == "0":
-            with pytest.raises(DistBackendError, match=r"ranks 1, 2 did not join the group within 0\.5 s"):
+            with pytest.raises(DistBackendError, match=r"ranks 1 and 2 did not join the group within 0\.5 s"):
                 dist.init_distributed("shm", timeout=timedelta(seconds=0.5))
 
     fresh_ranks(3).run(exercise)

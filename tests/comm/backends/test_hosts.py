@@ -7,7 +7,6 @@ import pytest
 
 from rankwise.comm.backends._installed import mpi_library
 from support import backend_jobs
-from support.cluster import Cluster
 from support.launcher import Shell
 
 SCRIPT = """
@@ -24,13 +23,6 @@ if rank != 1:
 if rank == 0:
     print("result", total.unique().item(), halves.unique().item(), *hosts)
 """
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
-        cluster.start()
-        yield cluster
 
 
 @backend_jobs.thorough

@@ -1,4 +1,4 @@
-"""What a log says about its process: where it is in its code, and how to tell whether it still lives."""
+"""Facts about a process: where it is in its code, what is ending it, and whether it still lives."""
 
 import contextlib
 import gc
@@ -28,9 +28,14 @@ def main_stack() -> tuple[str, ...]:
     return _lines(traceback.extract_stack(frame, _MAX_FRAMES)) if frame else ()
 
 
+def uncaught_exception() -> BaseException | None:
+    """The exception that is ending the program, when asked at exit."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 def fatal_exception() -> tuple[tuple[str, ...], str]:
     """The stack and text of the exception that is ending the process, if one is."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
+    error = uncaught_exception() or sys.exc_info()[1]
     if error is None or isinstance(error, SystemExit):
         return (), ""
     text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
@@ -54,14 +59,14 @@ def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:
 def describe() -> dict[str, object]:
     import psutil
 
-    return {"pid": os.getpid(), "began": psutil.Process().create_time(), "space": _pid_space()}
+    return {"pid": os.getpid(), "began": psutil.Process().create_time(), "space": pid_space()}
 
 
 def is_alive(pid: int, began: float, space: str) -> bool | None:
     """Whether a described process still runs; None if it is not one that this process could see."""
     import psutil
 
-    if space != _pid_space():
+    if space != pid_space():
         return None
     try:
         process = psutil.Process(pid)
@@ -72,8 +77,8 @@ def is_alive(pid: int, began: float, space: str) -> bool | None:
         return None
 
 
-def _pid_space() -> str:
-    """Process ids mean the same only on one host, since one boot, within one container."""
+def pid_space() -> str:
+    """Equal for processes that know each other by id and can share memory: one host, boot and container."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         parts += Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
