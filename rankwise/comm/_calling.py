@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from rankwise._errors import InputError, RankwiseError
 from rankwise.comm._groups import check_peer, require_membership, require_start
 from rankwise.comm._logger import observer
+from rankwise.comm._scopes import Scope
 from rankwise.logging._operations import CODES
 
 Debug = bool | str | None
@@ -27,8 +28,8 @@ def call(
             return function(*args)
         if name in CODES and not (prof or log_name or debug):
             return function(*args)  # the logger's own choice of name is already right
-        with observer.scope(default=name, label=log_name, prof=prof, debug=debug):
-            return function(*args)
+        label = str(log_name) if log_name else None
+        return observer.scopes.run(Scope(name, label, prof, debug), function, *args)
     except (ValueError, RuntimeError) as error:
         if not isinstance(error, RankwiseError):
             _explain(name, error)

@@ -100,4 +100,4 @@ def label(name: str) -> contextlib.AbstractContextManager[None]:
     """Within `with label(name):`, the calls that this thread makes, in any code, are logged as `name`."""
     if not isinstance(name, str) or not name:
         raise InputError(f"label() got {name!r}; expected a name such as 'optimizer'.")
-    return contextlib.nullcontext() if is_dynamo_compiling() else observer.scope(label=name)
+    return contextlib.nullcontext() if is_dynamo_compiling() else observer.scopes.label(name)

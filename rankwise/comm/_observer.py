@@ -3,7 +3,6 @@
 This is the hot path: a plain call takes no lock and makes one list.
 """
 
-import contextlib
 import logging
 import weakref
 from collections.abc import Callable
@@ -55,8 +54,7 @@ class Observer:
         self._recorder = recorder
         self._settings = Settings()
         self._plain = True
-        self._scopes = Scopes()
-        self.scope = self._scopes.enter
+        self.scopes = Scopes()
         self._groups: dict[int, tuple[int, Group, object]] = {}
         self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
@@ -82,10 +80,6 @@ class Observer:
             self._warned.add(what)
             logging.getLogger("rankwise").warning("rankwise: %s (%r). Training goes on.", what, error)
 
-    def unlogged(self) -> contextlib.AbstractContextManager[None]:
-        """Calls made inside are neither numbered nor logged."""
-        return self.scope(muted=True)
-
     # Recording
 
     def start(
@@ -102,10 +96,10 @@ class Observer:
     ) -> Call | None:
         """Number a call and, unless it is filtered out, record its start. `peer` is a rank of the group."""
         self.callers.add(get_ident())
-        scope = self._scopes.current()
+        scope = self.scopes.current()
         if scope is None:
-            if not on_host and self._scopes.labels and backward_pass() >= 0:
-                scope = self._scopes.labels[-1]  # a device's backward pass runs on one of torch's threads
+            if not on_host and self.scopes.labels and backward_pass() >= 0:
+                scope = self.scopes.labels[-1]  # a device's backward pass runs on one of torch's threads
         elif scope.muted:
             return None
         code, group, _ = self._groups.get(id(process_group)) or self.register(process_group)

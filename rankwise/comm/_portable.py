@@ -20,6 +20,7 @@ from rankwise.accelerator._torch import GLOO_LACKS_ALL_TO_ALL, GLOO_SCATTERS_SUM
 from rankwise.comm import _substitutes
 from rankwise.comm._groups import get_world_group
 from rankwise.comm._logger import observer
+from rankwise.comm._scopes import Scope
 from rankwise.comm._substitutes import dtype_name, op_name
 
 Function = Callable[..., Any]
@@ -71,8 +72,7 @@ def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Functi
 
 
 def _as_one_exchange(*args: Any) -> Any:
-    with observer.scope(default="all_to_all"):
-        return _substitutes.all_to_all(*args)
+    return observer.scopes.run(Scope("all_to_all"), _substitutes.all_to_all, *args)
 
 
 def alike(output: Any, tensor: Any) -> tuple[Any, Any]:
@@ -123,8 +123,8 @@ def _choose(
 
 
 def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
-    with observer.scope(default=name):  # whichever collective the substitute makes
-        return _substitutes.REDUCTIONS[name](limits, *args)
+    """It is logged as `name`, whichever collective the substitute makes."""
+    return observer.scopes.run(Scope(name), _substitutes.REDUCTIONS[name], limits, *args)
 
 
 def _outside_the_graph(*question: Any) -> Function:

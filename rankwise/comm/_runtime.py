@@ -17,6 +17,7 @@ from rankwise.comm import _exchange, _torch
 from rankwise.comm._capture import Capture
 from rankwise.comm._endings import Endings
 from rankwise.comm._observer import Observer
+from rankwise.comm._scopes import Scope
 from rankwise.logging._format import new_run_name
 from rankwise.logging._recorder import Recorder
 from rankwise.logging._records import Call, Identity
@@ -82,8 +83,8 @@ class TorchRuntime:
         return absent
 
     def exchange(self, payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-        with self.observer.unlogged():
-            return _exchange.exchange(payload, combine)
+        answer: bytes = self.observer.scopes.run(Scope(muted=True), _exchange.exchange, payload, combine)
+        return answer
 
     def _watch_world(self) -> None:
         if not self._watching_world:

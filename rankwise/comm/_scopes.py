@@ -3,9 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,19 @@ class Scope(NamedTuple):
     prof: bool = False
     debug: bool | str | None = None
     muted: bool = False
+    """Calls are neither numbered nor logged."""
+
+    def within(self, outer: "Scope | None") -> "Scope":
+        """What an outer scope says still holds, but the innermost label wins."""
+        if outer is None:
+            return self
+        return Scope(
+            outer.default or self.default,
+            self.label or outer.label,
+            self.prof or outer.prof,
+            self.debug or outer.debug,
+            self.muted or outer.muted,
+        )
 
     def row_name(self, operation: str, settings: Settings) -> str | None:
         """The name to log a call under, or None if the filter leaves it out."""
@@ -43,34 +56,24 @@ class Scopes:
         self.labels: list[Scope] = []
         """The open `label()` blocks of all threads, for torch's own threads to borrow."""
 
+    def run(self, scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, whose calls `scope` names, forces into the log or hides."""
+        token = self._innermost.set(scope.within(self.current()))
+        try:
+            return function(*args)
+        finally:
+            self._innermost.reset(token)
+
     @contextlib.contextmanager
-    def enter(
-        self,
-        *,
-        default: str | None = None,
-        label: str | None = None,
-        prof: bool = False,
-        debug: bool | str | None = None,
-        muted: bool = False,
-    ) -> Iterator[None]:
-        """Name, force or hide the calls that this thread makes inside. An outer scope still holds."""
-        outer = self.current() or Scope()
-        scope = Scope(
-            outer.default or default,
-            str(label) if label else outer.label,
-            prof or outer.prof,
-            debug or outer.debug,
-            muted or outer.muted,
-        )
+    def label(self, name: str) -> Iterator[None]:
+        scope = Scope(label=name).within(self.current())
         token = self._innermost.set(scope)
-        if lent := bool(label and not default):
-            self.labels.append(scope)
+        self.labels.append(scope)
         try:
             yield
         finally:
             self._innermost.reset(token)
-            if lent:
-                self.labels.remove(scope)
+            self.labels.remove(scope)
 
 
 def _caller() -> str:
