@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from rankwise.logging._format import FORMAT, VERSION
 from rankwise.logging._operations import OPERATIONS
 from rankwise.logging._records import CELL, NEVER, RECORD, Group, Identity, RankLog, Status, Table, Timing
+from rankwise.logging._totals import Totals, cells_of
 
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
@@ -47,6 +48,7 @@ class State(BaseModel):
     groups: tuple[Group, ...]
     unfinished: str
     totals: str
+    untallied: str = ""
     written: _Count = 0
     process: Process | None = None
     quiet: tuple[int, ...] = ()
@@ -66,15 +68,7 @@ class State(BaseModel):
         return good & (calls["peer"] >= -1) & (calls["peer"] < self.identity.world_size)
 
     def log(self, finished: Table) -> RankLog:
-        unfinished, cells = _table(self.unfinished, RECORD), _table(self.totals, CELL)
-        sums = np.stack([cells[name] for name in ("bytes", "latency", "tput", "busbw")])
-        sizes = np.stack([cells[name] for name in ("size", "smallest", "largest", "count")]).view(np.uint64)
-        names = cells["name"].view(np.uint64)
-        plausible = (
-            ((sums >= 0) & (sums < 1e30)).all() and (sizes <= _MAX_BYTES).all() and cells["count"].all()
-        )
-        if not (plausible and (names < len(self.names)).all() and self.sound(unfinished).all()):
-            raise Damaged("its totals or unfinished calls are not valid")
+        unfinished, cells = self._records(self.unfinished), self._cells()
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
@@ -84,6 +78,27 @@ class State(BaseModel):
             name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "cells"}
         }
         return RankLog(calls=calls, cells=cells, **plain)
+
+    def _records(self, text: str) -> Table:
+        records = _table(text, RECORD)
+        if not self.sound(records).all():
+            raise Damaged("some of its calls are not valid")
+        return records
+
+    def _cells(self) -> Table:
+        cells = _table(self.totals, CELL)
+        sums = np.stack([cells[name] for name in ("bytes", "latency", "tput", "busbw")])
+        sizes = np.stack([cells[name] for name in ("size", "smallest", "largest", "count")]).view(np.uint64)
+        plausible = ((sums >= 0) & (sums < 1e30)).all() and (sizes <= _MAX_BYTES).all()
+        named = (cells["name"].view(np.uint64) < len(self.names)).all()
+        if not (plausible and named and cells["count"].all()):
+            raise Damaged("its totals are not valid")
+        if not self.untallied:
+            return cells
+        totals = Totals()
+        totals.restore(cells)
+        totals.add(cells_of(self._records(self.untallied), self.groups))
+        return totals.cells
 
 
 def decode_state(data: bytes) -> State:
@@ -114,4 +129,4 @@ def _table(text: str, dtype: np.dtype[Any]) -> Table:
     try:
         return np.frombuffer(base64.b64decode(text, validate=True), dtype)
     except (binascii.Error, ValueError):
-        raise Damaged("its totals or unfinished calls are cut short") from None
+        raise Damaged("its totals or calls are cut short") from None

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 import struct
-from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import Any
 
@@ -21,7 +20,6 @@ STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
 MAGIC = b"RWCALLS\0"
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, rank, the ring's capacity, records written or under way
 LATEST_AT = 64
-RECORD_STRUCT = struct.Struct("<qqqqIiiIIIHHBBBB")
 RING_AT = 128
 
 
@@ -35,7 +33,7 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
     state = {
         "format": FORMAT,
         "version": VERSION,
-        "identity": asdict(log.identity),
+        "identity": vars(log.identity),
         "status": log.status,
         "taken_at": log.taken_at,
         "clock_origin": log.clock_origin,
@@ -48,11 +46,11 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
         "names": log.names,
         "dtypes": log.dtypes,
         "groups": [{field: getattr(group, field) for field in group.__slots__} for group in log.groups],
-        "unfinished": _text(log.calls[log.calls["end"] == 0]),
-        "totals": _text(log.cells),
+        "unfinished": table_text(log.calls[log.calls["end"] == 0]),
+        "totals": table_text(log.cells),
     }
     return json.dumps(state, separators=(",", ":")).encode()
 
 
-def _text(table: Table) -> str:
+def table_text(table: Table) -> str:
     return base64.b64encode(table.tobytes()).decode()

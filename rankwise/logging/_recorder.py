@@ -10,7 +10,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwise.logging._operations import OPERATIONS
-from rankwise.logging._records import END, RECORD, TIMING, Call, Group, Identity, RankLog, Table, Timing
+from rankwise.logging._records import (
+    END,
+    RECORD,
+    RECORD_STRUCT,
+    TIMING,
+    Call,
+    Group,
+    Identity,
+    RankLog,
+    Table,
+    Timing,
+)
 from rankwise.logging._totals import Totals, cells_of
 
 MAX_NAMES = 512
@@ -18,15 +29,10 @@ MAX_NAME_LENGTH = 200
 BATCH = 2048
 """Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
 _MAX_UNFINISHED = 16384
-_FIELDS = tuple(RECORD.names or ())
 
 
 def pack(calls: Sequence[Call]) -> Table:
-    flat = np.fromiter(itertools.chain.from_iterable(calls), np.int64, len(calls) * len(_FIELDS))
-    records = np.zeros(len(calls), RECORD)
-    for name, column in zip(_FIELDS, flat.reshape(-1, len(_FIELDS)).T, strict=True):
-        records[name] = column
-    return records
+    return np.frombuffer(bytearray().join(itertools.starmap(RECORD_STRUCT.pack, calls)), RECORD)
 
 
 @dataclass(eq=False)
@@ -56,6 +62,7 @@ class Recorder:
         self._ring: Table = np.zeros(window, RECORD)
         self._held = 0
         self._tallies: list[Tally] = []
+        self._untallied = b""
         self._folding = False
 
     def name_code(self, name: str, op: int) -> int:
@@ -88,31 +95,41 @@ class Recorder:
                 self.finished -= len(kept)
                 self._remember(kept)
 
-    def fold(self) -> None:
-        """Move finished calls into the window and the totals."""
+    def fold(self, spare: int = 0) -> None:
+        """Move finished calls into the window, and into the totals unless at most `spare` wait for that."""
         with self.lock:
             if self._folding:  # a signal handler or a finalizer made a call in the middle of a fold
                 return
             self._folding = True
             try:
-                self._fold()
+                self._gather()
+                if len(self._untallied) > spare * RECORD.itemsize:
+                    self._tally()
             finally:
                 self._folding = False
 
-    def _fold(self) -> None:
+    def _gather(self) -> None:
         calls = self._unfinished + [self.fresh.popleft() for _ in range(len(self.fresh))]
         records = pack(calls)
         self._unfinished = [calls[index] for index in np.flatnonzero(records["end"] == 0).tolist()]
         for call in self._unfinished[:-_MAX_UNFINISHED]:
             call[TIMING], call[END] = Timing.UNTIMED, time.perf_counter_ns()
         if self._unfinished:
-            records = records[records["end"] != 0]
+            records = records.compress(records["end"] != 0)
         if len(records):
             self._remember(records)
-            cells = cells_of(records, self.groups)
-            for tally in self._tallies:
-                wanted = records["start"] >= tally.since
-                tally.totals.add(cells if wanted.all() else cells[wanted])
+            self._untallied += records.tobytes()
+
+    def untallied(self) -> Table:
+        """The calls of the window that the totals have yet to count."""
+        return np.frombuffer(self._untallied, RECORD)
+
+    def _tally(self) -> None:
+        records, self._untallied = self.untallied(), b""
+        cells = cells_of(records, self.groups)
+        for tally in self._tallies:
+            wanted = records["start"] >= tally.since
+            tally.totals.add(cells if wanted.all() else cells[wanted])
 
     def _remember(self, records: Table) -> None:
         self.finished += len(records)
@@ -129,10 +146,13 @@ class Recorder:
             slots = np.arange(self.finished - min(count, self._held), self.finished)
             return self._ring.take(slots % len(self._ring))
 
-    def snapshot(self, tally: Tally, identity: Identity, *, window: bool = True) -> RankLog:
-        """The log as it stands. Without `window` its calls are the unfinished ones alone."""
+    def snapshot(self, tally: Tally, identity: Identity, *, window: bool = True, spare: int = 0) -> RankLog:
+        """The log as it stands, but for up to `spare` calls that stay `untallied`.
+
+        Without `window` its calls are the unfinished ones alone.
+        """
         with self.lock:
-            self.fold()
+            self.fold(spare)
             calls = pack(self._unfinished)
             calls["end"], calls["timing"] = 0, Timing.UNFINISHED  # one may have ended since the fold
             if window:

@@ -1,6 +1,7 @@
 """The data that everything else passes around: one record per call, and one log per rank."""
 
 import enum
+import struct
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -32,9 +33,10 @@ RECORD = np.dtype(
         ("overtakes", "u1"),  # 1 when the caller went on from its previous call to this without waiting
     ]
 )
+RECORD_STRUCT = struct.Struct("<qqqqIiiIIIHHBBBB")
 
 # A call is a plain list until it is packed into a record, because nothing in Python is cheaper to make.
-# END is first so that a thread which sees it set reads the final value of everything after it.
+# END is set last, so a thread that sees it set has the final value of everything else.
 Call = list[int]
 END, START, NUMBER, BYTES, GROUP, PEER, TAG, STEP, GC_US, LEAD_US, NAME, DTYPE, OP, TIMING = range(14)
 

@@ -1,4 +1,4 @@
-"""Keeps one rank's log files at most half a second behind, from a thread of its own.
+"""Keeps one rank's log files under a second behind, from a thread of its own.
 
 The files are written, not mapped: a full disk or a truncated file under a mapping would kill the process.
 """
@@ -14,11 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankwise import _process
-from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RECORD_STRUCT, RING_AT, VERSION, encode_state
+from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RING_AT, VERSION, encode_state, table_text
 from rankwise.logging._recorder import Recorder
-from rankwise.logging._records import END, GROUP, RECORD, START, Call, Identity, RankLog, Table
+from rankwise.logging._records import END, GROUP, RECORD, RECORD_STRUCT, START, Call, Identity, RankLog, Table
 
-_PERIOD_SECONDS = 0.5
+_PERIOD_SECONDS = 0.7
+_MAX_UNTALLIED = 512  # storing this many records costs less than adding a few to the totals
 _LEAST_PAUSE_SECONDS = 0.02
 _QUIET_NS = 1_000_000_000
 _PATIENCE_SECONDS = 10.0  # with a disk that does not answer
@@ -36,7 +37,9 @@ class LogWriter:
         settle: Callable[[], None],
     ) -> None:
         self.log_dir = log_dir
-        self._stem = log_dir / run / f"rank{identity.rank}"
+        self._ring, self._state, self._draft = (
+            log_dir / run / f"rank{identity.rank}.{suffix}" for suffix in ("calls", "json", "draft")
+        )
         self._recorder, self._identity, self._capacity, self._settle = recorder, identity, capacity, settle
         self._tally, self._taken = recorder.open_tally(), recorder.finished
         self._written = 0
@@ -105,11 +108,12 @@ class LogWriter:
     def _flush(self, farewell: tuple[tuple[str, ...], str] | None) -> None:
         descriptor = self._open() if self._descriptor is None else self._descriptor
         self._settle()
-        with self._recorder.lock:
-            log = self._recorder.snapshot(self._tally, self._identity, window=False)
-            finished = self._recorder.finished
-            records = self._recorder.latest(min(finished - self._taken, self._capacity))
-        self._append(descriptor, records[records["start"] >= self._tally.since])
+        recorder, spare = self._recorder, _MAX_UNTALLIED if farewell is None else 0
+        with recorder.lock:
+            log = recorder.snapshot(self._tally, self._identity, window=False, spare=spare)
+            finished, untallied = recorder.finished, recorder.untallied()
+            records = recorder.latest(min(finished - self._taken, self._capacity))
+        self._append(descriptor, self._own(records))
         self._taken = finished
         for calls in (records, log.calls):
             self._last_start = int(calls["start"].max(initial=self._last_start))
@@ -117,14 +121,18 @@ class LogWriter:
             log = dataclasses.replace(log, status="exited", stack=farewell[0], error=farewell[1])
         elif log.taken_at - self._last_start >= _QUIET_NS:
             log = dataclasses.replace(log, stack=_process.main_stack())
-        self._replace_state(log)
+        self._replace_state(log, self._own(untallied))
         self._notes_starts = self._on_local_disk and farewell is None
 
+    def _own(self, records: Table) -> Table:
+        """Those that began in this run."""
+        return records.compress(records["start"] >= self._tally.since)
+
     def _open(self) -> int:
-        self._stem.parent.mkdir(parents=True, exist_ok=True)
+        self._ring.parent.mkdir(parents=True, exist_ok=True)
         self._process = _process.describe()
-        self._on_local_disk = _process.is_local(self._stem.parent)
-        descriptor = os.open(self._stem.with_suffix(".calls"), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._on_local_disk = _process.is_local(self._ring.parent)
+        descriptor = os.open(self._ring, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._descriptor = descriptor
@@ -140,14 +148,17 @@ class LogWriter:
         _write(descriptor, head.tobytes(), RING_AT + first * RECORD.itemsize)
         _write(descriptor, tail.tobytes(), RING_AT)
         self._written = total
+        if not self._on_local_disk:
+            os.close(os.dup(descriptor))  # NFS shows writes to other hosts only once a descriptor is closed
 
-    def _replace_state(self, log: RankLog) -> None:
-        draft = self._stem.with_suffix(".draft")
+    def _replace_state(self, log: RankLog, untallied: Table) -> None:
+        extra = {"process": self._process, "written": self._written, "untallied": table_text(untallied)}
         try:
-            draft.write_bytes(encode_state(log, process=self._process, written=self._written))
-            draft.replace(self._stem.with_suffix(".json"))
+            with open(self._draft, "wb") as file:
+                file.write(encode_state(log, **extra))
+            os.replace(self._draft, self._state)
         except OSError:
-            draft.unlink(missing_ok=True)
+            self._draft.unlink(missing_ok=True)
             raise
 
 

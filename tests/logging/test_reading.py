@@ -39,7 +39,8 @@ def run(tmp_path):
 def test_a_log_of_format_1_opens_whole():
     """Two real ranks with a window of 16 made 12 steps of an all_reduce and a message, rank 1 20 ms late.
 
-    Then rank 0 entered a barrier, rank 1 slept, and both were killed.
+    Then rank 0 entered a barrier, rank 1 slept, and both were killed. The date is set back, so that no
+    clock takes them to be running still.
     """
     summary = report(SAMPLE)
     counts = {
@@ -127,6 +128,23 @@ def test_the_ring_gives_back_the_latest_calls_however_it_wraps(tmp_path_factory,
     [log] = read_run(folder).job.logs
     assert log.calls["bytes"].tolist() == list(range(made))[-window:]
     assert log.cells["count"].sum() == made
+
+
+@pytest.mark.parametrize("made", [3, 512, 513, 2100])
+def test_a_running_writers_totals_count_every_call(tmp_path, made):
+    feed = Feed(4)
+    feed.add(1, 1)  # before this run
+    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4, settle=lambda: None)
+    for nbytes in range(made):
+        feed.add(nbytes % 3, 1000)
+    deadline = time.monotonic() + 30
+    while (cells := read_run(tmp_path).job.logs[0].cells)["count"].sum() < made:
+        assert time.monotonic() < deadline
+        writer.hurry()
+        time.sleep(0.01)
+    writer.close()
+    assert cells["count"].tolist() == [len(range(size, made, 3)) for size in range(3)]
+    assert cells["latency"].sum() == made * 1000
 
 
 _VALUES = st.sampled_from(
