@@ -48,11 +48,8 @@ class DistributedDataAnalyzer:
         sample_indices: Any = None,
     ) -> None:
         self.dataset, self.batch_size, self.collate_fn = dataset, batch_size, collate_fn
-        self.metric_names, self.metric_functions, self.metric_types = (
-            metric_names,
-            metric_functions,
-            metric_types,
-        )
+        self.metric_names, self.metric_functions = metric_names, metric_functions
+        self.metric_types = metric_types
         self.num_threads = 1 if num_threads in (0, None) else num_threads
         self.save_path, self.sample_indices, self.comm_group = save_path, sample_indices, comm_group
         _job_of(self, 0, 1)
