@@ -10,12 +10,15 @@ from torch import Tensor
 from rankwise.comm.backends import _mpi_library
 from rankwise.comm.backends._meeting import Meeting
 from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
+from rankwise.comm.backends._staging import host_empty
 from rankwise.comm.backends._transport import EXCHANGE_TAG, PIECE_BYTES, PRESENCE_TAG, Transfer, Transport
 
 # Before MPI 4 a count is a C int. A longer message is described as one element of a type made for it.
 _BLOCK_BYTES = 1 << 30
 # Polls before the core is first yielded. A sum gets more by its size: about as many as fit in its transfer.
 _SPINS, _BYTES_PER_SPIN = 100, 256
+# From here up to one piece, two ranks sum faster by swapping halves than by MPICH's own all-reduce.
+_PAIR_BYTES = 1 << 20
 
 
 def require() -> None:
@@ -54,10 +57,13 @@ class MpiTransport(Transport):
             super().all_reduce(data, reduction)
             return
         address, nbytes = data.data_ptr(), data.nbytes
-        for start in range(0, nbytes, PIECE_BYTES):
-            piece = self._memory(address + start, min(PIECE_BYTES, nbytes - start))
-            request = self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype))
-            self._collective(request.Test, data, spins=_SPINS + len(piece) // _BYTES_PER_SPIN)
+        if self.size == 2 and _PAIR_BYTES <= nbytes <= PIECE_BYTES:
+            self._sum_in_pair(data)
+        else:
+            for start in range(0, nbytes, PIECE_BYTES):
+                piece = self._memory(address + start, min(PIECE_BYTES, nbytes - start))
+                request = self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype))
+                self._collective(request.Test, data, spins=_SPINS + len(piece) // _BYTES_PER_SPIN)
         if reduction.average:
             reduction.divide(data, self.size)
 
@@ -112,11 +118,20 @@ class MpiTransport(Transport):
             self._comm, farewells, (count, self._previous_count, self._transfers), clean=clean
         )
 
-    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> None:
+    def _sum_in_pair(self, data: Tensor) -> None:
+        """Each of two ranks adds up one half."""
+        halves = data.view(-1).tensor_split(2)
+        own, spins = halves[self.rank], data.nbytes // _BYTES_PER_SPIN
+        theirs = host_empty(own.numel(), own.dtype)
+        self._exchange((theirs, theirs), halves, spins)
+        own.add_(theirs)
+        self._exchange(halves, (own, own), spins)
+
+    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], spins: int = _SPINS) -> None:
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         requests = [self._comm.Irecv(self._message(incoming[peer]), peer, EXCHANGE_TAG) for peer in peers]
         requests += [self._comm.Isend(self._message(outgoing[peer]), peer, EXCHANGE_TAG) for peer in peers]
-        self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing)
+        self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing, spins=spins)
 
     def _collective(self, test: Any, *buffers: object, spins: int = _SPINS) -> None:
         self._begun += 1

@@ -42,6 +42,18 @@ def test_missing_mpi4py_is_an_error_with_the_install_command(fresh_ranks):
     assert "pip install 'rankwise[mpich]'" in fresh_ranks(1).run(exercise)[0]
 
 
+@pytest.mark.parametrize("nbytes", [(1 << 20) - 8, 1 << 20, (1 << 20) + 8, 4 << 20, (4 << 20) + 8])
+def test_two_ranks_sum_alike_on_both_sides_of_the_sizes_that_they_halve(job, nbytes):
+    def exercise():
+        for dtype in (torch.float32, torch.float64, torch.int32, torch.int64):
+            base = torch.arange(nbytes // dtype.itemsize, dtype=dtype).view(1, -1)
+            for op, factor in ((dist.ReduceOp.SUM, 4), (dist.ReduceOp.AVG, 2)):
+                dist.all_reduce(data := base * (1 + 2 * dist.get_rank()), op)
+                assert torch.equal(data, base * factor), (dtype, op)
+
+    job("mpi", 2).run(exercise)
+
+
 def move(count):
     """Each primitive on about `count` bytes. Returns the names of those whose result was wrong."""
     rank, wrong = dist.get_rank(), []
