@@ -9,6 +9,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, MutableSequence, Sequence
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
@@ -29,7 +30,10 @@ from rankwise.analyzer._job import Job
 from rankwise.analyzer._map import Report
 from rankwise.analyzer._scores import Scores
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _NAP_SECONDS = 0.05, 0.005
+# A child can be born holding the lock of a thread that it lacks, and then never leaves fork(). On some
+# releases of Python 3.10 and 3.11 one of gloo's threads is enough (python/cpython#112275).
+_FORK_SECONDS, _FORK_TRIES = 10.0, 3
 # How torch and the drivers refuse a device that the parent of a forked process had initialized.
 _BAD_FORK = re.compile(r"in (a )?forked subprocess|error: initialization error")
 
@@ -39,18 +43,30 @@ def map_threads(job: Job, threads: Sequence[int], report: Report) -> list[Scores
     if job.threads == 1:
         return [map_thread(job, 0, report)]
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    try:
-        return _map_in_pool(job, threads, report, method)
-    except _BadFork:
-        logging.getLogger("rankwise").warning(
-            "rankwise: a forked process cannot use the device, so the map starts again in spawned ones. "
-            "Call multiprocessing.set_start_method('spawn') first to save that step."
-        )
-    return _map_in_pool(job, threads, report, "spawn")
+    warn = logging.getLogger("rankwise").warning
+    for _ in range(_FORK_TRIES):
+        try:
+            return _map_in_pool(job, threads, report, method)
+        except _StuckFork:
+            warn("rankwise: a forked process did not start within %g s, and was ended.", _FORK_SECONDS)
+        except _BadFork:
+            warn(
+                "rankwise: a forked process cannot use the device, so the map starts again in spawned ones. "
+                "Call multiprocessing.set_start_method('spawn') first to save that step."
+            )
+            return _map_in_pool(job, threads, report, "spawn")
+    raise AnalysisError(
+        f"Forked processes were stuck before they started, {_FORK_TRIES} times over, so nothing was written. "
+        "Call multiprocessing.set_start_method('spawn') first, or use num_threads=1."
+    )
 
 
 class _BadFork(Exception):
     """A forked process tried to use a device."""
+
+
+class _StuckFork(Exception):
+    """A forked process never reached its initializer."""
 
 
 def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) -> list[Scores]:
@@ -73,6 +89,8 @@ def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) 
         ) as pool:
             try:
                 tasks = [pool.submit(_Process.run, thread, device) for thread in busy]
+                if method == "fork":
+                    _await_start(watched, folder)
                 _await(tasks, watched, lambda: report(sum(done)), method)
             except BrokenProcessPool:
                 ended = watched.ended()
@@ -102,10 +120,22 @@ class _Watched:
     def ended(self) -> list[BaseProcess]:
         return [process for process in self._processes if process.pid and wait([process.sentinel], 0)]
 
+    def pids(self) -> set[int | None]:
+        return {process.pid for process in self._processes}
+
     def kill(self) -> None:
         for process in self._processes:
             if process.pid:
                 process.kill()
+
+
+def _await_start(watched: _Watched, folder: Path) -> None:
+    """Counts naps and not the clock, so that a job which was suspended meanwhile is not taken for stuck."""
+    for _ in range(round(_FORK_SECONDS / _NAP_SECONDS)):
+        if watched.ended() or all((folder / f"{pid}.started").exists() for pid in watched.pids()):
+            return
+        time.sleep(_NAP_SECONDS)
+    raise _StuckFork
 
 
 def _await(
@@ -173,6 +203,7 @@ class _Process:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the script's handler
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and the cores are taken
         threading.Thread(target=cls._end_with_parent, daemon=True).start()
+        (folder / f"{os.getpid()}.started").touch()
 
     @classmethod
     def _end_with_parent(cls) -> None:

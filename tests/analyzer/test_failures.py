@@ -17,7 +17,15 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, IndexedDataset, _staging, _team, _writer
+from rankwise.analyzer import (
+    DataAnalyzer,
+    DistributedDataAnalyzer,
+    IndexedDataset,
+    _staging,
+    _team,
+    _workers,
+    _writer,
+)
 from support.analyzer import (
     add_up,
     expected_index,
@@ -119,6 +127,34 @@ def test_a_failed_run_map_changes_nothing(tmp_path):
     with pytest.raises(RuntimeError, match="Metric 'm' failed on sample 13"):
         DataAnalyzer(**options, **metrics(m=choke_on_thirteen)).run_map()
     assert tree(tmp_path) == before
+
+
+def analyze_with_stuck_forks(folder, stuck):
+    """The first `stuck` children never leave fork(). Only they are given up on, not a slow one."""
+    forks, await_start = [], _workers._await_start
+
+    def impatient(watched, scratch):
+        _workers._FORK_SECONDS = 0.05 if len(forks) - len(watched.pids()) < stuck else 60
+        await_start(watched, scratch)
+
+    _workers._await_start = impatient
+    os.register_at_fork(
+        before=lambda: forks.append(None), after_in_child=lambda: len(forks) <= stuck and time.sleep(120)
+    )
+    analyzer = DataAnalyzer(torch.arange(9), num_threads=2, save_path=folder, **GOOD)
+    with start_method("fork"):
+        return outcome(analyzer.run_map_reduce), len(forks), multiprocessing.active_children()
+
+
+def test_a_worker_that_never_leaves_fork_is_replaced(fresh_ranks, tmp_path):
+    assert fresh_ranks(1).run(analyze_with_stuck_forks, tmp_path, 1) == [(None, 4, [])]
+    assert tree(tmp_path) == files_for(9)
+
+
+def test_forks_that_are_always_stuck_are_an_error_with_advice(fresh_ranks, tmp_path):
+    [((_, message), forks, children)] = fresh_ranks(1).run(analyze_with_stuck_forks, tmp_path, 99)
+    assert "set_start_method('spawn')" in message
+    assert (forks, children, tree(tmp_path)) == (6, [], {})
 
 
 def test_workers_end_when_their_rank_is_killed(fresh_ranks, tmp_path):
