@@ -79,7 +79,9 @@ def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) 
     # Jobs and scores travel as files: a pool hangs if a process dies in the middle of a long message.
     with tempfile.TemporaryDirectory(prefix="rankwise-map-") as scratch:
         folder = Path(scratch)
-        if method != "fork":
+        if method == "fork":
+            time.sleep(_NAP_SECONDS)  # stuck forks are rare once the last collective's thread is idle
+        else:
             _parcels.pack(job, [folder / f"{thread}.job" for thread in busy], method)
         setup = (job if method == "fork" else None, folder, done, pids)
         device = None if method == "fork" else _device()
