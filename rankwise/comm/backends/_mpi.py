@@ -119,7 +119,7 @@ class MpiTransport(Transport):
         )
 
     def _sum_in_pair(self, data: Tensor) -> None:
-        """Each of two ranks adds up one half."""
+        """Each of two ranks adds up one half, with fewer copies and calls than `Transport.all_reduce`."""
         halves = data.view(-1).tensor_split(2)
         own, spins = halves[self.rank], data.nbytes // _BYTES_PER_SPIN
         theirs = host_empty(own.numel(), own.dtype)
