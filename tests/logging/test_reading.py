@@ -63,6 +63,18 @@ def test_a_log_of_format_1_opens_whole():
     assert frame["latency_ms"].isna().tolist() == (frame["timing"] == "unfinished").tolist()
 
 
+def test_a_state_of_format_1_may_lack_untallied_calls(tmp_path):
+    feed = Feed(4)
+    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4, settle=lambda: None)
+    for _ in range(9):
+        feed.add(8, 1000)
+    writer.close()
+    state = json.loads((path := tmp_path / RUN / "rank0.json").read_text())
+    del state["untallied"]
+    path.write_text(json.dumps(state))
+    assert report(tmp_path)["summary"]["all_reduce"][8]["count"] == 9
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:300])
 
