@@ -12,7 +12,9 @@ from rankwise.logging._records import NEVER, PAUSED, RankLog, Timing, timed
 STUCK_AFTER_SECONDS = 10.0
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
-LAG_NS = 1_000_000_000  # how far behind a killed rank's log may be
+LAG_NS = 1_000_000_000  # how far behind a rank's log may be
+
+_Key = tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -63,12 +65,19 @@ class Blockage:
     def _suspects(self) -> list[int]:
         absent = [rank for rank in self.parties if not self.reached(rank)]
         if absent:
-            return [rank for rank in absent if self._long_enough(rank)]
+            return [rank for rank in self._ended(absent) or absent if self._long_enough(rank)]
         if not self.failed and self.waited < LAG_NS:
             return []
         involved = [*self.calls, *self.parties]
         stopped = [rank for rank in involved if self._stopped_inside(rank)]
         return stopped if len(stopped) < len(involved) else []
+
+    def _ended(self, absent: list[int]) -> list[int]:
+        """A call fails at once when a party has ended. Those still alive had no time to come."""
+        if not self.failed or self.waited >= LAG_NS:
+            return []
+        known = self.job.positions
+        return [rank for rank in absent if rank not in known or self._log(rank).status in ("exited", "died")]
 
     def _log(self, rank: int) -> RankLog:
         return self.job.logs[self.job.positions[rank]]
@@ -105,15 +114,28 @@ class Blockage:
 
 
 def blockages(job: Job, stuck_after: float) -> list[Blockage]:
-    found: dict[tuple[int, ...], Blockage] = {}
-    for log in job.logs:
-        rank = log.identity.rank
-        for call in _stuck_calls(log, int(stuck_after * 1e9)):
-            if job.groups[call["group"]].shared:
-                pair = (rank, int(call["op"]), int(call["peer"])) if call["op"] in (SEND, RECV) else ()
-                key = (int(call["group"]), int(call["number"]), *pair)
-                found.setdefault(key, Blockage(job, {})).calls[rank] = call
+    """The stuck calls, and the younger ones in which the ranks that they need are waiting in turn."""
+    found: dict[_Key, Blockage] = {}
+    followed: set[int] = set()
+    ranks, patience = set(job.positions), int(stuck_after * 1e9)
+    while ranks:
+        grown: dict[_Key, dict[int, Any]] = {}
+        for rank in sorted(ranks):
+            for call in _stuck_calls(job.logs[job.positions[rank]], patience):
+                if job.groups[call["group"]].shared:
+                    grown.setdefault(_key(rank, call), {})[rank] = call
+        for key, calls in grown.items():
+            found[key] = Blockage(job, found[key].calls | calls if key in found else calls)
+        ranks = {rank for key in grown for rank in found[key].awaited if rank in job.positions} - followed
+        followed |= ranks
+        # A call as old as a stuck one looks younger in a log that is further behind.
+        patience = min(LAG_NS, int(stuck_after * 1e9) - LAG_NS)
     return sorted(found.values(), key=lambda blockage: blockage.began)
+
+
+def _key(rank: int, call: Any) -> _Key:
+    pair = (rank, int(call["op"]), int(call["peer"])) if call["op"] in (SEND, RECV) else ()
+    return (int(call["group"]), int(call["number"]), *pair)
 
 
 def _stuck_calls(log: RankLog, stuck_after_ns: int) -> Iterator[Any]:

@@ -34,6 +34,7 @@ def report(folder, stuck_after=10.0):
 
 
 def eventually(folder, ready, stuck_after=1.0):
+    """Ranks arrive and write their logs at their own pace, so `ready` must state the whole outcome."""
     deadline, last = time.monotonic() + 30, None
     while time.monotonic() < deadline:
         if len(list(folder.glob("run-*/rank*.json"))) and ready(last := report(folder, stuck_after)):
@@ -44,6 +45,12 @@ def eventually(folder, ready, stuck_after=1.0):
 
 def findings(summary):
     return [(problem["kind"], problem["ranks"]) for problem in summary["problems"]]
+
+
+def names_only(rank, words):
+    return lambda summary: (
+        findings(summary) == [("missing", [rank])] and words in summary["problems"][0]["message"]
+    )
 
 
 def begin(folder, **settings):
@@ -134,9 +141,7 @@ def test_an_absent_rank_is_named_with_its_place_while_the_job_hangs_and_after_si
         dist.all_reduce(torch.ones(4))
 
     job = started(fresh_ranks, 3, tmp_path, then)
-    live = eventually(tmp_path, lambda summary: "load_next_batch" in str(summary["problems"]))
-    assert findings(live) == [("missing", [2])]
-    assert "load_next_batch" in live["problems"][0]["message"]
+    eventually(tmp_path, names_only(2, "load_next_batch"))
     assert findings(report(tmp_path, stuck_after=600)) == []
     for process in job.processes:
         os.kill(process.pid, signal.SIGSTOP)  # so that none outlives another and sees an error
@@ -189,8 +194,7 @@ def test_a_killed_rank_is_the_one_root_cause_of_the_others_errors(fresh_ranks, t
         dist.all_reduce(torch.ones(4))
 
     started(fresh_ranks, 3, tmp_path, then)
-    summary = eventually(tmp_path, lambda summary: "was killed or crashed" in str(summary["problems"]), 600)
-    assert findings(summary) == [("missing", [1])]
+    eventually(tmp_path, names_only(1, "was killed or crashed"), 600)
 
 
 def test_a_message_to_a_rank_that_is_already_dead_names_it(fresh_ranks, tmp_path):

@@ -79,6 +79,44 @@ def test_a_chain_of_waits_has_one_root():
     assert causes(*logs) == [("missing", [3])]
 
 
+@pytest.mark.parametrize("age", [1.5, 9.5])
+def test_a_chain_is_followed_through_calls_too_young_to_be_stuck(age):
+    between = log(1, stuck(group=(1, 2)), age=age), log(2, stuck("recv", peer=3), age=age)
+    assert causes(log(0, stuck(), age=10.2), *between, log(3, age=10.2)) == [("missing", [3])]
+
+
+def test_a_chain_is_followed_when_stuck_means_less_than_a_logs_lag():
+    logs = log(0, stuck(), age=1.4), log(1, stuck(group=(1, 2)), age=0.7), log(2, age=1.4), log(3, stuck())
+    assert [problem.ranks for problem in analyse(Job.of(logs), 1.0).problems] == [(2,)]
+
+
+def test_a_cycle_is_a_deadlock_as_soon_as_one_of_its_calls_is_stuck():
+    logs = log(0, stuck("recv", peer=1), age=10.2), log(1, stuck("recv", peer=0), age=9.5), log(2), log(3)
+    assert causes(*logs) == [("deadlock", [0, 1])]
+
+
+def test_a_rank_that_is_busy_in_another_group_is_itself_the_absent_one():
+    logs = log(0, stuck(group=(0, 1))), log(1, stuck(group=(1, 2)), age=0.5), log(2), log(3)
+    assert causes(*logs) == [("missing", [1])]
+
+
+def test_a_young_call_that_holds_up_no_stuck_one_is_no_problem():
+    logs = log(0, stuck(group=(0, 1))), log(1), log(2, stuck(group=(2, 3)), age=5), log(3)
+    assert causes(*logs) == [("missing", [1])]
+
+
+@pytest.mark.parametrize("age", [-0.5, 5])
+def test_a_death_explains_a_quick_failure_though_a_living_rank_had_yet_to_come(age):
+    failed = call(state="failed")
+    logs = log(0, failed), log(1, status="died", age=0), log(2, age=age), log(3, failed)
+    assert causes(*logs) == [("missing", [1])]
+
+
+def test_a_living_rank_that_let_a_call_time_out_is_named_beside_a_dead_one():
+    failed = call(state="failed", end=31 * SECOND)
+    assert causes(log(0, failed), log(1, status="died"), log(2), log(3, failed)) == [("missing", [1, 2])]
+
+
 def test_two_separate_faults_are_two_problems():
     logs = log(0, stuck(group=(0, 1))), log(1), log(2, stuck("recv", peer=3)), log(3, stuck("recv", peer=2))
     assert causes(*logs) == [("missing", [1]), ("deadlock", [2, 3])]
