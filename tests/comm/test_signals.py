@@ -38,7 +38,9 @@ def test_none_is_swallowed(fresh_ranks, exception, work):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 0.001)
                 while sent < turn:
-                    work()
+                    for _ in range(200):
+                        work()
+                    time.sleep(0)  # a signal that a library's thread took is seen only once the GIL is let go
             except exception:
                 caught += 1
         return caught
