@@ -47,6 +47,11 @@ class _Starter:
             self._printer.join(0.2)  # a connection that ssh keeps for reuse holds the pipe open
         return {"status": self.process.returncode, "data": self.tail}
 
+    def was_killed(self) -> bool:
+        """Asks the system, since `poll()` knows nothing while another thread waits for the process."""
+        process = self.process
+        return (process.returncode is not None or _processes.has_ended(process.pid)) and process.wait() < 0
+
 
 class Fleet:
     """Each event has the `node` that it came from. A node's last event is `done` or `lost`."""
@@ -54,6 +59,7 @@ class Fleet:
     def __init__(self, plan: Plan, console: Console, post: Callable[[Message], None]) -> None:
         self._plan, self._console, self._post = plan, console, post
         self._starters: list[_Starter] = []
+        self._one_starter = plan.remote and plan.options.launcher != "ssh"
         self._sockets: list[socket.socket] = []
         self._server: socket.socket | None = None
         self._links: dict[int, Link] = {}
@@ -62,10 +68,9 @@ class Fleet:
         self._closing = False
 
     def start(self) -> None:
-        plan, options = self._plan, self._plan.options
-        hosts = [node.host for node in plan.nodes]
+        hosts = [node.host for node in self._plan.nodes]
         _processes.allow_open_files(3 * len(hosts))
-        if plan.remote and options.launcher != "ssh":
+        if self._one_starter:
             self._start_with_callback(hosts)
         else:
             for node, host in enumerate(hosts):
@@ -232,6 +237,9 @@ class Fleet:
         timeout = None  # a node sends beats once its ranks have started
         try:
             while True:
+                killed = message["kind"] == "exit" and message["status"] == -signal.SIGKILL
+                if killed and self._one_starter and starter.was_killed():
+                    self._outlive(starter)  # the cause goes first: Slurm kills the ranks of a killed srun
                 if message["kind"] == "output":
                     self._console.write(message["rank"], message["stream"], message["data"])
                 elif message["kind"] != "beat":

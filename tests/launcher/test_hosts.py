@@ -117,6 +117,22 @@ def test_nothing_survives_a_killed_starter(login, through):
     wait_until(lambda: not alive(family), "the ranks to end")
 
 
+def test_a_rank_that_is_killed_along_with_its_starter_is_not_blamed(login):
+    """Slurm kills the ranks of a killed srun. Here the launcher is made to learn of both at once."""
+    need("pdsh")
+    launcher, family = login.family(3, "-H", "hosts", "--launcher", "pdsh")
+    front = psutil.Process(launcher.pid)
+    front.suspend()
+    for victim in (*front.children(), family[0]):
+        victim.kill()
+        wait_until(lambda victim=victim: not alive([victim]), "it to end")
+    wait_until(lambda: not alive(family[:3]), "its host to notice")
+    front.resume()
+    done = login.finish(launcher)
+    assert "The job lost its hosts: pdsh was killed by SIGKILL" in done.stderr
+    assert "rank 0 on alpha was killed" not in done.stderr
+
+
 def test_one_dropped_ssh_link_under_pdsh_ends_the_job(login):
     need("pdsh")
     launcher, family = login.family(3, "-H", "hosts", "--launcher", "pdsh")
