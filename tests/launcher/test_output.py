@@ -26,7 +26,9 @@ def test_lines_stay_whole_and_on_their_own_stream(shell):
         digit = os.environ["RANK"].encode()
         for size in (1, 50, 5000) * 30 + (200_000,):
             for fd in (1, 2):
-                os.write(fd, digit * size)
+                rest = digit * size
+                while rest:
+                    rest = rest[os.write(fd, rest) :]
                 os.write(fd, b"%d\\n" % (fd + 6))
         """,
     )
