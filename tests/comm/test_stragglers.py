@@ -3,6 +3,7 @@
 import gc
 import time
 
+import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -76,14 +77,15 @@ def test_disjoint_groups_of_different_sizes_are_not_compared(ranks):
         return judged(lambda *_: dist.all_reduce(tensor, group=group), steps=5)
 
     results = ranks(4).run(run)
-    assert results[0]["stragglers"]["ranks"] == []
-    large = [summary["straggler_analysis"]["all_reduce"][2**24] for summary in results[:2]]
-    assert large[0]["total_comm_lat_ms"] == large[1]["total_comm_lat_ms"]
-    # In each call one of the two has no straggler time at all, so together they have less than either spent.
-    assert sum(row["total_straggler_ms"] for row in large) < max(
-        summary["summary"]["all_reduce"][2**24]["total_latency_ms"] for summary in results[:2]
-    )
-    assert large[0]["total_comm_lat_ms"] > 5  # 80 MB take that long; the 16-byte calls would not
+    transfers = []
+    for summary, size in zip(results, (2**24, 2**24, 16, 16), strict=True):
+        row = summary["straggler_analysis"]["all_reduce"][size]
+        transfers.append(row["total_comm_lat_ms"])
+        assert row["total_comm_lat_ms"] + row["total_straggler_ms"] == pytest.approx(
+            summary["summary"]["all_reduce"][size]["total_latency_ms"]
+        )
+    assert transfers[0] == transfers[1] != transfers[2] == transfers[3]
+    assert transfers[0] > 5  # 80 MB take that long; the 16-byte calls would not
 
 
 def test_the_slow_stage_of_a_pipeline_is_named(ranks):

@@ -150,6 +150,20 @@ def test_a_stage_with_nothing_like_it_to_compare_may_just_have_more_work(data, d
     assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((1,), hinted)
 
 
+@pytest.mark.parametrize(("own_ms", "expected"), [((1, 1, 50, 50), ()), ((1, 1, 50, 70), (3,))])
+def test_ranks_that_share_no_group_are_not_compared(own_ms, expected):
+    logs = []
+    for rank, own in enumerate(own_ms):
+        pair = (0, 1) if rank < 2 else (2, 3)
+        period = max(own_ms[member] for member in pair) + (80 if rank < 2 else 1)
+        calls = np.zeros(50, RECORD)
+        calls["number"], calls["peer"], calls["bytes"] = np.arange(50), -1, 2**24 if rank < 2 else 16
+        calls["start"] = 10**12 + (calls["number"] * period + own) * MS
+        calls["end"] = 10**12 + (calls["number"] + 1) * period * MS
+        logs.append(rank_log(rank, 4, calls, [Group(str(pair), pair)]))
+    assert analyse(Job.of(logs)).verdict.ranks == expected
+
+
 def trainer_logs(steps, delay_ms, seed):
     """Long unmarked steps of buckets and small blocking calls. Now and then a bucket counts as waited for."""
     random = np.random.default_rng(seed)
