@@ -69,12 +69,20 @@ def is_alive(pid: int, began: float, space: str) -> bool | None:
     if space != pid_space():
         return None
     try:
-        process = psutil.Process(pid)
-        return abs(process.create_time() - began) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return abs(psutil.Process(pid).create_time() - began) < 2 and not has_ended(pid)
     except psutil.NoSuchProcess:
         return False
     except psutil.Error:
         return None
+
+
+def has_ended(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def pid_space() -> str:

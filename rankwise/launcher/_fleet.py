@@ -49,8 +49,10 @@ class _Starter:
 
     def was_killed(self) -> bool:
         """Asks the system, since `poll()` knows nothing while another thread waits for the process."""
+        from rankwise._process import has_ended  # a job that ends cleanly never needs it
+
         process = self.process
-        return (process.returncode is not None or _processes.has_ended(process.pid)) and process.wait() < 0
+        return (process.returncode is not None or has_ended(process.pid)) and process.wait() < 0
 
 
 class Fleet:

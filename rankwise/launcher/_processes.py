@@ -59,15 +59,6 @@ def bind_memory(node: int | None) -> bool:
     return bool(_LIBC.syscall(ctypes.c_long(call), ctypes.c_long(mode), mask, ctypes.c_ulong(1025)) == 0)
 
 
-def has_ended(pid: int) -> bool:
-    import psutil
-
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def signal_group(leader: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
