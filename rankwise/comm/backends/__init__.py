@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.comm.backends._torch import exempt_from_flight_recorder
+
 __all__: list[str] = []
 
 # Our name for each backend, and torch's: it keeps `mpi` for its own build, and Intel's bindings take `ccl`.
@@ -22,6 +24,7 @@ def register() -> None:
     for torch_name, name in OUR_NAMES.items():
         # Listing a device would make the backend torch's default for it. Its tensors are staged all the same.
         dist.Backend.register_backend(torch_name, partial(_create, name), extended_api=True, devices=["cpu"])
+        exempt_from_flight_recorder(torch_name)
 
 
 def require(torch_name: str) -> None:

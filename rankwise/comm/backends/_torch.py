@@ -15,6 +15,11 @@ from torch._C._distributed_c10d import TCPStore as TCPStore
 options: Any = c10d  # AllreduceOptions and its siblings, not all of which torch.distributed exports
 
 
+def exempt_from_flight_recorder(backend: str) -> None:
+    """From 2.15 torch attaches its flight recorder to each new group, which fails without a C++ backend."""
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+
+
 def store_host(store: Any) -> str:
     """The address of the job's master. A store in a file has none."""
     while isinstance(store, PrefixStore):
