@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _MAX_FRAMES = 64
+_OUR_WRAPPERS = os.path.join(os.path.dirname(__file__), "comm", "")
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
@@ -52,6 +53,7 @@ def reraise_if_from_signal(error: BaseException) -> None:
 
 
 def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:
+    frames = [frame for frame in frames if not frame.filename.startswith(_OUR_WRAPPERS)]
     lines = (f"{f.filename}:{f.lineno} in {f.name}" + (f": {f.line[:200]}" if f.line else "") for f in frames)
     return tuple(line.encode(errors="backslashreplace").decode() for line in lines)
 

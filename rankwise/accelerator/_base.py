@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     import torch
 
 
+_MAX_POOL = 256  # torch's pools have 32 streams
+
+
 def _tensor_type(legacy_name: str) -> property:
     def get(self: Accelerator) -> Callable[..., torch.Tensor]:
         def make(*arguments: Any) -> torch.Tensor:
@@ -98,6 +101,33 @@ class Accelerator(Device):
         """The stream that is current outside any `stream()`; the current one where torch names no default."""
         name = "default_stream" if hasattr(self._module, "default_stream") else "current_stream"
         return self._call(name, device_index)
+
+    # What the logger times calls with. It uses these on every call, so a backend may give quicker ones.
+
+    def _stream_finder(self, device_index: int | None) -> Callable[[], Any]:
+        """A `current_stream` that always gives the same object for the same stream."""
+        seen: dict[Any, Any] = {}
+        return lambda: seen.setdefault(stream := self.current_stream(device_index), stream)
+
+    def _timing_event(self, device_index: int | None) -> Any:
+        return self.Event(enable_timing=True)
+
+    def _capture_probe(self) -> Callable[[], bool]:
+        return self.is_current_stream_capturing
+
+    def _pooled_streams(self, device_index: int | None) -> list[Any]:
+        """The streams that torch hands out in turn, at normal and at high priority."""
+        streams = []
+        for priority in {0, self.Stream.priority_range()[1]}:
+            pool = [self.Stream(device_index, priority)]
+            while (stream := self.Stream(device_index, priority)) != pool[0]:
+                pool.append(stream)
+                if len(pool) > _MAX_POOL:
+                    return []
+            for _ in pool[1:]:  # completes a second round, so that the program gets the streams it would have
+                self.Stream(device_index, priority)
+            streams += pool
+        return streams
 
     # Memory, in bytes
 

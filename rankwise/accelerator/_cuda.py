@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -89,10 +90,26 @@ class CudaAccelerator(Accelerator):
         super().range_pop()
         self._module.nvtx.range_pop()
 
-    def _allow_background_queries(self) -> bool:
+    def _stream_finder(self, device_index: int | None) -> Callable[[], Any]:
+        from rankwise.accelerator._torch import cuda_stream_finder
+
+        return cuda_stream_finder(self.current_device() if device_index is None else device_index)
+
+    def _timing_event(self, device_index: int | None) -> Any:
+        import torch
+
+        return torch.Event(self.device_name(device_index), enable_timing=True)  # it has no layer in Python
+
+    def _capture_probe(self) -> Callable[[], bool]:
+        probe: Callable[[], bool] = self._module.is_current_stream_capturing
+        return probe
+
+    def _allow_background_queries(self, device_index: int | None) -> bool:
         """By default, querying an event on any thread ruins a capture that another thread has under way."""
         import torch
 
+        if device_index is not None:
+            self.set_device(device_index)  # or the first query makes a context on device 0
         try:
             if built_for("hip"):
                 bundled = Path(torch.__file__).parent / "lib" / "libamdhip64.so"

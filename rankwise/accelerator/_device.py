@@ -262,8 +262,11 @@ class Device(ABC):
         """
         return None
 
-    def _allow_background_queries(self) -> bool:
-        """Make `Event.query()` on this thread harmless to a graph capture on another, or return False."""
+    def _allow_background_queries(self, device_index: int | None) -> bool:
+        """Prepare this thread to query the device's events, or return False if that could harm the program.
+
+        It must neither touch another device nor disturb a graph capture on another thread.
+        """
         return not self.is_graph_capture_supported()
 
     @abstractmethod

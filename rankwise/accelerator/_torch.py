@@ -40,6 +40,18 @@ def default_backend(device_type: str) -> str | None:
     return torch.distributed.Backend.default_device_backend_map.get(device_type)
 
 
+def cuda_stream_finder(index: int) -> Callable[[], Any]:
+    """`torch.cuda.current_stream(index)` in a tenth of its time, most of which goes into a new object."""
+    seen: dict[int, Any] = {}
+    handle_of = torch._C._cuda_getCurrentRawStream
+
+    def current() -> Any:
+        stream = seen.get(handle := handle_of(index))
+        return seen.setdefault(handle, torch.cuda.current_stream(index)) if stream is None else stream
+
+    return current
+
+
 def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
 

@@ -79,6 +79,9 @@ class XpuAccelerator(Accelerator):
             )
         return {}
 
+    def _allow_background_queries(self, device_index: int | None) -> bool:
+        return True  # SYCL records a graph queue by queue, and all devices share one context
+
     def visible_devices_envs(self) -> list[str]:
         return ["ZE_AFFINITY_MASK"]
 

@@ -4,16 +4,20 @@ DDP's C++ reducer, FSDP2, DTensor and compiled graphs all reach their library th
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from rankwise.comm import _torch
-from rankwise.comm._endings import Endings
-from rankwise.comm._observer import Observer, timing_after
+from rankwise.accelerator import Accelerator
+from rankwise.comm import _hooks, _torch
+from rankwise.comm._completion import NOT_TIMED, CompletionTracker
+from rankwise.comm._observer import timing_after
 from rankwise.comm._operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
+from rankwise.comm._pending import flatten
 from rankwise.logging._operations import CODES, OPERATIONS
 from rankwise.logging._records import Call, Timing
 
@@ -22,29 +26,50 @@ _ABSENT = 99  # the position of an argument that an operator does not have
 
 
 class Capture:
-    """Installs the kernels while logging is on."""
+    """Installs the kernels and the hooks while logging is on."""
 
-    def __init__(self, observer: Observer, endings: Endings) -> None:
-        self._observer, self._endings = observer, endings
-        self._removals: list[Callable[[], None]] = []
+    def __init__(self, tracker: CompletionTracker) -> None:
+        self._observer, self._tracker = tracker.observer, tracker
+        self._removals: list[_hooks.Undo] = []
+        self._accelerators: dict[str, Accelerator] = {}
+        tracker.on_new_device = self._on_new_device
 
     def install(self) -> None:
         if self._removals:
             return
-        missed: dict[str, BaseException] = {}
-        steps: dict[str, Callable[[], Callable[[], None]]] = {}
+        tracker, steps = self._tracker, {}
         try:
             for name in sorted(_torch.operator_names("c10d") - NOT_COMMUNICATION):
-                steps[f"c10d::{name}"] = lambda name=name: self._intercept(name)  # type: ignore[misc]
+                steps[f"c10d::{name}"] = partial(self._intercept, name)
+            for name in sorted(_torch.operator_names("_c10d_functional") & _hooks.FUNCTIONAL.keys()):
+                steps[name] = partial(_hooks.FUNCTIONAL[name], tracker, name)
         except Exception as error:
-            missed["any call through torch's own backends"] = error
-        steps["the end of a send, a receive or a reduce-scatter"] = self._endings.watch_waits
-        steps["the end of a batch of calls"] = self._endings.watch_batches
+            self._warn({"any call through torch's own backends": error})
+        steps["waits for asynchronous calls"] = partial(_hooks.wrap_handles, tracker)
+        steps["the end of a batch of calls"] = partial(_hooks.wrap_batches, tracker)
+        self._run(steps)
+        for accelerator in self._accelerators.values():
+            self._wrap_streams(accelerator)
+
+    def _on_new_device(self, accelerator: Accelerator) -> None:
+        if accelerator.name not in self._accelerators:
+            self._accelerators[accelerator.name] = accelerator
+            self._wrap_streams(accelerator)
+
+    def _wrap_streams(self, accelerator: Accelerator) -> None:
+        what = f"waits between {accelerator.name} streams"
+        self._run({what: partial(_hooks.wrap_streams, self._tracker, accelerator)})
+
+    def _run(self, steps: Mapping[str, Callable[[], _hooks.Undo]]) -> None:
+        missed = {}
         for what, step in steps.items():
             try:
                 self._removals.append(step())
             except Exception as error:
                 missed[what] = error
+        self._warn(missed)
+
+    def _warn(self, missed: Mapping[str, Exception]) -> None:
         if missed:
             what = f"with torch {torch.__version__} the logger cannot see {', '.join(missed)}"
             self._observer.trouble(what, next(iter(missed.values())))
@@ -62,12 +87,10 @@ class Capture:
         if name not in MEANINGS:
             raise LookupError(f"c10d::{name} is newer than this release of rankwise")
         operator = _torch.Operator("c10d", name)
-        return operator.intercept(_kernel(operator, MEANINGS[name], self._observer, self._endings))
+        return operator.intercept(_kernel(operator, MEANINGS[name], self._tracker))
 
 
-def _kernel(
-    operator: _torch.Operator, meaning: Meaning, observer: Observer, endings: Endings
-) -> _torch.Kernel:
+def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTracker) -> _torch.Kernel:
     """The function that runs in place of one operator. All that can be decided ahead is decided here."""
     positions = {name: index for index, name in enumerate(operator.arguments)}
     group_at = positions["process_group"]
@@ -78,12 +101,13 @@ def _kernel(
     lists_outputs = operator.name == "allgather_"
     results, may_wait = operator.results, not meaning.finishes_in_wait
     redispatch, below = operator.redispatch, operator.below
-    open_group, open_work = ProcessGroup.unbox, Work.unbox
-    start, finish, batches = observer.start, observer.finish, endings.batches
+    open_group, open_work, is_fake = ProcessGroup.unbox, Work.unbox, _torch.is_fake
+    observer, batches = tracker.observer, tracker.batches
+    start, finish = observer.start, observer.finish
 
     def kernel(keyset: Any, *args: Any, **options: Any) -> Any:
         call: Call | None = None
-        mark = None
+        on_device = None
         try:
             if observer.active:
                 tensor, uneven = args[payload_at], varies
@@ -93,15 +117,16 @@ def _kernel(
                     nbytes = tensor.nbytes
                 except (AttributeError, RuntimeError):
                     tensor, nbytes, uneven = _measure(tensor, uneven)
-                if lists_outputs:
-                    uneven = any(output.nbytes != nbytes for output in args[0][0])
                 on_host = tensor.is_cpu
-                # The dispatcher leaves out trailing defaults, and async_op defaults to true.
-                blocking = not args[async_at] if len(args) > async_at else not results
-                if on_host or not tensor.is_meta:
+                if (type(tensor) is Tensor and (on_host or not tensor.is_meta)) or not is_fake(tensor):
+                    if lists_outputs:
+                        uneven = any(output.nbytes != nbytes for output in args[0][0])
+                    # The dispatcher leaves out trailing defaults, and async_op defaults to true.
+                    blocking = not args[async_at] if len(args) > async_at else not results
+                    group = open_group(args[group_at])
                     call = start(
                         op,
-                        open_group(args[group_at]),
+                        group,
                         nbytes if has_payload else 0,
                         tensor.dtype if has_payload else None,
                         -1 if peer_at is None else args[peer_at],
@@ -110,8 +135,11 @@ def _kernel(
                         blocking,
                         on_host,
                     )
-                    if call is not None and not on_host:
-                        mark = endings.mark_start(tensor.device)
+                    if not on_host and call is not None and (timer := tracker.timer_for(tensor.device)):
+                        on_device = timer.prepare(call, group, blocking, id(group) in batches)
+                        if on_device is None:
+                            finish(call, Timing.UNTIMED)
+                            call = None
         except Exception as error:
             if call is not None:
                 finish(call, Timing.UNTIMED)
@@ -130,46 +158,49 @@ def _kernel(
             raise
 
         try:
-            if mark is not None and not mark.clock.trusts_handles:
-                mark.clock.stop_after(call, mark, (_flat(args[0]) or _flat(args[1])) if has_payload else [])
-                return result
-            if batches and (batch := batches.get(id(open_group(args[group_at])))) is not None:
-                batch.append((call, mark))
-                return result
             boxed = result[1] if results == 2 else result
             work = None if boxed is None else open_work(boxed)
-            if not (blocking and (may_wait or work is None)):
-                endings.follow(call, mark, work, args[0])
+            if on_device is not None and not on_device.timer.trusts_handles:
+                tracker.follow_on_device(
+                    on_device, work, (flatten(args[0]) or args[1]) if has_payload else []
+                )
+                return result
+            if batches and (batch := batches.get(id(group))) is not None:
+                batch.calls.append(call)
+                batch.outputs.append(args[0])
+                batch.on_device = batch.on_device or on_device
+                return result
+            if work is None and not blocking:  # there is no handle inside a batch that was opened from C++
+                finish(call, Timing.UNTIMED)
+                return result
+            if on_device is not None:
+                tracker.follow_on_device(on_device, work, args[0])
+                return result
+            if work is not None and not (blocking and may_wait):
+                tracker.follow_on_host([call], work, args[0])
                 return result
         except Exception as error:
             finish(call, Timing.UNTIMED)
-            observer.trouble("some calls are not timed", error)
+            observer.trouble(NOT_TIMED, error)
             return result
 
-        # The caller is about to wait. Waiting here first changes nothing, and gives the exact end.
+        # The caller is about to block. Waiting here first changes nothing, and gives the exact end.
         if work is not None:
             try:
                 work.wait()
             except BaseException as error:
                 finish(call, timing_after(error))
                 raise
-        if mark is None:
-            finish(call, _HOST)
-        else:
-            endings.end(call, mark, _HOST)
+        finish(call, _HOST)
         return result
 
     return kernel
 
 
-def _flat(payload: Any) -> list[torch.Tensor]:
-    return [tensor for part in payload for tensor in _flat(part)] if isinstance(payload, list) else [payload]
-
-
-def _measure(payload: Any, uneven: bool) -> tuple[torch.Tensor, int, bool]:
+def _measure(payload: Any, uneven: bool) -> tuple[Tensor, int, bool]:
     """The first tensor and the bytes of a list or a sparse tensor, and whether ranks may differ in size."""
-    tensors = _flat(payload)
-    if not tensors:
-        return torch.empty(0), 0, uneven
+    tensors = flatten(payload) or [torch.empty(0)]
+    if _torch.is_fake(tensors[0]):  # its size may be symbolic
+        return tensors[0], 0, uneven
     nbytes = sum(_torch.sparse_bytes(tensor) if tensor.is_sparse else tensor.nbytes for tensor in tensors)
     return tensors[0], nbytes, uneven or tensors[0].is_sparse

@@ -1,130 +1,76 @@
-"""Times calls on an asynchronous device with events, which are read only once they have fired."""
+"""Timestamps on a device's streams. Each is an event, which is read only once it has fired."""
 
-import functools
-import threading
-import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from time import perf_counter_ns as now
+from typing import Any
 
-from rankwise.accelerator import Accelerator
-from rankwise.comm._observer import Observer
-from rankwise.logging._records import GROUP, START, Call, Timing
-
-_MAX_PENDING = 8192
-_SIDE_STREAMS = 4
+_ANCHOR_NS = 10**9  # `elapsed_time` has single precision, so it is exact only between events this close
 
 
-class Mark(NamedTuple):
-    clock: "DeviceClock"
+@dataclass(eq=False, slots=True)
+class Timestamp:
     event: Any
-    """None while a graph is being captured."""
+    not_before: int
+    """On the host's clock: when it was queued, or last seen not to have fired."""
+    reusable: bool = True
+    at: int | None = None
+    """When the stream got there, in nanoseconds on the device's clock; None until that has been read."""
 
 
 class DeviceClock:
-    """The events of one device."""
+    """Its events are reused and never destroyed: destroying one can hang while NCCL is stuck."""
 
-    def __init__(self, accelerator: Accelerator, index: int | None, observer: Observer) -> None:
-        self.trusts_handles = accelerator._futures_follow_device
-        self._accelerator, self._index, self._observer = accelerator, index, observer
-        self._pending: deque[tuple[Call, Any, Any]] = deque()
-        self._streams: dict[int, Any] = {}
-        self._anchor: tuple[Any, int, int] | None = None
-        self._reading = threading.Lock()
-        self._background_allowed = functools.cache(lambda _thread: accelerator._allow_background_queries())
+    def __init__(self, make_event: Callable[[], Any]) -> None:
+        self.offset = 0
+        """What turns the device's clock into the host's."""
+        self.unread: defaultdict[int, deque[Timestamp]] = defaultdict(deque)
+        """By the id of their stream, in the order in which they will fire."""
+        self._make_event = make_event
+        self._spare: list[Any] = []
+        self._anchor: Timestamp | None = None
 
-    def start(self) -> Mark:
-        if self._accelerator.is_current_stream_capturing():
-            return Mark(self, None)
-        self._read(misses=2)
-        return Mark(self, self._record())
-
-    def stop(self, call: Call, mark: Mark) -> None:
-        """The call has ended when the current stream gets here."""
-        self._stop(call, mark, self._record)
-
-    def stop_behind(self, call: Call, mark: Mark, future: Any) -> None:
-        """The call is queued, and `future`, though complete, can make a stream wait for its end.
-
-        A callback would do that too, but each takes the next stream of torch's pool, and so in turn those
-        on which the library and the program work.
-        """
-
-        def make_event() -> Any:
-            lane = call[GROUP] % _SIDE_STREAMS
-            if lane not in self._streams:
-                self._streams[lane] = self._accelerator.Stream(self._index)
-            with self._accelerator.stream(self._streams[lane]):
-                future.wait()
-                return self._record()
-
-        self._stop(call, mark, make_event)
-
-    def stop_after(self, call: Call, mark: Mark, tensors: list[Any]) -> None:
-        """The call has ended when `tensors` can be read: for a library whose handles tell nothing."""
-        self._stop(call, mark, lambda: self._accelerator._event_after(tensors, call[GROUP]))
-
-    def _stop(self, call: Call, mark: Mark, make_event: Callable[[], Any]) -> None:
-        timing = Timing.UNTIMED
+    def stamp(self, stream: Any) -> Timestamp:
+        """The moment at which `stream` will have done all that is queued on it now."""
         try:
-            if mark.event is not None and len(self._pending) < _MAX_PENDING:
-                if (event := make_event()) is not None:
-                    self._pending.append((call, mark.event, event))
-                    return
-                timing = Timing.HOST  # with no data to follow, the library has done its work on the host
-        except Exception as error:
-            self._observer.trouble("some calls on the device are not timed", error)
-        self._observer.finish(call, timing)
+            event = self._spare.pop()
+        except IndexError:
+            event = self._make_event()
+        stamp = Timestamp(event, now())
+        event.record(stream)
+        self.unread[id(stream)].append(stamp)
+        return stamp
 
-    def settle(self, *, background: bool) -> None:
-        if not self._pending:
+    def adopt(self, event: Any, not_before: int, channel: object) -> Timestamp:
+        """Read an event that the accelerator has recorded on its own stream for `channel`."""
+        self.unread[id(channel)].append(stamp := Timestamp(event, not_before, reusable=False))
+        return stamp
+
+    def read(self, last: Any) -> None:
+        """Give a time to each timestamp that has fired. The stream `last` is read after the others."""
+        queues = self.unread.copy()
+        if self._anchor is not None and id(last) in queues:
+            queues[id(last)] = queues.pop(id(last))
+        for stamps in queues.values():
+            asked = now()
+            while stamps and stamps[0].event.query():
+                self._place(stamps.popleft())
+            if stamps and stamps[0].not_before < asked and not stamps[0].event.query():
+                stamps[0].not_before = asked
+
+    def _place(self, stamp: Timestamp) -> None:
+        anchor = self._anchor
+        if anchor is None or anchor.at is None:
+            self._anchor, stamp.at, self.offset = stamp, 0, stamp.not_before
             return
-        if background:
-            if not self._background_allowed(threading.current_thread()):
-                return
-        elif self._accelerator.is_current_stream_capturing():
-            return
-        self._read(misses=len(self._pending))
-
-    def _record(self) -> Any:
-        event = self._accelerator.Event(enable_timing=True)
-        event.record(self._accelerator.current_stream(self._index))
-        return event
-
-    def _read(self, misses: int) -> None:
-        """Finish the calls whose events have fired, until `misses` have been found that have not."""
-        if not self._reading.acquire(blocking=False):
-            return
-        try:
-            while misses and self._pending:
-                call, begin, end = entry = self._pending.popleft()
-                try:
-                    if end.query() and begin.query():
-                        latency = max(round(begin.elapsed_time(end) * 1e6), 1)
-                        call[START] = self._reached(begin, call[START])
-                        self._observer.finish(call, Timing.DEVICE, call[START] + latency)
-                    else:
-                        self._pending.append(entry)  # at the back, so that one long call hides no others
-                        misses -= 1
-                except Exception as error:
-                    self._observer.trouble("some calls on the device are not timed", error)
-                    self._observer.finish(call, Timing.UNTIMED)
-        finally:
-            self._reading.release()
-
-    def _reached(self, event: Any, queued: int) -> int:
-        """When the device reached an event, on the host's clock.
-
-        It was no earlier than the host queued it, and its distance from an earlier event is known. Whenever
-        the device has caught up with the host, the two agree.
-        """
-        reached = queued
-        if self._anchor is not None:
-            anchor, anchor_queued, anchor_reached = self._anchor
-            estimate = anchor_reached + round(anchor.elapsed_time(event) * 1e6)
-            if queued < estimate <= time.perf_counter_ns():
-                reached = estimate
-            if queued < anchor_queued:
-                return reached
-        self._anchor = event, queued, reached
-        return reached
+        stamp.at = at = anchor.at + round(anchor.event.elapsed_time(stamp.event) * 1e6)
+        # It fired between `not_before` and now. Over many events these bounds close in, and follow any drift.
+        if stamp.not_before - at > self.offset:
+            self.offset = stamp.not_before - at
+        elif at + self.offset > (latest := now()):
+            self.offset = latest - at
+        if at - anchor.at > _ANCHOR_NS:
+            self._anchor, stamp = stamp, anchor
+        if stamp.reusable:
+            self._spare.append(stamp.event)

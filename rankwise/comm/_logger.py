@@ -16,7 +16,7 @@ from rankwise.logging._settings import DEFAULT_WINDOW, Settings
 
 _recorder = Recorder(DEFAULT_WINDOW)
 _runtime = TorchRuntime(_recorder)
-observer = _runtime.observer
+observer, tracker = _runtime.observer, _runtime.tracker
 comms_logger = CommsLogger._attached(_recorder, _runtime)
 
 

@@ -1,6 +1,6 @@
 """The one observation point. Every call is numbered here, then filtered, named and recorded.
 
-This is the hot path: a plain call takes no lock and makes one list.
+This is the hot path: most calls take no lock, and make one small object.
 """
 
 import logging
@@ -17,25 +17,12 @@ from rankwise._process import reraise_if_from_signal
 from rankwise.comm._gc_clock import GcClock
 from rankwise.comm._scopes import Scope, Scopes
 from rankwise.comm._torch import backward_pass
-from rankwise.logging._operations import CODES, OPERATIONS, RECV, SEND
-from rankwise.logging._recorder import BATCH, Recorder
-from rankwise.logging._records import (
-    END,
-    GROUP,
-    NUMBER,
-    OP,
-    PAUSED,
-    PEER,
-    TIMING,
-    Call,
-    Group,
-    Timing,
-)
+from rankwise.logging._operations import OPERATIONS, RECV, SEND
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import NEVER, Call, Group, Timing
 from rankwise.logging._settings import Settings
 
-_HOST, _FUTURE, _FAILED, _UNFINISHED = map(
-    int, (Timing.HOST, Timing.FUTURE, Timing.FAILED, Timing.UNFINISHED)
-)
+_FAILED = int(Timing.FAILED)
 _ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError)
 _COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool")
 
@@ -56,19 +43,18 @@ class Observer:
         self._plain = True
         self.scopes = Scopes()
         self._groups: dict[int, tuple[int, Group, object]] = {}
-        self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
         self._gc: GcClock
-        self._unwaited_in = -1  # the backward pass that made the last call, if nobody has waited since
         self._warned: set[str] = set()
         for name in _COMMON_DTYPES:
             self._dtype_code(getattr(torch, name))
 
     def follow(self, settings: Settings) -> None:
         if settings.enabled and not self.active:
-            self._recorder.resumed_at, self._gc = now(), GcClock()
+            self._recorder.switch(enabled=True)
+            self._gc = GcClock()
         elif self.active and not settings.enabled:
-            self._recorder.resumed_at = PAUSED
+            self._recorder.switch(enabled=False)
             self._gc.stop()
         self._settings, self._plain = settings, settings.prof_all and not settings.debug
         self.active = settings.enabled
@@ -116,25 +102,21 @@ class Observer:
             if text is None:
                 return None
             name = recorder.name_code(text, op)
-        if len(recorder.fresh) >= BATCH:
-            recorder.fold()
         kind = self._dtypes.get(dtype)
         if kind is None:
             kind = self._dtype_code(dtype)
-        gc_us = self._gc.take_microseconds()
-        # DDP sends bucket after bucket and waits only at the end, where no wait can be seen from Python.
-        backward = -1 if blocking else backward_pass()
-        overtakes, self._unwaited_in = 0 <= backward == self._unwaited_in, backward
-        call = [0, now(), number, nbytes, code, peer, tag, recorder.step, gc_us, 0,
-                name, kind, op, _UNFINISHED, uneven, overtakes]  # fmt: skip
-        recorder.fresh.append(call)
+        gc_us, lead_us, issued = self._gc.take_microseconds(), 0 if blocking else NEVER, now()
+        call = Call(
+            issued, issued, number, nbytes, code, peer, tag, recorder.step, gc_us, lead_us,
+            name, kind, op, uneven,
+        )  # fmt: skip
+        recorder.add(call)
         if on_host and self.on_start is not None:
             self.on_start(call)
         return call
 
     def finish(self, call: Call, timing: int, end: int = 0) -> None:
-        call[TIMING] = timing
-        call[END] = end or now()
+        call.finish(timing, end or now())
         if self.on_finish is not None:
             self.on_finish(call)
         if timing == _FAILED and self.on_news is not None:
@@ -146,53 +128,16 @@ class Observer:
         if isinstance(error, dist.DistError) or is_gloos_link or not isinstance(error, _ARGUMENT_ERRORS):
             self.finish(call, timing_after(error))
             return
-        group = self._recorder.groups[call[GROUP]]
-        if group.issued(call[OP], call[PEER]) == call[NUMBER] + 1:
-            group.set_issued(call[OP], call[PEER], call[NUMBER])
-        call[NUMBER] = -1
+        group = self._recorder.groups[call.group]
+        if group.issued(call.op, call.peer) == call.number + 1:
+            group.set_issued(call.op, call.peer, call.number)
+        call.renumber(-1, call.peer)
         self.finish(call, Timing.UNTIMED)
 
     def resolve_source(self, call: Call, source: int) -> None:
         """A receive from any rank gets its peer and number once it is known who sent."""
-        group = self._recorder.groups[call[GROUP]]
-        call[PEER] = group.ranks[source]
-        call[NUMBER] = _take_number(group, RECV, call[PEER])
-
-    def note_wait(self) -> None:
-        self._unwaited_in = -1
-
-    # For process groups written in Python, which bypass the dispatcher
-
-    def begin(
-        self,
-        op: str,
-        group: ProcessGroup,
-        nbytes: int,
-        dtype: torch.dtype | None,
-        peer: int = -1,
-        tag: int = 0,
-        blocking: bool = True,
-    ) -> Call | None:
-        """Report a call as it is made. Unless the result is None, pass it to `end`."""
-        if not self.active:
-            return None
-        try:
-            code = CODES[op]
-            call = self.start(code, group, nbytes, dtype, peer, tag, OPERATIONS[code].uneven, blocking, True)
-        except Exception as error:
-            self.trouble("some calls are not logged", error)
-            return None
-        if call is not None and not blocking:
-            call[TIMING] = _FUTURE
-        return call
-
-    def end(self, call: Call, failed: bool = False, source: int | None = None) -> None:
-        try:
-            if source is not None and call[PEER] < 0:
-                self.resolve_source(call, source)
-            self.finish(call, _FAILED if failed else _FUTURE if call[TIMING] == _FUTURE else _HOST)
-        except Exception as error:
-            self.trouble("some calls are not timed", error)
+        group = self._recorder.groups[call.group]
+        call.renumber(_take_number(group, RECV, group.ranks[source]), group.ranks[source])
 
     # Tables
 
@@ -204,13 +149,10 @@ class Observer:
             group = Group(process_group.group_name, tuple(ranks))
         except (KeyError, RuntimeError, ValueError):
             group = Group("unregistered", (-1,) * process_group.size(), shared=False)
-        with self._recorder.lock:
-            groups = self._recorder.groups
-            code = self._group_codes.setdefault((group.name, group.ranks), len(groups))
-            if code == len(groups):
-                groups.append(group)
-                if self.on_news is not None:
-                    self.on_news()
+        groups = self._recorder.groups
+        known, code = len(groups), self._recorder.group_code(group)
+        if code >= known and self.on_news is not None:
+            self.on_news()
         # A strong reference would keep a destroyed group's connections open.
         key = id(process_group)
         entry = code, groups[code], weakref.ref(process_group, lambda _: self._groups.pop(key, None))
@@ -218,18 +160,12 @@ class Observer:
         return entry
 
     def retire_groups(self) -> None:
-        """The job has ended. The next one uses the same names and counts from zero."""
         self._groups.clear()
-        self._group_codes.clear()
-        for group in self._recorder.groups:
-            group.shared = False
+        self._recorder.retire_groups()
 
     def _dtype_code(self, dtype: torch.dtype | None) -> int:
-        with self._recorder.lock:
-            if dtype not in self._dtypes:
-                self._recorder.dtypes.append(str(dtype).removeprefix("torch."))
-                self._dtypes[dtype] = len(self._recorder.dtypes) - 1
-        return self._dtypes[dtype]
+        code = self._dtypes[dtype] = self._recorder.dtype_code(str(dtype).removeprefix("torch."))
+        return code
 
 
 def timing_after(error: BaseException) -> Timing:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from rankwise import _words
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import tracker
 
 
 def monitored_barrier(
@@ -25,14 +25,14 @@ def monitored_barrier(
         dist.monitored_barrier(group, timeout, wait_all_ranks)
     else:
         limit = dist.default_pg_timeout if timeout is None else timeout
-        call = observer.begin("monitored_barrier", whole, 0, None)
+        call = tracker.begin("monitored_barrier", whole, 0, None)
         failed = True
         try:
             _roll_call(whole, limit.total_seconds())
             failed = False
         finally:
             if call is not None:
-                observer.end(call, failed=failed)
+                tracker.end(call, failed=failed)
 
 
 def _roll_call(group: ProcessGroup, seconds: float) -> None:

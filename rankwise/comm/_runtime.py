@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import math
 import multiprocessing.util
 import os
 import socket
@@ -11,11 +10,10 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from rankwise._process import fatal_exception
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.comm import _exchange, _torch
 from rankwise.comm._capture import Capture
-from rankwise.comm._endings import Endings
+from rankwise.comm._completion import CompletionTracker
 from rankwise.comm._observer import Observer
 from rankwise.comm._scopes import Scope
 from rankwise.logging._format import new_run_name
@@ -25,8 +23,6 @@ from rankwise.logging._settings import Settings
 from rankwise.logging._verbose import print_call
 from rankwise.logging._writer import LogWriter
 
-_DRAIN_SECONDS = 1.0
-
 
 class TorchRuntime:
     """Implements `rankwise.logging`'s `Runtime` on torch.distributed."""
@@ -34,8 +30,8 @@ class TorchRuntime:
     def __init__(self, recorder: Recorder) -> None:
         self.observer = Observer(recorder)
         self._recorder = recorder
-        self._endings = Endings(self.observer)
-        self._capture = Capture(self.observer, self._endings)
+        self.tracker = CompletionTracker(self.observer)
+        self._capture = Capture(self.tracker)
         self._settings = Settings()
         self._lock = threading.RLock()
         self._writer: LogWriter | None = None
@@ -65,11 +61,8 @@ class TorchRuntime:
             self._identity = Identity(rank, size, socket.gethostname(), _accelerator_name(), get_backend())
         return self._identity
 
-    def settle(self, *, background: bool = False) -> None:
-        try:
-            self._endings.settle(background=background)
-        except Exception as error:
-            self.observer.trouble("some calls are not timed", error)
+    def settle(self) -> None:
+        self.tracker.poll()
 
     def has_peers(self) -> bool:
         return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
@@ -97,7 +90,8 @@ class TorchRuntime:
     def _on_world_change(self) -> None:
         with self._lock:
             if not dist.is_initialized():
-                self._close()
+                self.tracker.drain()
+                self._close_writer()
                 self.observer.retire_groups()
             self._refresh()
 
@@ -114,14 +108,8 @@ class TorchRuntime:
             observer.register(dist.group.WORLD)  # type: ignore[arg-type]
             identity = self.identity()
             if settings.log_dir is not None and self._writer is None:
-                self._writer = writer = LogWriter(
-                    settings.log_dir,
-                    _run_name(),
-                    self._recorder,
-                    identity,
-                    settings.window,
-                    settle=lambda: self.settle(background=True),
-                )
+                writer = LogWriter(settings.log_dir, _run_name(), self._recorder, identity, settings.window)
+                self._writer = writer
                 observer.on_start, observer.on_news = writer.note_start, writer.hurry
         except Exception as error:
             observer.trouble("no log file is written", error)
@@ -134,20 +122,13 @@ class TorchRuntime:
         """A rank that multiprocessing forked leaves without running atexit's functions."""
         if self._hooked_in != os.getpid() and multiprocessing.parent_process() is not None:
             self._hooked_in = os.getpid()
-            multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def _at_exit(self) -> None:
-        """torch would wait for calls in flight too, but only once it is too late to run their callbacks."""
         try:
-            if not fatal_exception()[1]:
-                self._endings.drain(math.inf)
+            self.tracker.stop()
         finally:
-            self._close()
-
-    def _close(self) -> None:
-        self._endings.drain(_DRAIN_SECONDS)
-        self.settle()
-        self._close_writer()
+            self._close_writer()
 
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None
@@ -159,7 +140,7 @@ class TorchRuntime:
         """A child, such as a data loader's worker, has neither the parent's threads nor its files."""
         self._lock, self._writer = threading.RLock(), None
         self.observer.on_start = self.observer.on_news = None
-        self._endings.after_fork()
+        self.tracker.after_fork()
         self._recorder.after_fork()
 
 

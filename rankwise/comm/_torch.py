@@ -15,11 +15,62 @@ Kernel = Callable[..., Any]
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-BATCH_METHODS = ("_start_coalescing", "_end_coalescing")
-"""Those of a group that open and close a batch of calls."""
+Future = torch._C.Future
+START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
+"""The methods of a group that open and close a batch of calls."""
+BROADCAST_BUFFERS = "_broadcast_coalesced"
+"""The function of `torch.distributed` with which DDP broadcasts its buffers before each forward pass."""
 
 backward_pass: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 """A number for the backward pass that this thread is running; -1 outside one."""
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run it when the backward pass that this thread is in has computed every gradient."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def device_synchronizers(device_type: str) -> list[tuple[Any, str]]:
+    """Where to find the functions behind `torch.cuda.synchronize()` and its like."""
+    names = f"_{device_type}_synchronize", "_accelerator_synchronizeDevice"
+    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
+
+
+def _backend(group: ProcessGroup, device: torch.device) -> Any:
+    try:
+        backend = group._get_backend(device)
+    except RuntimeError:  # the call itself will say so, if it matters
+        return group
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL adds a wrapper
+
+
+def backend_name(group: ProcessGroup, device: torch.device) -> str:
+    """What carries this device's tensors, such as `gloo`, `nccl`, `nccl2` or `xccl`."""
+    return str(_backend(group, device).name())
+
+
+def has_failed(group: ProcessGroup, device: torch.device) -> bool:
+    """Whether the backend's watchdog has met a timeout or an error. XCCL has no watchdog to ask."""
+    get_error = getattr(_backend(group, device), "get_error", None)
+    try:
+        return get_error is not None and int(get_error()) != 0
+    except RuntimeError:
+        return False
+
+
+def future_probe(work: Work) -> Callable[[], bool] | None:
+    """For gloo alone. On XCCL some futures are null pointers, and on NCCL taking one can block the stream."""
+    try:
+        return work.get_future().done
+    except RuntimeError:
+        return None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it has no data, as while a program is being traced."""
+    return tensor.is_meta or (
+        type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+    )
 
 
 def store(purpose: str) -> Any:
@@ -30,6 +81,11 @@ def store(purpose: str) -> Any:
 def device_types(group: Any) -> set[str]:
     """The kinds of device that a group has a library for. A group written in Python lists none."""
     return {device.type for device in group._device_types}
+
+
+def group_named(name: Any) -> Any:
+    """Functional collectives take a group or its name."""
+    return c10d._resolve_process_group(name) if isinstance(name, str) else name  # type: ignore
 
 
 def source_rank(work: Work) -> int:
@@ -85,7 +141,11 @@ class Operator:
 
 
 def hide_from_compiler(function: Kernel) -> None:
-    """Keep torch.compile from tracing `function` and what it calls. Unlike `disable`, this costs nothing."""
+    """Keep torch.compile from tracing `function` and what it calls. Unlike `disable`, this costs nothing.
+
+    The attribute keeps it out of a caller's graph, and the strategy keeps it from being compiled alone.
+    """
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -11,7 +11,7 @@ from rankwise.logging._job import Job
 from rankwise.logging._ledger import Ledger
 from rankwise.logging._matching import Match, lanes_of, match
 from rankwise.logging._problems import Problem
-from rankwise.logging._records import Table
+from rankwise.logging._records import Table, timed
 from rankwise.logging._steps import per_step
 from rankwise.logging._stuck import STUCK_AFTER_SECONDS
 from rankwise.logging._summary import Rows, rows_of, trimmed_mean
@@ -67,7 +67,7 @@ class Findings:
         for position in positions:
             calls, least = job.logs[position].calls, self.arrivals.least[job.part(position)]
             beyond = np.maximum((calls["end"] - calls["start"]).astype(np.float32) - least, 0)
-            matched = np.flatnonzero(~np.isnan(least))
+            matched = np.flatnonzero(~np.isnan(least) & timed(calls))
             for key, index in totals.split(calls["name"][matched], calls["bytes"][matched]):
                 parts.setdefault(key, []).append(np.stack([least[matched[index]], beyond[matched[index]]]))
         rows: Rows = {}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rankwise.logging._job import Job
 from rankwise.logging._matching import Match
 from rankwise.logging._operations import PATTERNS, Pattern
-from rankwise.logging._records import NEVER, Timing, timed
+from rankwise.logging._records import NEVER, Timing, exposed_from, placed
 from rankwise.logging._spans import Times, disjoint
 
 Lengths = NDArray[np.float32]
@@ -72,6 +72,8 @@ class Arrivals:
         if rooted.any():
             awaited, early = _rooted(job, found, patterns, arrival, latency, last, one_clock=len(clocks) == 1)
         early = np.clip(early, 0, latency)
+        if (timing == Timing.BOUNDED).any():  # such a call's length means nothing unless it held the rank up
+            early[(timing == Timing.BOUNDED) & (found.column(job, "lead_us") == NEVER)] = 0
         self.early[entries] = early
         self.awaited[entries] = np.where((early > 0) & (awaited >= 0), entries[awaited, calls], -1)
         middle = len(members) // 2
@@ -81,11 +83,9 @@ class Arrivals:
     def held(self, job: Job, position: int) -> tuple[Times, Times]:
         """For each of a rank's calls, the span in which it was held there. Unknown spans are empty."""
         calls = job.logs[position].calls
-        starts, lead = calls["start"].copy(), calls["lead_us"].astype(np.int64)
+        begins = np.where(placed(calls), exposed_from(calls), calls["start"])
         ends = calls["end"] - self.unnoticed[job.part(position)].astype(np.int64)
-        known = timed(calls) & (lead != NEVER)
-        begins = np.where(known, starts + lead * 1000, starts)
-        return begins, np.where(known, np.maximum(ends, begins), begins)
+        return begins, np.where(placed(calls), np.maximum(ends, begins), begins)
 
     def waiting(self, job: Job, position: int) -> tuple[Times, Times]:
         """The part of each of those spans that was spent waiting for another rank. No moment counts twice."""
@@ -104,7 +104,7 @@ def _clocks(
 ) -> list[list[int]]:
     """The rows whose times can be compared directly."""
     apart = [[row] for row in range(len(members))]
-    if (timing == Timing.DEVICE).any():
+    if ((timing == Timing.DEVICE) | (timing == Timing.BOUNDED)).any():
         return apart
     by_host: dict[str, list[int]] = {}
     for row, member in enumerate(members):

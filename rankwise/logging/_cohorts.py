@@ -84,7 +84,9 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
     first = job.logs[found.lane.members[0]].calls.take(found.index[0])
     choices = [np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))]
     if len(choices[0]) <= MIN_SLICES + 1:
-        blocking = np.flatnonzero(first["lead_us"] != NEVER)
+        blocking = np.flatnonzero((found.column(job, "lead_us") != NEVER).any(axis=0))
+        if len(blocking) <= MIN_SLICES + 1:  # computing hides them all
+            blocking = np.arange(len(first))
         beats = _beats(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
         choices = [blocking, beats] if len(beats) < len(blocking) else [blocking]
     for chosen in map(_after_start_up, choices):

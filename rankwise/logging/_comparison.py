@@ -19,7 +19,7 @@ from rankwise.logging._records import RECORD, RankLog
 from rankwise.logging._runtime import Runtime
 
 MAX_EXCHANGED_CALLS = 4_000_000
-"""Of all ranks together: 256 MB on rank 0's device. In a very large job each rank sends only its latest."""
+"""Of all ranks together: 288 MB on rank 0's device. In a very large job each rank sends only its latest."""
 _LENGTH = struct.Struct("<Q")
 
 
@@ -114,6 +114,6 @@ def _aligned(job: Job, quiet: dict[int, set[tuple[str, tuple[int, ...]]]]) -> Jo
                 & (calls["number"] >= 0)
             )
             shifted = calls["number"][moved] + max(counts) - count
-            calls["number"][moved] = np.where(calls["start"][moved] >= log.resumed_at, shifted, -1)
+            calls["number"][moved] = np.where(calls["issued"][moved] >= log.resumed_at, shifted, -1)
             job.progress[at][code] = dataclasses.replace(own, collectives=max(counts))
     return job

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from rankwise.logging import _format1
 from rankwise.logging._format import FORMAT, VERSION
 from rankwise.logging._operations import OPERATIONS
-from rankwise.logging._records import CELL, NEVER, RECORD, Group, Identity, RankLog, Status, Table, Timing
+from rankwise.logging._records import CELL, RECORD, Group, Identity, RankLog, Status, Table, Timing
 from rankwise.logging._totals import Totals, cells_of
 
 MAX_WORLD_SIZE = 2**20
@@ -34,6 +35,7 @@ class Process(BaseModel):
 
 
 class State(BaseModel):
+    version: Annotated[int, Field(ge=1)]
     identity: Identity
     status: Status
     taken_at: _Count
@@ -53,12 +55,19 @@ class State(BaseModel):
     process: Process | None = None
     quiet: tuple[int, ...] = ()
 
+    @property
+    def stored_record(self) -> np.dtype[Any]:
+        return _format1.RECORD_1 if self.version == 1 else RECORD
+
+    def upgraded(self, stored: Table) -> Table:
+        return _format1.upgrade(stored) if self.version == 1 else stored
+
     def sound(self, calls: Table) -> Any:
         """Which records refer only to what the tables hold, and have possible values."""
         start, end, timing = calls["start"], calls["end"], calls["timing"]
         good = (calls["name"] < len(self.names)) & (calls["dtype"] < len(self.dtypes))
         good &= (calls["group"] < len(self.groups)) & (calls["op"] < len(OPERATIONS))
-        good &= (start > 0) & (start < _MAX_TIME) & (end < _MAX_TIME)
+        good &= (calls["issued"] > 0) & (start >= calls["issued"]) & (start < _MAX_TIME) & (end < _MAX_TIME)
         good &= np.where(end == 0, timing == Timing.UNFINISHED, (end >= start) & (timing < Timing.UNFINISHED))
         good &= (
             (calls["bytes"].view(np.uint64) < _MAX_BYTES)
@@ -72,15 +81,13 @@ class State(BaseModel):
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
-        overtaken = np.flatnonzero(calls["overtakes"][1:])
-        calls["lead_us"][overtaken[calls["timing"][overtaken] != Timing.WAIT]] = NEVER
         plain = {
             name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "cells"}
         }
         return RankLog(calls=calls, cells=cells, **plain)
 
     def _records(self, text: str) -> Table:
-        records = _table(text, RECORD)
+        records = self.upgraded(_table(text, self.stored_record))
         if not self.sound(records).all():
             raise Damaged("some of its calls are not valid")
         return records

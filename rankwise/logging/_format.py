@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwise.logging._records import RankLog, Table
 
-VERSION = 1
+VERSION = 2
 FORMAT = "rankwise-log"
 
 RUN_NAME = re.compile(r"run-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
@@ -19,7 +19,7 @@ STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
 # A `.calls` file is this header, the call that began last, and from RING_AT a ring of records.
 MAGIC = b"RWCALLS\0"
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, rank, the ring's capacity, records written or under way
-LATEST_AT = 64
+LATEST_AT = HEADER.size
 RING_AT = 128
 
 

@@ -72,28 +72,34 @@ def _waiters(blockage: Blockage, awaited: list[int]) -> list[int]:
 
 def _missing(job: Job, waits_for: dict[Blockage, list[int]], explained: set[int]) -> Iterator[Problem]:
     accounted = explained | {rank for entry in waits_for.items() for rank in _waiters(*entry)}
-    for blockage, awaited in waits_for.items():
+    # A call that no device has begun says less than one in which ranks are waiting, so it comes last.
+    for blockage, awaited in sorted(waits_for.items(), key=lambda entry: not _waiters(*entry)):
         roots = [rank for rank in awaited if rank not in accounted]
-        if not roots:
-            continue
         accounted |= set(roots)
         waiters, call = _waiters(blockage, awaited), blockage.call
-        length = _words.duration(blockage.waited)
-        fate = (
-            f"it failed on {_words.ranks(waiters)} after"
-            if blockage.failed
-            else f"{_words.ranks(waiters)} waited"
-        )
-        if blockage.reached(roots[0]):
-            what = f"stopped inside {job.name_call(call)}"
-        elif call["op"] in (SEND, RECV):
-            what = f"never made the {'recv' if call['op'] == SEND else 'send'} to match {job.name_call(call)}"
+        name, op, length = job.name_call(call), OPERATIONS[call["op"]].name, _words.duration(blockage.waited)
+        if not waiters:
+            fate = f"it has been queued for {length}"
+        elif blockage.failed:
+            fate = f"it failed on {_words.ranks(waiters)} after {length}"
         else:
-            what = f"never reached {job.name_call(call)}"
-        sentences = [f"{job.name_ranks(roots)} {what}; {fate} {length}", *_whereabouts(job, roots)]
-        yield Problem(
-            "missing", tuple(roots), OPERATIONS[call["op"]].name, " ".join(map(_words.sentence, sentences))
-        )
+            fate = f"{_words.ranks(waiters)} waited {length}"
+        if queued := [rank for rank in roots if rank in blockage.queued]:
+            sentences = [
+                f"{job.name_ranks(queued)} issued {name}, but the device never started it; {fate}",
+                "work that was queued before it has not ended: suspect a kernel or the device itself",
+                *_whereabouts(job, queued),
+            ]
+            yield Problem("device", tuple(queued), op, " ".join(map(_words.sentence, sentences)))
+        if absent := [rank for rank in roots if rank not in queued]:
+            if blockage.reached(absent[0]):
+                what = f"stopped inside {name}"
+            elif call["op"] in (SEND, RECV):
+                what = f"never made the {'recv' if call['op'] == SEND else 'send'} to match {name}"
+            else:
+                what = f"never reached {name}"
+            sentences = [f"{job.name_ranks(absent)} {what}; {fate}", *_whereabouts(job, absent)]
+            yield Problem("missing", tuple(absent), op, " ".join(map(_words.sentence, sentences)))
 
 
 def _whereabouts(job: Job, ranks: list[int]) -> list[str]:
@@ -185,7 +191,8 @@ def _all_inside(job: Job, blocked: list[Blockage], stuck_after: float) -> Iterat
     """Everyone came and agreed, and still the call does not end."""
     for blockage in blocked:
         call = blockage.call
-        if not blockage.parties and len(blockage.calls) > 1 and blockage.waited >= stuck_after * 1e9:
+        all_inside = not blockage.parties and not any(own["queued"] for own in blockage.calls.values())
+        if all_inside and len(blockage.calls) > 1 and blockage.waited >= stuck_after * 1e9:
             ending = "it failed" if call["timing"] == Timing.FAILED else "none has left it"
             message = (
                 f"All ranks entered {job.name_call(call)} and agree on it, but after "

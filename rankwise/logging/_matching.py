@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rankwise.logging._job import Job
 from rankwise.logging._operations import RECV, SEND
-from rankwise.logging._records import Table, timed
+from rankwise.logging._records import Table, placed
 
 Index = NDArray[np.int32]
 
@@ -76,7 +76,7 @@ def match(job: Job, lane: Lane) -> Match | None:
     usable, numbers = [], []
     for member, index in zip(lane.members, lane.indices, strict=True):
         calls = job.logs[member].calls
-        usable.append(index[timed(calls)[index]])
+        usable.append(index[placed(calls)[index]])
         numbers.append(calls["number"][usable[-1]])
     # One rank whose log is cut short must not shrink what the rest have in common.
     enough = np.median([len(own) for own in numbers]) / 2

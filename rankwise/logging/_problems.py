@@ -8,7 +8,7 @@ from rankwise.logging._job import Job
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Literal["missing", "mismatch", "deadlock"]
+    kind: Literal["missing", "mismatch", "deadlock", "device"]
     ranks: tuple[int, ...]
     """Those at fault."""
     op: str

@@ -11,6 +11,7 @@ import numpy as np
 
 from rankwise import _process, _words
 from rankwise._errors import InputError
+from rankwise.logging import _format1
 from rankwise.logging._decoding import Damaged, Newer, State, decode_state
 from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RING_AT, RUN_NAME, STATE_NAME, VERSION
 from rankwise.logging._job import Job
@@ -127,8 +128,8 @@ def _read_ring(path: Path, state: State) -> tuple[Table, Table, int]:
     if path.exists() and not path.is_file():
         raise Damaged("it is not a file")
     with path.open("rb", buffering=0) as file:
-        slots = max(os.fstat(file.fileno()).st_size - RING_AT, 0) // RECORD.itemsize
-        ring = np.fromfile(file, RECORD, min(slots, state.written), offset=RING_AT)
+        slots = max(os.fstat(file.fileno()).st_size - RING_AT, 0) // state.stored_record.itemsize
+        ring = np.fromfile(file, state.stored_record, min(slots, state.written), offset=RING_AT)
         # Read last, the header covers whatever a running writer has replaced in the meantime.
         head = os.pread(file.fileno(), RING_AT, 0)
     if len(head) < RING_AT:
@@ -142,9 +143,12 @@ def _read_ring(path: Path, state: State) -> tuple[Table, Table, int]:
     if state.written > capacity or expected < len(ring):
         age = (state.written - 1 - np.arange(min(len(ring), capacity))) % min(capacity, 2**62)
         ring = ring[: len(age)][age < expected]
+    ring = state.upgraded(ring)
     sound = state.sound(ring) & (ring["end"] != 0)
     calls = ring if sound.all() else ring[sound]
-    return calls, np.frombuffer(head, RECORD, 1, LATEST_AT).copy(), expected - len(calls)
+    latest_at = _format1.LATEST_AT if state.version == 1 else LATEST_AT
+    latest = state.upgraded(np.frombuffer(head, state.stored_record, 1, latest_at).copy())
+    return calls, latest, expected - len(calls)
 
 
 def _status(state: State, stuck_after: float) -> Status:

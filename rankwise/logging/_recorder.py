@@ -1,27 +1,14 @@
 """Keeps one process's calls in bounded memory: totals of all of them, and records of the latest."""
 
-import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rankwise.logging._operations import OPERATIONS
-from rankwise.logging._records import (
-    END,
-    RECORD,
-    RECORD_STRUCT,
-    TIMING,
-    Call,
-    Group,
-    Identity,
-    RankLog,
-    Table,
-    Timing,
-)
+from rankwise.logging._records import PAUSED, RECORD, Call, Group, Identity, RankLog, Table, Timing, pack
 from rankwise.logging._totals import Totals, cells_of
 
 MAX_NAMES = 512
@@ -29,10 +16,6 @@ MAX_NAME_LENGTH = 200
 BATCH = 2048
 """Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
 _MAX_UNFINISHED = 16384
-
-
-def pack(calls: Sequence[Call]) -> Table:
-    return np.frombuffer(bytearray().join(itertools.starmap(RECORD_STRUCT.pack, calls)), RECORD)
 
 
 @dataclass(eq=False)
@@ -45,10 +28,10 @@ class Tally:
 
 
 class Recorder:
-    """A caller appends to `fresh` and completes its entry in place, without a lock. `fold` does the rest."""
+    """A caller adds its call and later finishes it in place, without a lock. `fold` does the rest."""
 
     def __init__(self, window: int) -> None:
-        self.fresh: deque[Call] = deque()
+        self._fresh: deque[Call] = deque()
         self.names = [operation.name for operation in OPERATIONS]
         self.dtypes = [""]
         self.groups: list[Group] = []
@@ -58,12 +41,41 @@ class Recorder:
         """How many calls have entered the window."""
         self.lock = threading.RLock()
         self._codes = {name: code for code, name in enumerate(self.names)}
+        self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
         self._unfinished: list[Call] = []
         self._ring: Table = np.zeros(window, RECORD)
         self._held = 0
         self._tallies: list[Tally] = []
         self._untallied = b""
         self._folding = False
+
+    def add(self, call: Call) -> None:
+        self._fresh.append(call)
+        if len(self._fresh) > BATCH:
+            self.fold()
+
+    def switch(self, enabled: bool) -> None:
+        self.resumed_at = time.perf_counter_ns() if enabled else PAUSED
+
+    def group_code(self, group: Group) -> int:
+        """The position in `groups` of the group with this name and these members, which is added if new."""
+        with self.lock:
+            code = self._group_codes.setdefault((group.name, group.ranks), len(self.groups))
+            if code == len(self.groups):
+                self.groups.append(group)
+            return code
+
+    def retire_groups(self) -> None:
+        """The job has ended. The next one uses the same names and counts from zero."""
+        self._group_codes.clear()
+        for group in self.groups:
+            group.shared = False
+
+    def dtype_code(self, name: str) -> int:
+        with self.lock:
+            if name not in self.dtypes:
+                self.dtypes.append(name)
+            return self.dtypes.index(name)
 
     def name_code(self, name: str, op: int) -> int:
         """The code of a row's name. Once there are too many, new ones share one name per operation."""
@@ -109,11 +121,11 @@ class Recorder:
                 self._folding = False
 
     def _gather(self) -> None:
-        calls = self._unfinished + [self.fresh.popleft() for _ in range(len(self.fresh))]
+        calls = self._unfinished + [self._fresh.popleft() for _ in range(len(self._fresh))]
         records = pack(calls)
         self._unfinished = [calls[index] for index in np.flatnonzero(records["end"] == 0).tolist()]
         for call in self._unfinished[:-_MAX_UNFINISHED]:
-            call[TIMING], call[END] = Timing.UNTIMED, time.perf_counter_ns()
+            call.finish(Timing.UNTIMED, time.perf_counter_ns())
         if self._unfinished:
             records = records.compress(records["end"] != 0)
         if len(records):
@@ -128,7 +140,7 @@ class Recorder:
         records, self._untallied = self.untallied(), b""
         cells = cells_of(records, self.groups)
         for tally in self._tallies:
-            wanted = records["start"] >= tally.since
+            wanted = records["issued"] >= tally.since
             tally.totals.add(cells if wanted.all() else cells[wanted])
 
     def _remember(self, records: Table) -> None:
@@ -157,7 +169,7 @@ class Recorder:
             calls["end"], calls["timing"] = 0, Timing.UNFINISHED  # one may have ended since the fold
             if window:
                 calls = np.concatenate([self.latest(self._held), calls])
-            calls = calls[calls["start"] >= tally.since]
+            calls = calls[calls["issued"] >= tally.since]
             now = time.perf_counter_ns()
             return RankLog(
                 identity=identity,

@@ -1,9 +1,12 @@
 """The data that everything else passes around: one record per call, and one log per rank."""
 
 import enum
+import itertools
+import operator
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,35 +16,95 @@ from rankwise.logging._operations import RECV, SEND
 Table = NDArray[Any]
 """A structured array: of `RECORD`, or of `CELL`."""
 
-RECORD = np.dtype(
-    [
-        ("end", "<i8"),  # nanoseconds on the host's monotonic clock; 0 while unfinished
-        ("start", "<i8"),
-        ("number", "<i8"),  # within the group; for send and recv, within the direction and peer
-        ("bytes", "<i8"),
-        ("group", "<u4"),
-        ("peer", "<i4"),  # the root or peer as a global rank; -1 for none
-        ("tag", "<i4"),
-        ("step", "<u4"),
-        ("gc_us", "<u4"),  # garbage collection since this rank's previous call
-        ("lead_us", "<u4"),  # from the start until the caller began to wait
-        ("name", "<u2"),
-        ("dtype", "<u2"),
-        ("op", "u1"),
-        ("timing", "u1"),
-        ("uneven", "u1"),  # 1 when ranks may pass different sizes
-        ("overtakes", "u1"),  # 1 when the caller went on from its previous call to this without waiting
-    ]
-)
-RECORD_STRUCT = struct.Struct("<qqqqIiiIIIHHBBBB")
 
-# A call is a plain list until it is packed into a record, because nothing in Python is cheaper to make.
-# END is set last, so a thread that sees it set has the final value of everything else.
-Call = list[int]
-END, START, NUMBER, BYTES, GROUP, PEER, TAG, STEP, GC_US, LEAD_US, NAME, DTYPE, OP, TIMING = range(14)
+class Timing(enum.IntEnum):
+    """How a call's end was found. The first four give a latency."""
+
+    HOST = 0  # the call returned
+    FUTURE = 1  # it was seen to be complete
+    WAIT = 2  # the caller's wait() returned
+    DEVICE = 3  # events on the device
+    BOUNDED = 4  # it ran on the device at some time between its start and its end
+    UNTIMED = 5
+    FAILED = 6
+    UNFINISHED = 7
+
 
 NEVER = 2**32 - 1
-"""The `lead_us` of a call that its caller did not wait for."""
+"""The `lead_us` of a call that held nothing up."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The record of one call, from its beginning until it is packed into a table.
+
+    The fields, with their `struct` codes, are also the stored layout. Times are nanoseconds on the host's
+    monotonic clock. Once made, a call is changed only through its methods.
+    """
+
+    issued: Annotated[int, "q"]
+    """When the host made the call."""
+    start: Annotated[int, "q"]
+    """When it began to run: on a device, after the work that was queued ahead of it."""
+    number: Annotated[int, "q"]
+    """The sequence number within the group; for send and recv, within the direction and peer."""
+    bytes: Annotated[int, "q"]
+    group: Annotated[int, "I"]
+    peer: Annotated[int, "i"]
+    """The root or peer as a global rank; -1 for none."""
+    tag: Annotated[int, "i"]
+    step: Annotated[int, "I"]
+    gc_us: Annotated[int, "I"]
+    """Garbage collection since this rank's previous call."""
+    lead_us: Annotated[int, "I"]
+    """From the start until its caller, or the computing stream, began to wait. The rest is exposed time."""
+    name: Annotated[int, "H"]
+    dtype: Annotated[int, "H"]
+    op: Annotated[int, "B"]
+    uneven: Annotated[int, "B"]
+    """1 when ranks may pass different sizes."""
+    timing: Annotated[int, "B"] = int(Timing.UNFINISHED)
+    queued: Annotated[int, "B"] = 0
+    """1 when the device was last seen not to have begun the call."""
+    end: Annotated[int, "q"] = 0
+    """0 while unfinished. It is set last, so a thread that sees it has the final value of every field."""
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.lead_us != NEVER
+
+    def renumber(self, number: int, peer: int) -> None:
+        self.number, self.peer = number, peer
+
+    def mark_queued(self) -> None:
+        self.queued = 1
+
+    def mark_started(self, start: int) -> None:
+        self.start, self.queued = max(start, self.issued), 0
+
+    def mark_wait(self, since: int | None) -> None:
+        """Something has been waiting for the call since then; with None, nothing is."""
+        if not self.end:
+            self.lead_us = NEVER if since is None else min(max(since - self.start, 0) // 1000, NEVER - 1)
+
+    def finish(self, timing: int, end: int) -> None:
+        self.timing = timing
+        self.end = end
+
+
+_LAYOUT = {name: kind.__metadata__[0] for name, kind in Call.__annotations__.items()}
+_STRUCT = struct.Struct("<" + "".join(_LAYOUT.values()))
+_values = operator.attrgetter(*_LAYOUT)
+RECORD = np.dtype([(name, f"<{code}") for name, code in _LAYOUT.items()])
+
+
+def encode_call(call: Call) -> bytes:
+    return _STRUCT.pack(*_values(call))
+
+
+def pack(calls: Iterable[Call]) -> Table:
+    return np.frombuffer(bytearray().join(itertools.starmap(_STRUCT.pack, map(_values, calls))), RECORD)
+
 
 PAUSED = 2**60
 """The `resumed_at` of a log whose logging is off."""
@@ -62,21 +125,22 @@ CELL = np.dtype(
 )
 
 
-class Timing(enum.IntEnum):
-    """How a call's end was found. The first four give a latency."""
-
-    HOST = 0  # the call returned
-    FUTURE = 1  # its future completed
-    WAIT = 2  # the caller's wait() returned
-    DEVICE = 3  # events on the device
-    UNTIMED = 4
-    FAILED = 5
-    UNFINISHED = 6
-
-
 def timed(calls: Table) -> NDArray[np.bool_]:
     has_latency: NDArray[np.bool_] = calls["timing"] <= Timing.DEVICE
     return has_latency
+
+
+def placed(calls: Table) -> NDArray[np.bool_]:
+    """Which calls are known to have run between their start and their end."""
+    has_span: NDArray[np.bool_] = calls["timing"] <= Timing.BOUNDED
+    return has_span
+
+
+def exposed_from(calls: Table) -> NDArray[np.int64]:
+    """When each call began to hold up its caller or the computing stream; its end if it never did."""
+    known = placed(calls) & (calls["lead_us"] != NEVER)
+    waited_from = calls["start"] + calls["lead_us"].astype(np.int64) * 1000
+    return np.where(known, np.minimum(waited_from, calls["end"]), calls["end"])
 
 
 @dataclass(slots=True)
@@ -149,3 +213,5 @@ class RankLog:
     """Where a quiet rank was, or where an exception ended it; innermost last."""
     error: str = ""
     """The exception that ended the process."""
+    version: int = 2
+    """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""

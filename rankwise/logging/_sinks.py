@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rankwise._errors import InputError
 from rankwise.logging._operations import OPERATIONS
-from rankwise.logging._records import Timing, timed
+from rankwise.logging._records import Timing, exposed_from, placed, timed
 
 
 def scalars(summary: Mapping[str, Any]) -> dict[str, float]:
@@ -73,6 +73,12 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     def by_rank(values: list[Any], dtype: type) -> NDArray[Any]:
         return np.repeat(np.array(values, dtype), counts)
 
+    origins = by_rank([log.clock_origin for log in job.logs], np.int64)
+    # Format 1 has what follows only for the calls that the host itself waited for.
+    complete = by_rank([log.version > 1 for log in job.logs], bool)
+    has_issue_time = complete | (calls["timing"] != Timing.DEVICE)
+    has_exposure = np.where(complete, placed(calls), np.isin(calls["timing"], (Timing.HOST, Timing.WAIT)))
+
     def named(table: list[str] | tuple[str, ...], column: str) -> NDArray[Any]:
         return np.take(np.array(table, object), calls[column])
 
@@ -85,8 +91,10 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         "group_size": np.array([len(group.ranks) for group in job.groups], np.int64)[calls["group"]],
         **{column: calls[column].astype(np.int64) for column in ("number", "bytes", "peer", "tag", "step")},
         "dtype": named(job.dtypes, "dtype"),
-        "start": (calls["start"] + by_rank([log.clock_origin for log in job.logs], np.int64)) / 1e9,
+        "issued": np.where(has_issue_time, (calls["issued"] + origins) / 1e9, np.nan),
+        "start": (calls["start"] + origins) / 1e9,
         "latency_ms": np.where(timed(calls), (calls["end"] - calls["start"]) / 1e6, np.nan),
+        "exposed_ms": np.where(has_exposure, (calls["end"] - exposed_from(calls)) / 1e6, np.nan),
         "gc_ms": calls["gc_us"] / 1e3,
         "timing": named([timing.name.lower() for timing in Timing], "timing"),
     }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging._records import RankLog, timed
+from rankwise.logging._records import RankLog, exposed_from, placed, timed
 from rankwise.logging._spans import covered
 
 
@@ -29,8 +29,10 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> dict[str
         "avg_wait_ms": None,
         "comm_share": None,
     }
-    has_latency = timed(log.calls)
-    calls = {name: log.calls[name][has_latency] for name in ("start", "end", "step")}
+    has_span = placed(log.calls)
+    calls = {name: log.calls[name][has_span] for name in ("start", "end", "step")}
+    # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
+    begins = np.where(timed(log.calls), log.calls["start"], exposed_from(log.calls))[has_span]
     steps, firsts = np.unique(calls["step"], return_index=True)
     ended = steps < log.first_step + log.steps  # what follows the last mark is no step
     steady = ended & (steps > steps.min(initial=2**31)) & (steps >= log.first_step + start_up_steps(log))
@@ -39,7 +41,7 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> dict[str
         return figures
     edges = calls["start"][firsts[[0, -1]]]
     count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
-    inside = float(np.diff(covered(calls["start"], calls["end"], edges))[0])
+    inside = float(np.diff(covered(begins, calls["end"], edges))[0])
     within = (log.calls["start"] >= edges[0]) & (log.calls["start"] < edges[1])
     return figures | {
         "avg_step_ms": elapsed / count / 1e6,

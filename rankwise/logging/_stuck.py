@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from rankwise.logging._job import Job
 from rankwise.logging._operations import RECV, SEND
-from rankwise.logging._records import NEVER, PAUSED, RankLog, Timing, timed
+from rankwise.logging._records import NEVER, PAUSED, RankLog, Timing, placed
 
 STUCK_AFTER_SECONDS = 10.0
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
 LAG_NS = 1_000_000_000  # how far behind a rank's log may be
+
+_COUNTERPARTS = {SEND: RECV, RECV: SEND}
 
 _Key = tuple[int, ...]
 
@@ -54,8 +58,32 @@ class Blockage:
 
     @cached_property
     def awaited(self) -> list[int]:
-        """Those that never reached the call or, if all did, those that stopped inside it."""
-        return [rank for rank in self._suspects() if not self._just_interrupted(rank)]
+        """Those whose host or device never reached the call or, if all did, those that stopped inside it."""
+        begun = any(not call["queued"] for call in self.calls.values())
+        suspects = sorted({*self.queued, *(self._suspects() if begun else ())})
+        return [rank for rank in suspects if not self._just_interrupted(rank)]
+
+    @cached_property
+    def queued(self) -> list[int]:
+        """The ranks whose host has issued the call, and whose device has not begun it."""
+        known = [rank for rank in (*self.calls, *self.parties) if rank in self.job.positions]
+        return [rank for rank in known if self._is_queued(rank)]
+
+    def _is_queued(self, rank: int) -> bool:
+        log, call = self._log(rank), self.calls.get(rank)
+        if call is None:
+            op, theirs = _COUNTERPARTS.get(int(self.call["op"])), log.calls[log.calls["queued"] != 0]
+            same = (theirs["group"] == self.call["group"]) & (theirs["number"] == self.call["number"])
+            if op is None:
+                same &= ~np.isin(theirs["op"], (SEND, RECV))
+            else:
+                same &= (theirs["op"] == op) & (theirs["peer"] == next(iter(self.calls)))
+            call = next(iter(theirs[same]), None)
+        if call is None or not call["queued"]:
+            return False
+        # A rank that died with calls in its queue is missing, and its device is not to blame.
+        seen_for = int(call["end"] or log.taken_at) - int(call["issued"])
+        return seen_for >= (LAG_NS if log.status == "running" else max(LAG_NS, self.waited // 2))
 
     def _just_interrupted(self, rank: int) -> bool:
         """Ctrl-C reaches the ranks one after another, and the first to stop is not at fault."""
@@ -98,7 +126,7 @@ class Blockage:
         theirs = theirs[theirs["end"] == 0]
         if call["op"] == SEND and ((theirs["op"] == RECV) & (theirs["peer"] < 0)).any():
             return True  # it is receiving from any rank
-        counterpart = {SEND: RECV, RECV: SEND}.get(int(call["op"]), int(call["op"]))
+        counterpart = _COUNTERPARTS.get(int(call["op"]), int(call["op"]))
         return bool(group.issued(counterpart, next(iter(self.calls))) > call["number"])
 
     def _long_enough(self, rank: int) -> bool:
@@ -141,14 +169,16 @@ def _key(rank: int, call: Any) -> _Key:
 def _stuck_calls(log: RankLog, stuck_after_ns: int) -> Iterator[Any]:
     """The first stuck call in each group. Later ones only queue behind it."""
     calls = log.calls
-    last_success = calls["start"][timed(calls)].max(initial=0)
+    last_success, last_end = (calls[column][placed(calls)].max(initial=0) for column in ("issued", "end"))
     seen = set()
     for call in calls[calls["timing"] >= Timing.FAILED]:
-        went_on, is_pair = call["start"] < last_success, call["op"] in (SEND, RECV)
+        went_on, is_pair = call["issued"] < last_success, call["op"] in (SEND, RECV)
         if call["timing"] == Timing.FAILED:
             stuck = not went_on
         elif is_pair and call["lead_us"] == NEVER and (went_on or log.status == "exited"):
             stuck = False  # a receive posted ahead, for which nobody is waiting yet
+        elif call["queued"]:  # a host may be far ahead of a device that is making progress
+            stuck = log.taken_at - max(call["issued"], last_end) >= stuck_after_ns
         else:
             stuck = log.status != "running" or log.taken_at - call["start"] >= stuck_after_ns
         lane = (int(call["group"]), int(call["op"]), int(call["peer"])) if is_pair else int(call["group"])

@@ -3,8 +3,8 @@
 import sys
 
 from rankwise import _words
-from rankwise.logging._recorder import Recorder, pack
-from rankwise.logging._records import Call, Timing
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import Call, Timing, pack
 from rankwise.logging._totals import cells_of
 
 

@@ -1,6 +1,6 @@
 """The verdict on speed, and the sentences that give it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -13,6 +13,7 @@ from rankwise.logging._cohorts import cohorts_of
 from rankwise.logging._job import Job
 from rankwise.logging._lateness import (
     NOTICEABLE_NS,
+    OCCASIONAL_SHARE,
     STAGE_SHARE,
     Suspect,
     rotation,
@@ -105,7 +106,18 @@ def _holding_others_up(job: Job, arrivals: Arrivals, found: list[Suspect]) -> li
     worst = max(suspect.share for suspect in noticed)
     # Of several equally slow ranks, only the slowest is seen to arrive last.
     blamed = [s for s in found if s.share >= worst * (1 / 3 if s in noticed else 2 / 3)]
-    return sorted(blamed, key=lambda suspect: -suspect.share)
+    # Where the link sets the pace, a slow rank costs less than its extra computing: only the delay to calls.
+    delayed = sum(_share_delayed(job, arrivals, suspect) for suspect in blamed)
+    if delayed < OCCASIONAL_SHARE:
+        return []
+    return [replace(s, share=min(s.share, delayed)) for s in sorted(blamed, key=lambda s: -s.share)]
+
+
+def _share_delayed(job: Job, arrivals: Arrivals, suspect: Suspect) -> float:
+    """The share of the time since it became slow for which calls stood waiting for this rank to arrive."""
+    calls = job.logs[suspect.position].calls
+    margins = arrivals.margin[job.part(suspect.position)][calls["start"] >= suspect.since]
+    return float(margins.sum(dtype=np.float64)) / max(int(calls["end"].max()) - suspect.since, 1)
 
 
 def _straggler(

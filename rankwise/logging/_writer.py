@@ -10,13 +10,12 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 
 from rankwise import _process
 from rankwise.logging._format import HEADER, LATEST_AT, MAGIC, RING_AT, VERSION, encode_state, table_text
 from rankwise.logging._recorder import Recorder
-from rankwise.logging._records import END, GROUP, RECORD, RECORD_STRUCT, START, Call, Identity, RankLog, Table
+from rankwise.logging._records import RECORD, Call, Identity, RankLog, Table, encode_call
 
 _PERIOD_SECONDS = 0.7
 _MAX_UNTALLIED = 512  # storing this many records costs less than adding a few to the totals
@@ -34,13 +33,12 @@ class LogWriter:
         recorder: Recorder,
         identity: Identity,
         capacity: int,
-        settle: Callable[[], None],
     ) -> None:
         self.log_dir = log_dir
         self._ring, self._state, self._draft = (
             log_dir / run / f"rank{identity.rank}.{suffix}" for suffix in ("calls", "json", "draft")
         )
-        self._recorder, self._identity, self._capacity, self._settle = recorder, identity, capacity, settle
+        self._recorder, self._identity, self._capacity = recorder, identity, capacity
         self._tally, self._taken = recorder.open_tally(), recorder.finished
         self._written = 0
         self._descriptor: int | None = None
@@ -61,11 +59,11 @@ class LogWriter:
         A group that is too quick to be gloo's is spared the cost, and a network's disk is never waited for.
         """
         previous, self._previous = self._previous, call
-        if previous and 0 < previous[END] < previous[START] + _BRIEF_NS and previous[GROUP] == call[GROUP]:
+        if previous and 0 < previous.end < previous.start + _BRIEF_NS and previous.group == call.group:
             return
         if self._notes_starts and self._descriptor is not None:
             try:
-                os.pwrite(self._descriptor, RECORD_STRUCT.pack(*call), LATEST_AT)
+                os.pwrite(self._descriptor, encode_call(call), LATEST_AT)
             except (OSError, struct.error):
                 self._notes_starts = False
 
@@ -107,7 +105,6 @@ class LogWriter:
 
     def _flush(self, farewell: tuple[tuple[str, ...], str] | None) -> None:
         descriptor = self._open() if self._descriptor is None else self._descriptor
-        self._settle()
         recorder, spare = self._recorder, _MAX_UNTALLIED if farewell is None else 0
         with recorder.lock:
             log = recorder.snapshot(self._tally, self._identity, window=False, spare=spare)
@@ -116,7 +113,7 @@ class LogWriter:
         self._append(descriptor, self._own(records))
         self._taken = finished
         for calls in (records, log.calls):
-            self._last_start = int(calls["start"].max(initial=self._last_start))
+            self._last_start = int(calls["issued"].max(initial=self._last_start))
         if farewell is not None:
             log = dataclasses.replace(log, status="exited", stack=farewell[0], error=farewell[1])
         elif log.taken_at - self._last_start >= _QUIET_NS:
@@ -126,7 +123,7 @@ class LogWriter:
 
     def _own(self, records: Table) -> Table:
         """Those that began in this run."""
-        return records.compress(records["start"] >= self._tally.since)
+        return records.compress(records["issued"] >= self._tally.since)
 
     def _open(self) -> int:
         self._ring.parent.mkdir(parents=True, exist_ok=True)

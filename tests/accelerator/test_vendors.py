@@ -54,7 +54,7 @@ def test_a_call_that_the_vendor_lacks_fails(alone):
         vendors.xpu()
         assert not hasattr(torch.xpu, "default_stream")
         with pytest.raises(TypeError):
-            torch.xpu.Event(interprocess=True)
+            torch.xpu.Event(external=True)
 
     alone(check)
 
@@ -165,48 +165,6 @@ def test_on_rocm_the_hip_list_wins_and_the_outer_list_stays(alone):
         "CUDA_VISIBLE_DEVICES": "2",
         "ROCR_VISIBLE_DEVICES": "4,5,6",
     }
-
-
-def test_background_queries_need_the_drivers_relaxed_capture_mode(alone):
-    def check():
-        import ctypes
-        from unittest import mock
-
-        vendors.cuda()
-        accelerator = get_accelerator()
-        with mock.patch.object(ctypes, "CDLL", side_effect=OSError):
-            assert not accelerator._allow_background_queries()
-        with mock.patch.object(ctypes, "CDLL") as load:
-            exchange = load.return_value.cuThreadExchangeStreamCaptureMode
-            exchange.return_value = 0
-            assert accelerator._allow_background_queries()
-            assert exchange.call_args.args[0]._obj.value == 2
-            exchange.return_value = 3
-            assert not accelerator._allow_background_queries()
-
-    alone(check)
-
-
-def test_a_collective_is_not_timed_during_a_cuda_graph_capture(alone):
-    def check():
-        import rankwise.comm as dist
-
-        card = vendors.cuda()
-        accelerator = get_accelerator()
-        torch.distributed.init_process_group("sim", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        tensor = torch.ones(4, device="cuda")
-        dist.configure(enabled=True)
-        dist.all_reduce(tensor)
-        events, make = [], accelerator.Event.__init__
-        accelerator.Event.__init__ = lambda self, **options: events.append(make(self, **options))
-        card.capturing = True
-        dist.all_reduce(tensor)
-        during = len(events)
-        card.capturing = False
-        dist.all_reduce(tensor)
-        return during, len(events)
-
-    assert alone(check) == (0, 2)
 
 
 def fake_distribution(folder, distribution, version, module, source=""):

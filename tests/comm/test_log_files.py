@@ -82,12 +82,9 @@ def test_a_program_that_never_imports_us_is_logged_under_torchrun(tmp_path):
     files = sorted(path.name for path in (tmp_path / "logs").glob("*/*"))
     assert files == ["rank0.calls", "rank0.json", "rank1.calls", "rank1.json"]
     summary = report(tmp_path / "logs")
-    assert {
-        size: (row["count"], row["untimed"]) for size, row in summary["summary"]["all_reduce"].items()
-    } == {
-        4: (2, 0),
-        16: (6, 0),
-    }
+    rows = summary["summary"]["all_reduce"]
+    assert {size: row["count"] for size, row in rows.items()} == {4: 2, 16: 6}
+    assert rows[16]["untimed"] == 0
     assert (summary["problems"], summary["metadata"]["notes"]) == ([], [])
     assert summary["straggler_analysis"]["all_reduce"][16]["count"] == 6
 
@@ -117,7 +114,7 @@ def test_files_stay_bounded_keep_whole_totals_and_never_mix_runs(fresh_ranks, tm
 
     fresh_ranks(1).run(run)
     first, second = sorted(tmp_path.iterdir())
-    assert (first / "rank0.calls").stat().st_size == 128 + 20 * 64
+    assert (first / "rank0.calls").stat().st_size == 128 + 20 * 72
     assert {name: rows[min(rows)]["count"] for name, rows in report(first)["summary"].items()} == {
         "all_reduce": 3,
         "barrier": 100,

@@ -5,9 +5,12 @@ import time
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwise.comm as dist
+from rankwise.comm import _torch
+from rankwise.logging._records import exposed_from
 
 DELAY = 0.1
 
@@ -137,25 +140,83 @@ def test_a_silent_mismatch_of_dtype_is_found(ranks):
     assert "dtype" in problem["message"]
 
 
-def test_ddps_buckets_are_known_to_overlap_the_backward_pass(ranks):
-    class Pause(torch.nn.Linear):
+def on_backend(ranks, backend):
+    return ranks(2) if backend == "gloo" else ranks(2, backend)
+
+
+def exposed_ms(count):
+    calls = dist.comms_logger._snapshot().calls[-count:]
+    return ((calls["end"] - exposed_from(calls)) / 1e6).tolist()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "shm"])
+def test_ddps_buckets_are_exposed_only_if_they_outlast_the_backward_pass(ranks, backend):
+    def until_the_buckets_so_far_have_ended(_gradient):
+        while (dist.comms_logger._snapshot().calls["end"] == 0).any():
+            time.sleep(0.001)
+
+    class Patient(torch.nn.Linear):
         def forward(self, x):
-            # The summary folds the buckets that are done, as the thread that writes log files may.
-            x.register_hook(lambda _: (time.sleep(0.02), dist.has_comm_data(), None)[-1])
+            self.weight.register_hook(until_the_buckets_so_far_have_ended)
             return super().forward(x)
 
     def run():
-        layers = torch.nn.Sequential(*(Pause(64, 64, bias=False) for _ in range(6)))
-        model, flags = DistributedDataParallel(layers, bucket_cap_mb=0.001), []
+        layers = torch.nn.Sequential(*(Patient(64, 64, bias=False) for _ in range(4)))
+        model, store = DistributedDataParallel(layers, bucket_cap_mb=0.001), _torch.store("tests")
         for _ in range(2):  # DDP settles on its buckets
-            model(torch.ones(64, requires_grad=True)).sum().backward()
+            model(torch.ones(64)).sum().backward()
+        dist.configure(enabled=True)
+        loss = model(torch.ones(64)).sum()
+
+        def at_the_last_bucket(_gradient):
+            store.wait([f"last {backend}"]) if dist.get_rank() else store.set(f"last {backend}", "")
+            time.sleep(5 * DELAY * dist.get_rank())
+
+        layers[0].weight.register_hook(at_the_last_bucket)
+        loss.backward()
+        return exposed_ms(4)
+
+    *hidden, last = on_backend(ranks, backend).run(run)[0]
+    assert hidden == [0, 0, 0]
+    assert last > 0
+
+
+@pytest.mark.parametrize("backend", ["gloo", "shm"])
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_late_call_that_blocks_nobody_is_no_straggler(ranks, backend, waits):
+    def run():
+        handles = []
 
         def step(rank, _):
-            time.sleep(0.01 * rank)
-            model(torch.ones(64, requires_grad=True)).sum().backward()
-            flags.append(dist.comms_logger._snapshot().calls["overtakes"].tolist()[-6:])
+            time.sleep(0.06 * rank)
+            handles.append(dist.all_reduce(torch.ones(1), async_op=True))
+            time.sleep(0.2 - 0.06 * rank)
+            while not handles[-1].is_completed():  # on a machine that is very busy
+                time.sleep(0.01)
+            if waits:
+                handles[-1].wait()
 
-        summary = judged(step, steps=2)
-        return flags, summary["summary"]["all_reduce"][2**14]["count"]
+        return judged(step, steps=8)
 
-    assert ranks(2).run(run) == [([[0, 1, 1, 1, 1, 1]] * 2, 12)] * 2
+    stragglers = on_backend(ranks, backend).run(run)[0]["stragglers"]
+    assert (stragglers["verdict"], stragglers["lost_share"]) == ("none", 0)
+    assert stragglers["message"].startswith("No straggler: ")
+
+
+@pytest.mark.parametrize("backend", ["gloo", "shm"])
+@pytest.mark.parametrize("way", ["handle", "future", "functional", "buffers"])
+def test_every_way_to_block_on_an_asynchronous_call_counts(ranks, backend, way):
+    def step(rank, _):
+        time.sleep(DELAY * (rank == 0))
+        tensor, world = torch.ones(1), dist.group.WORLD
+        match way:
+            case "handle":
+                dist.all_reduce(tensor, async_op=True).wait()
+            case "future":
+                dist.all_reduce(tensor, async_op=True).get_future().wait()
+            case "functional":
+                functional.all_reduce(tensor, "sum", world).wait()
+            case "buffers":  # as DDP does before the forward pass of a model with batch norm
+                torch.distributed._broadcast_coalesced(world, [tensor], 2**20, 0)
+
+    assert on_backend(ranks, backend).run(lambda: judged(step, steps=7))[0]["stragglers"]["ranks"] == [0]

@@ -139,6 +139,39 @@ def test_calls_queued_on_a_device_in_opposite_orders_are_a_deadlock():
     assert (problem.kind, problem.ranks) == ("deadlock", (0, 1))
 
 
+def test_a_device_that_never_starts_a_call_is_named():
+    others = [log(rank, stuck()) for rank in (0, 1, 3)]
+    [problem] = problems(*others, log(2, stuck(queued=1)))
+    assert (problem.kind, problem.ranks) == ("device", (2,))
+    assert problem.message.startswith(
+        "Rank 2 (node-0) issued all_reduce #1 (16.0 B of float32) in the world group, but the device never "
+        "started it; ranks 0, 1 and 3 waited 60 s."
+    )
+
+
+def test_a_stopped_device_and_a_stopped_host_are_both_named():
+    logs = log(0, stuck()), log(1), log(2, stuck(queued=1)), log(3, stuck())
+    assert causes(*logs) == [("device", [2]), ("missing", [1])]
+
+
+def test_a_call_that_is_queued_behind_a_stuck_one_blames_neither_the_device_nor_its_peers():
+    behind = log(0, stuck(group=(0, 1)), stuck(group=(0, 2), queued=1), stuck(group=(0, 3), queued=1))
+    assert causes(behind, log(1), log(2, stuck(group=(0, 2))), log(3)) == [("missing", [1])]
+
+
+def test_when_no_device_starts_a_call_the_network_is_not_suspected():
+    assert causes(*(log(rank, stuck(queued=1)) for rank in WORLD)) == [("device", [0, 1, 2, 3])]
+
+
+def test_a_rank_that_was_killed_with_calls_in_its_queue_is_missing():
+    others = [log(rank, stuck()) for rank in (0, 1, 3)]
+    assert causes(*others, log(2, stuck(queued=1), status="died", age=2)) == [("missing", [2])]
+
+
+def test_a_healthy_job_that_was_killed_ahead_of_its_devices_blames_nobody():
+    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == []
+
+
 def test_a_rank_that_stopped_inside_the_call_is_found():
     others = [log(rank, stuck()) for rank in (0, 1, 2)]
     [problem] = problems(*others, log(3, stuck(), status="frozen", age=0.1))

@@ -15,9 +15,10 @@ from rankwise._errors import InputError
 from rankwise.cli import main
 from rankwise.logging import load
 from rankwise.logging._analysis import analyse
+from rankwise.logging._format1 import RECORD_1, upgrade
 from rankwise.logging._perfetto import trace_lines
 from rankwise.logging._reader import read_run
-from rankwise.logging._records import Identity
+from rankwise.logging._records import NEVER, Identity, Timing
 from rankwise.logging._report import summary_of
 from rankwise.logging._writer import LogWriter
 from support.feed import Feed
@@ -63,9 +64,33 @@ def test_a_log_of_format_1_opens_whole():
     assert frame["latency_ms"].isna().tolist() == (frame["timing"] == "unfinished").tolist()
 
 
-def test_a_state_of_format_1_may_lack_untallied_calls(tmp_path):
+def test_format_1_gives_exposed_time_only_where_it_has_it():
+    frame = pandas.DataFrame(load(SAMPLE))
+    blocking = frame[frame["timing"] == "host"]
+    assert blocking["exposed_ms"].tolist() == blocking["latency_ms"].tolist() != []
+    assert frame["issued"].tolist() == frame["start"].tolist()
+    assert frame[frame["timing"] == "unfinished"]["exposed_ms"].isna().all()
+
+
+def test_a_log_of_format_2_opens_whole():
+    """Two ranks made 12 steps over the fake CUDA driver, each with an all_reduce of 2 ms beside 1 ms of
+    computing. Rank 1's device was 20 ms late. Then it stopped, both hosts issued another, and were killed.
+    """
+    summary = report(SAMPLE.with_name("version-2"))
+    counts = {name: [row["count"] for row in rows.values()] for name, rows in summary["summary"].items()}
+    assert counts == {"all_reduce": [2], "gradients": [24]}
+    assert summary["stragglers"]["ranks"] == [1]
+    assert [(problem["kind"], problem["ranks"]) for problem in summary["problems"]] == [("device", [1])]
+    frame = pandas.DataFrame(load(SAMPLE.with_name("version-2")))
+    late = frame[(frame["name"] == "gradients") & (frame["rank"] == 1)]
+    assert late["latency_ms"].median() == pytest.approx(2.02, abs=0.01)
+    assert late["exposed_ms"].median() == pytest.approx(1.02, abs=0.01)
+    assert (late["start"] - late["issued"]).median() == pytest.approx(0.04, abs=0.005)
+
+
+def test_a_state_may_lack_untallied_calls(tmp_path):
     feed = Feed(4)
-    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4, settle=lambda: None)
+    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4)
     for _ in range(9):
         feed.add(8, 1000)
     writer.close()
@@ -104,9 +129,9 @@ def test_a_damaged_file_is_named_and_the_rest_is_analysed(run, name, damage):
 
 def test_a_newer_format_is_refused(run, capsys):
     state = json.loads((run / "rank3.json").read_text())
-    (run / "rank3.json").write_text(json.dumps({**state, "version": 2}))
+    (run / "rank3.json").write_text(json.dumps({**state, "version": 3}))
     assert main(["report", str(run)]) == 1
-    assert "rank3.json has log format 2, and this rankwise reads up to 1: upgrade" in capsys.readouterr().err
+    assert "rank3.json has log format 3, and this rankwise reads up to 2: upgrade" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "complaint"), [("absent", "No such file"), ("", "holds no rankwise logs")])
@@ -130,7 +155,7 @@ def test_slots_that_a_running_writer_has_claimed_are_not_trusted(tmp_path):
 @given(st.integers(1, 7), st.lists(st.integers(0, 12), min_size=1, max_size=5))
 def test_the_ring_gives_back_the_latest_calls_however_it_wraps(tmp_path_factory, window, bursts):
     folder, feed, made = tmp_path_factory.mktemp("ring"), Feed(window), 0
-    writer = LogWriter(folder, RUN, feed.recorder, Identity(0, 4), window, settle=lambda: None)
+    writer = LogWriter(folder, RUN, feed.recorder, Identity(0, 4), window)
     for burst in bursts:
         for nbytes in range(made, made := made + burst):
             feed.add(nbytes, 1)
@@ -146,7 +171,7 @@ def test_the_ring_gives_back_the_latest_calls_however_it_wraps(tmp_path_factory,
 def test_a_running_writers_totals_count_every_call(tmp_path, made):
     feed = Feed(4)
     feed.add(1, 1)  # before this run
-    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4, settle=lambda: None)
+    writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4)
     for nbytes in range(made):
         feed.add(nbytes % 3, 1000)
     deadline = time.monotonic() + 30
@@ -176,10 +201,12 @@ def replace_somewhere(value, data):
 @given(data=st.data())
 def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
     folder = tmp_path_factory.getbasetemp() / "corrupt"
-    shutil.copytree(SAMPLE, folder, dirs_exist_ok=True)
+    sample = data.draw(st.sampled_from(sorted(SAMPLE.parent.iterdir())))
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(sample, folder)
     for _ in range(data.draw(st.integers(1, 2))):
         path = data.draw(st.sampled_from(sorted(folder.glob("*/*"))))
-        content = bytearray(original := (SAMPLE / path.relative_to(folder)).read_bytes())
+        content = bytearray(original := (sample / path.relative_to(folder)).read_bytes())
         if path.suffix == ".json" and data.draw(st.booleans()):
             content = json.dumps(replace_somewhere(json.loads(original), data)).encode()
         else:
@@ -195,10 +222,10 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
     assert json.loads("".join(trace_lines(findings)))["traceEvents"]
 
 
-def test_a_call_that_was_overtaken_is_read_as_never_waited_for(tmp_path):
-    logs = simulate(Plan(data=2, steps=3, buckets=3))
-    expected = logs[0].calls["lead_us"].tolist()
-    for log in logs:
-        log.calls["overtakes"][1:], log.calls["lead_us"] = log.calls["lead_us"][:-1] > 0, 0
-    assert any(expected)
-    assert read_run(write_run(tmp_path, logs)).job.logs[0].calls["lead_us"].tolist() == expected
+def test_a_call_of_format_1_that_was_overtaken_is_read_as_never_waited_for():
+    old = np.zeros(4, RECORD_1)
+    old["start"], old["overtakes"], old["timing"] = [30, 10, 20, 40], [1, 0, 1, 0], [1, 1, 2, 6]
+    calls = upgrade(old)
+    assert calls["lead_us"].tolist() == [0, NEVER, 0, 0]
+    assert calls["timing"].tolist() == [Timing.FUTURE, Timing.FUTURE, Timing.WAIT, Timing.UNFINISHED]
+    assert calls["issued"].tolist() == [30, 10, 20, 40]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rankwise import _words
 from rankwise.logging._recorder import BATCH, MAX_NAMES
-from rankwise.logging._records import END, TIMING, Timing
+from rankwise.logging._records import Timing
 from rankwise.logging._spans import covered, disjoint
 from rankwise.logging._summary import percentile, trimmed_mean
 from rankwise.logging._totals import MAX_SIZES_PER_NAME
@@ -101,7 +101,7 @@ def test_an_unfinished_call_outlives_the_window_and_belongs_to_the_epoch_that_be
         feed.add(4, 1000)
     assert (feed.rows()["all_reduce"][8]["count"], feed.rows()["all_reduce"][8]["untimed"]) == (1, 1)
     feed.logger.reset_data()
-    call[TIMING], call[END] = Timing.FUTURE, time.perf_counter_ns()
+    call.finish(Timing.FUTURE, time.perf_counter_ns())
     assert feed.rows() == {}
 
 

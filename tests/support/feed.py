@@ -4,8 +4,8 @@ import time
 
 from rankwise.logging import CommsLogger
 from rankwise.logging._operations import CODES
-from rankwise.logging._recorder import BATCH, Recorder
-from rankwise.logging._records import Group, Timing
+from rankwise.logging._recorder import Recorder
+from rankwise.logging._records import Call, Group, Timing
 from rankwise.logging._runtime import Alone
 
 
@@ -18,12 +18,10 @@ class Feed:
     def add(self, nbytes, latency_ns, name=None):
         op, start = CODES["all_reduce"], time.perf_counter_ns()
         code = op if name is None else self.recorder.name_code(name, op)
-        end, timing = (start + latency_ns, Timing.HOST) if latency_ns else (0, Timing.UNFINISHED)
-        self.recorder.fresh.append(
-            call := [end, start, 0, nbytes, 0, -1, 0, 0, 0, 0, code, 0, op, timing, 0, 0]
-        )
-        if len(self.recorder.fresh) >= BATCH:
-            self.recorder.fold()
+        call = Call(start, start, 0, nbytes, 0, -1, 0, 0, 0, 0, code, 0, op, 0)
+        if latency_ns:
+            call.finish(Timing.HOST, start + latency_ns)
+        self.recorder.add(call)
         return call
 
     def rows(self):

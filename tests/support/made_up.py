@@ -163,7 +163,8 @@ def _logs(world):
 
 
 def rank_log(rank, size, calls, groups, host="node-0", **fields):
-    """A log of these calls, with each group's counts filled in."""
+    """A log of these calls, with each group's counts filled in. By default a call is issued as it starts."""
+    calls["issued"] = np.where(calls["issued"] == 0, calls["start"], calls["issued"])
     lanes = calls["group"].astype(np.int64) << 40 | calls["op"].astype(np.int64) << 32 | (calls["peer"] + 1)
     for call in calls[len(calls) - 1 - np.unique(lanes[::-1], return_index=True)[1]]:
         group, op, peer = groups[call["group"]], int(call["op"]), int(call["peer"])

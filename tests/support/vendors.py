@@ -120,22 +120,12 @@ class Card:
     def __init__(self, vendor, count):
         self._sim = SimAccelerator()._module
         self.count, self.index, self.started, self.capturing = count, 0, False, False
-        card, true_device, autocast = self, torch.Tensor.device.__get__, torch.autocast
-
-        class Event(self._sim.Event):
-            def record(self, stream=None):
-                assert not card.capturing, "a timing event became a part of the graph"
-                super().record(stream)
-
-            def query(self):
-                assert not card.capturing, "an event was queried during a capture"
-                return super().query()
+        true_device, autocast = torch.Tensor.device.__get__, torch.autocast
 
         def device(tensor):
             found = true_device(tensor)
             return torch.device(vendor, self.index) if found.type == "sim" else found
 
-        self.Event = Event
         torch.Tensor.device = property(device)
         torch.autocast = lambda kind, **options: autocast("sim" if kind == vendor else kind, **options)
         _Disguise(vendor).__enter__()

@@ -184,7 +184,9 @@ def test_logging_never_synchronizes_and_times_every_call_once(sim):
 
 def test_that_test_fails_when_the_logger_waits_for_an_event(sim):
     def sabotaged():
-        with mock.patch.object(torch.sim.Event, "query", lambda self: self.synchronize() or True):
+        with mock.patch.object(
+            torch.sim.Event, "query", side_effect=lambda: not torch.sim.timeline.catch_up()
+        ):
             return waits_caused_by_logging()[0]
 
     assert all(waits > 0 for waits in sim.run(sabotaged))

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import tracker
 from rankwise.comm.backends._threads import Crew, Lane
 from rankwise.comm.backends._transport import Transport
 from rankwise.comm.backends._work import Task, Work
@@ -52,7 +52,7 @@ class Calls:
         finally:
             self.lane.turn.release()
             if record is not None:
-                observer.end(record, failed=failed)
+                tracker.end(record, failed=failed)
         if failed:
             raise dist.DistBackendError(self.transport.failure)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise._errors import InputError
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import observer, tracker
 from rankwise.comm._torch import sparse_bytes
 from rankwise.comm.backends import _messages, _operations
 from rankwise.comm.backends._calls import Calls
@@ -64,7 +64,7 @@ class HostGroup(GroupBase):
         blocking = not getattr(opts, "asyncOp", True)
         if blocking and len(tensors) == 1 and usable_in_place(tensor, reduction) and calls.take_turn():
             record = (
-                observer.begin("all_reduce", self, tensor.nbytes, tensor.dtype) if observer.active else None
+                tracker.begin("all_reduce", self, tensor.nbytes, tensor.dtype) if observer.active else None
             )
             calls.run_in_turn("all_reduce", record, self._link.all_reduce, tensor.data, reduction)
             return _FINISHED
@@ -172,13 +172,13 @@ class HostGroup(GroupBase):
         return self._start("barrier", opts, step, Staging(), [], [])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        record = observer.begin("monitored_barrier", self, 0, None) if observer.active else None
+        record = tracker.begin("monitored_barrier", self, 0, None) if observer.active else None
         seconds = self._link.timeout if timeout is None else timeout.total_seconds()
         try:
             _messages.monitored_barrier(self.calls, seconds, wait_all_ranks)
         finally:
             if record is not None:
-                observer.end(record, failed=self._link.failure is not None)
+                tracker.end(record, failed=self._link.failure is not None)
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
         return self._transfer("send", tensors, peer, tag)
@@ -244,7 +244,7 @@ class HostGroup(GroupBase):
 
     def _begin(self, op: str, tensors: Tensors, peer: int, tag: int, blocking: bool) -> Any:
         nbytes = sum(sparse_bytes(tensor) if tensor.is_sparse else tensor.nbytes for tensor in tensors)
-        return observer.begin(
+        return tracker.begin(
             op, self, nbytes, tensors[0].dtype if tensors else None, peer, tag, blocking=blocking
         )
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._errors import InputError
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import tracker
 from rankwise.comm.backends._calls import Calls
 from rankwise.comm.backends._staging import Staging, host_empty
 from rankwise.comm.backends._transport import FIRST_USER_TAG, MONITOR_TAG, Transport
@@ -46,7 +46,7 @@ def post(
     except Exception as error:
         calls.fail(op, error)
         if record is not None:
-            observer.end(record, failed=True)
+            tracker.end(record, failed=True)
         raise DistBackendError(transport.failure) from None
 
     peers = [other for other in range(transport.size) if other != transport.rank] if peer is None else [peer]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankwise._errors import SetupError
 from rankwise._process import pid_space
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import observer, tracker
 from rankwise.comm.backends import _operations, _torch
 from rankwise.comm.backends._calls import Calls
 from rankwise.comm.backends._group import HostGroup
@@ -43,7 +43,7 @@ def all_reduce(tensor: Tensor, op: Any, group: dist.ProcessGroup) -> bool:
         staging = Staging()
         task = staging.run, _operations.all_reduce(twin.transport, staging, [tensor], reduction)
     twin.lane.turn.acquire()
-    record = observer.begin("all_reduce", group, tensor.nbytes, tensor.dtype) if observer.active else None
+    record = tracker.begin("all_reduce", group, tensor.nbytes, tensor.dtype) if observer.active else None
     twin.run_in_turn("inference_all_reduce", record, *task)
     return True
 

@@ -17,7 +17,8 @@ options: Any = c10d  # AllreduceOptions and its siblings, not all of which torch
 
 def exempt_from_flight_recorder(backend: str) -> None:
     """From 2.15 torch attaches its flight recorder to each new group, which fails without a C++ backend."""
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+    exempt: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    exempt.add(backend)
 
 
 def store_host(store: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.comm._logger import observer
+from rankwise.comm._logger import tracker
 
 if TYPE_CHECKING:
     from rankwise.comm.backends._calls import Calls
@@ -69,7 +69,7 @@ class Work(dist.Work):
                 return
             self._error, self._source, self._task = error, source, None
             if self._record is not None:
-                observer.end(self._record, failed=error is not None, source=source)
+                tracker.end(self._record, failed=error is not None, source=source, queued=True)
             if self._trigger is not None:
                 self._calls.notifier.run(self._resolve)
             self.done = True
@@ -83,6 +83,8 @@ class Work(dist.Work):
     def join(self, seconds: float | None = None) -> bool:
         """Wait for the call to end, well or badly. False if it has not within `seconds`."""
         if not self.done:
+            if self._record is not None:
+                self._record.mark_wait(time.perf_counter_ns())
             try:
                 self._calls.advance(self, here=seconds is None)
                 if self._running.acquire(timeout=-1 if seconds is None else seconds):

@@ -1,0 +1,18 @@
+"""A program exits, tears down, forks and compiles in the same way with logging on and off."""
+
+import contextlib
+
+import pytest
+
+from support.lifecycles import STATUSES, Server
+
+
+@pytest.fixture(scope="module")
+def server():
+    with contextlib.closing(Server("cpu")) as server:
+        yield server
+
+
+@pytest.mark.parametrize("program", STATUSES)
+def test_on_gloo_logging_changes_nothing(server, tmp_path, program):
+    server.compare(program, tmp_path)
