@@ -6,8 +6,10 @@ TORCH ?= torch==2.13.0
 EXTRAS ?= dev
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
+NEWEST_TORCH := $(shell sed -n "s/^torch==//p" requirements-newest.txt)
+CUDA_TORCH ?= $(NEWEST_TORCH)
 
-.PHONY: demo test lint pytest test-faults test-integration test-matrix clean
+.PHONY: demo test lint pytest pytest-cuda test-cuda test-newest test-faults test-integration test-matrix clean
 
 demo: $(VENV)/.installed-report
 	$(BIN)/rankwise demo --slow-rank 1 --log-dir demo-logs
@@ -20,6 +22,20 @@ test: lint pytest
 pytest: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
+# An interpreter whose torch sees a GPU keeps it, unless CUDA_TORCH names a version.
+test-cuda:
+	if [ '$(origin CUDA_TORCH)' = file ] && $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
+		$(MAKE) pytest-cuda VENV=$(VENV)-cuda; \
+	else \
+		$(MAKE) pytest-cuda VENV=$(VENV)-torch$(CUDA_TORCH) TORCH=torch==$(CUDA_TORCH); \
+	fi
+
+pytest-cuda: $(VENV)/.installed-test,fake-cuda
+	PYTHONPATH=tests $(BIN)/python -m support.fake_cuda $(BIN)/pytest -m cuda tests/cuda $(PYTEST_FLAGS)
+
+test-newest:
+	$(MAKE) pytest VENV=$(VENV)-torch$(NEWEST_TORCH) TORCH=torch==$(NEWEST_TORCH) EXTRAS=test,fake-cuda PYTEST_FLAGS=tests/comm
+
 test-faults: $(VENV)/.installed-dev
 	RANKWISE_THOROUGH=1 $(BIN)/pytest tests/faults
 
@@ -29,7 +45,7 @@ test-integration:
 test-matrix:
 	$(MAKE) pytest
 	$(MAKE) pytest VENV=$(VENV)-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.8.0 EXTRAS=dev,ipex
-	$(MAKE) pytest VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==2.14.1
+	$(MAKE) pytest VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) TORCH=torch==$(NEWEST_TORCH)
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

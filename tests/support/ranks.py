@@ -54,9 +54,10 @@ class Ranks:
 
     def send(self, function, *args):
         """Start `function(*args)` on every rank, without waiting for it."""
-        module = sys.modules.get(function.__module__)
-        if module is not None and module.__name__.rpartition(".")[2].startswith("test_"):
-            cloudpickle.register_pickle_by_value(module)  # a rank cannot import a test module by name
+        for value in (function, *args):
+            module = sys.modules.get(getattr(value, "__module__", None))
+            if module is not None and module.__name__.rpartition(".")[2].startswith(("test_", "conftest")):
+                cloudpickle.register_pickle_by_value(module)  # a rank cannot import a test module by name
         request = cloudpickle.dumps((function, args))
         for pipe in self.pipes:
             pipe.send_bytes(request)

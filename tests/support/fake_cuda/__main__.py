@@ -1,6 +1,6 @@
 """Runs a command on the real GPUs if there are any, and otherwise over the fake driver. It says which.
 
-    PYTHONPATH=tests python -m support.fake_cuda [--always] COMMAND...
+PYTHONPATH=tests python -m support.fake_cuda [--always] COMMAND...
 """
 
 import os
