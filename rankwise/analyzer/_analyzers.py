@@ -9,15 +9,16 @@ import torch
 import rankwise.comm as dist
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
-from rankwise.analyzer import _arguments, _parts
+from rankwise.analyzer import _arguments
 from rankwise.analyzer._arguments import whole_number
-from rankwise.analyzer._job import Hooks, Job
-from rankwise.analyzer._progress import following
-from rankwise.analyzer._reduce import Dialect, reduce
-from rankwise.analyzer._scores import merge
-from rankwise.analyzer._staging import check_writable
-from rankwise.analyzer._team import Team
-from rankwise.analyzer._workers import map_threads
+from rankwise.analyzer._distributed.communicator import Team
+from rankwise.analyzer._distributed.progress import following
+from rankwise.analyzer._map import parts
+from rankwise.analyzer._map.workers import map_threads
+from rankwise.analyzer._model.scores import merge
+from rankwise.analyzer._model.spec import Hooks, Job
+from rankwise.analyzer._reduce.output import Dialect, reduce
+from rankwise.analyzer._storage.staging import check_writable
 
 _PLAIN = Dialect(ties_by_id=False, narrow_ids=False, documents=3)
 _DISTRIBUTED = Dialect(ties_by_id=True, narrow_ids=True, documents=2)
@@ -175,13 +176,13 @@ class DataAnalyzer:
         with following(team, sum(team.share(sum(len(shares[thread]) for thread in threads)))) as report:
             scores = map_threads(job, threads, report)
         with team.together():
-            _parts.save(job, dict(zip(threads, scores, strict=True)))
+            parts.save(job, dict(zip(threads, scores, strict=True)))
 
     def _reduce_parts(self, job: Job) -> None:
         if self.custom_reduce is None:
-            _parts.check(job)
+            parts.check(job)
             _check_folders(job)
-            reduce(job, Team(), _PLAIN, lambda metric: _parts.load(job, metric))
+            reduce(job, Team(), _PLAIN, lambda metric: parts.load(job, metric))
             return
         names, types = [metric.name for metric in job.metrics], [metric.type for metric in job.metrics]
         self.custom_reduce(

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from rankwise._errors import InputError, suggest
-from rankwise.analyzer._conversion import as_array, as_numbers
-from rankwise.analyzer._format import Array, DType
-from rankwise.analyzer._job import PER_SAMPLE, TOTAL, Metric
+from rankwise.analyzer._model.arrays import Array, DType, as_array, as_numbers
+from rankwise.analyzer._model.spec import PER_SAMPLE, TOTAL, Metric
 
 _MAX_NAME_BYTES = 200  # a file name has 255, and the longest suffix takes 38
 

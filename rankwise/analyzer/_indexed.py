@@ -11,7 +11,8 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from rankwise._errors import InputError
-from rankwise.analyzer._format import HEADER_BYTES, POINTER, SIZE, Array, DType, Header
+from rankwise.analyzer._model.arrays import Array, DType
+from rankwise.analyzer._storage.format import HEADER_BYTES, POINTER, SIZE, Header
 
 _REMEDY = "Copy both files again, or run the analyzer again."
 _CHECKED_AT_ONCE = 1 << 18

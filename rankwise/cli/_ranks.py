@@ -8,7 +8,7 @@ import sys
 from rankwise._addresses import free_port
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
-from rankwise.launcher._cores import threads_per_rank
+from rankwise.launcher._common.cores import threads_per_rank
 
 
 def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None) -> int:

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from rankwise.launcher._hostfile import MAX_SLOTS
-from rankwise.launcher._launch import launch
-from rankwise.launcher._options import LEVELS, Options
-from rankwise.launcher._starters import NAMES
+from rankwise.launcher._common.hostfile import MAX_SLOTS
+from rankwise.launcher._controller.launch import launch
+from rankwise.launcher._plan.commands import NAMES
+from rankwise.launcher._plan.options import LEVELS, Options
 
 
 def _whole(least: int, most: int) -> Callable[[str], int | None]:

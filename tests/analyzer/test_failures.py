@@ -17,15 +17,10 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise.analyzer import (
-    DataAnalyzer,
-    DistributedDataAnalyzer,
-    IndexedDataset,
-    _staging,
-    _team,
-    _workers,
-    _writer,
-)
+from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, IndexedDataset
+from rankwise.analyzer._distributed import communicator
+from rankwise.analyzer._map import workers
+from rankwise.analyzer._storage import staging, writer
 from support.analyzer import (
     add_up,
     expected_index,
@@ -131,13 +126,13 @@ def test_a_failed_run_map_changes_nothing(tmp_path):
 
 def analyze_with_stuck_forks(folder, stuck):
     """The first `stuck` children never leave fork(). Only they are given up on, not a slow one."""
-    forks, await_start = [], _workers._await_start
+    forks, await_start = [], workers._await_start
 
     def impatient(watched, scratch):
-        _workers._FORK_SECONDS = 0.05 if len(forks) - len(watched.pids()) < stuck else 60
+        workers._FORK_SECONDS = 0.05 if len(forks) - len(watched.pids()) < stuck else 60
         await_start(watched, scratch)
 
-    _workers._await_start = impatient
+    workers._await_start = impatient
     os.register_at_fork(
         before=lambda: forks.append(None), after_in_child=lambda: len(forks) <= stuck and time.sleep(120)
     )
@@ -201,7 +196,7 @@ def test_a_disk_that_takes_no_more_is_an_error_on_every_rank(ranks, tmp_path, ea
 
 def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_path, earlier):
     def fail_at(step):
-        steps, write = itertools.count(), _writer._write
+        steps, write = itertools.count(), writer._write
 
         def faulty(*arguments):
             if next(steps) == step:
@@ -209,8 +204,8 @@ def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_pat
             write(*arguments)
 
         with unflushed(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_writer, "_write", faulty)
-            patch.setattr(_team, "_FUNNEL_BYTES", 64)
+            patch.setattr(writer, "_write", faulty)
+            patch.setattr(communicator, "_FUNNEL_BYTES", 64)
             return outcome(DataAnalyzer(torch.arange(9), save_path=tmp_path, **GOOD).run_map_reduce)
 
     for step in itertools.count():
@@ -238,8 +233,8 @@ def killed_at(step, folder, one_step_swap):
         return call
 
     try:
-        _staging._exchange = mortal(_staging._exchange if one_step_swap else lambda *folders: False)
-        _writer._write, os.rename, shutil.rmtree = map(mortal, (_writer._write, os.rename, shutil.rmtree))
+        staging._exchange = mortal(staging._exchange if one_step_swap else lambda *folders: False)
+        writer._write, os.rename, shutil.rmtree = map(mortal, (writer._write, os.rename, shutil.rmtree))
         with unflushed():
             DataAnalyzer(torch.arange(9), save_path=folder, **GOOD).run_map_reduce()
         os._exit(0)
@@ -274,12 +269,12 @@ def test_a_kill_at_any_step_leaves_each_metric_whole(fresh_ranks, tmp_path, one_
 
 
 def test_metrics_already_in_place_are_taken_back_if_a_later_one_cannot_be(tmp_path, earlier, monkeypatch):
-    def exchange(first, second, real=_staging._exchange):
+    def exchange(first, second, real=staging._exchange):
         if second.name == "total":
             raise OSError(16, "Device or resource busy", str(second))
         return real(first, second)
 
-    monkeypatch.setattr(_staging, "_exchange", exchange)
+    monkeypatch.setattr(staging, "_exchange", exchange)
     with pytest.raises(OSError, match="busy"):
         DataAnalyzer(
             torch.arange(9), save_path=tmp_path, **metrics(new=same, m=same, total=(add_up,))

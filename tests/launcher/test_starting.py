@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from rankwise._addresses import free_port
-from rankwise.launcher._cores import numa_nodes
-from rankwise.launcher._processes import bind_memory
+from rankwise.launcher._common.cores import numa_nodes
+from rankwise.launcher._common.processes import bind_memory
 from support.launcher import AWKWARD
 
 CUDA = {"DS_ACCELERATOR": "cuda", "CUDA_VISIBLE_DEVICES": "2,4,5,7"}

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from rankwise._errors import InputError
 from rankwise._nodelist import MAX_HOSTS, expand
-from rankwise.launcher._cores import parse_cores
-from rankwise.launcher._envfile import apply_settings, read_settings, runs_commands
-from rankwise.launcher._filters import select
-from rankwise.launcher._hostfile import MAX_SLOTS, read_hostfile
+from rankwise.launcher._common.cores import parse_cores
+from rankwise.launcher._common.envfile import apply_settings, read_settings, runs_commands
+from rankwise.launcher._common.filters import select
+from rankwise.launcher._common.hostfile import MAX_SLOTS, read_hostfile
 
 MEMORY, CPU_SECONDS = 512 << 20, 10
 HOSTS = {"a": range(2), "me@b": range(4), "n1": range(1), "n2": range(MAX_SLOTS)}

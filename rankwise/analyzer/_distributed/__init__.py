@@ -1,0 +1,1 @@
+"""What the ranks do together: collectives that also propagate errors, and shared progress."""

@@ -1,0 +1,92 @@
+"""The batch that a DataLoader would give for some positions, read as one slice where the dataset allows."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from rankwise.analyzer._model.arrays import Array
+
+Positions: TypeAlias = range | Array
+Reader: TypeAlias = Callable[[Positions], Any]
+
+
+def reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
+    sliced = None if collate_fn else _slicer(dataset)
+    if sliced:
+        return sliced
+    collate = collate_fn or default_collate
+    read_many = getattr(dataset, "__getitems__", None)
+
+    def read(positions: Positions) -> Any:
+        return collate(read_many(list(positions)) if read_many else [dataset[at] for at in positions])
+
+    return read
+
+
+def _slicer(dataset: Any) -> Reader | None:
+    if _reads_like(dataset, torch.Tensor):
+        return lambda positions: _rows(dataset, positions)
+    if _reads_like(dataset, np.ndarray) or _reads_like(dataset, np.memmap):
+        return (lambda positions: _tensor(dataset[_key(positions)])) if dataset.dtype.kind in "biuf" else None
+    if _reads_like(dataset, TensorDataset) and all(isinstance(t, torch.Tensor) for t in dataset.tensors):
+        return lambda positions: [_rows(tensor, positions) for tensor in dataset.tensors]
+    if _reads_like(dataset, Subset) and (whole := _slicer(dataset.dataset)):
+        return lambda positions: whole(_pick(dataset.indices, positions))
+    # A Hugging Face dataset cannot exist before its package has been imported.
+    if _reads_like(dataset, getattr(sys.modules.get("datasets"), "Dataset", None)):
+        return lambda positions: _columns(dataset[_key(positions)])
+    return None
+
+
+def _reads_like(dataset: Any, base: Any) -> bool:
+    """A subclass with its own way of reading a sample may not understand a slice."""
+    return (
+        isinstance(base, type)
+        and isinstance(dataset, base)
+        and all(
+            getattr(type(dataset), method, None) is getattr(base, method, None)
+            for method in ("__getitem__", "__getitems__")
+        )
+    )
+
+
+def _key(positions: Positions) -> slice | Array:
+    return slice(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def _pick(indices: Any, positions: Positions) -> Array:
+    if isinstance(positions, range) or isinstance(indices, np.ndarray | torch.Tensor):
+        return np.array(np.asarray(indices[_key(positions)]), np.int64)
+    return np.array([indices[at] for at in positions], np.int64)
+
+
+def _rows(tensor: torch.Tensor, positions: Positions) -> torch.Tensor:
+    """A copy, as collation makes one: a metric may change its batch."""
+    if isinstance(positions, range):
+        return tensor[positions.start : positions.stop].clone(memory_format=torch.contiguous_format)
+    return tensor[torch.from_numpy(positions)]
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def _columns(batch: Any) -> Any:
+    if not isinstance(batch, Mapping):  # the pandas, polars and arrow formats
+        return batch
+    return {name: _column(column) for name, column in batch.items()}
+
+
+def _column(column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return _tensor(column)
+    entries = list(column)
+    if isinstance(entries[0], torch.Tensor | np.ndarray) and len({entry.shape for entry in entries}) > 1:
+        return [_tensor(entry) if isinstance(entry, np.ndarray) else entry for entry in entries]
+    return default_collate(entries)

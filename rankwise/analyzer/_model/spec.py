@@ -1,0 +1,68 @@
+"""An analysis as plain data: what to score, and how the samples are divided."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankwise.analyzer._model.arrays import Array, DType
+
+PER_SAMPLE, TOTAL = "single_value_per_sample", "accumulate_value_over_samples"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: Callable[[Any], Any]
+    type: str
+    declared: Any = None
+    """The entry of `metric_dtypes`, as the user gave it."""
+    dtype: DType | None = None
+    """The same as a numpy dtype."""
+
+    @property
+    def per_sample(self) -> bool:
+        return self.type == PER_SAMPLE
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What takes the place of the three stages of the map."""
+
+    init: Callable[..., Any] | None = None
+    update: Callable[..., Any] | None = None
+    finalize: Callable[..., Any] | None = None
+
+    def __bool__(self) -> bool:
+        return any(hook is not None for hook in (self.init, self.update, self.finalize))
+
+
+@dataclass(frozen=True)
+class Job:
+    dataset: Any
+    size: int
+    metrics: tuple[Metric, ...]
+    batch_size: int
+    collate_fn: Callable[[list[Any]], Any] | None
+    sample_ids: Array | None
+    save_path: str | os.PathLike[str]
+    worker: int
+    workers: int
+    threads: int
+    hooks: Hooks
+
+    def folder(self, metric: Metric) -> Path:
+        return Path(self.save_path, metric.name)
+
+    def shares(self, worker: int) -> list[range]:
+        """The samples of each of a worker's threads."""
+        return _split(_split(range(self.size), self.workers)[worker], self.threads)
+
+
+def _split(span: range, count: int) -> list[range]:
+    # Through floats, because that is where DeepSpeed cuts, and hooks and part files can tell.
+    edges = np.linspace(span.start, span.stop, count + 1, dtype=np.int64).tolist()
+    return list(map(range, edges, edges[1:]))

@@ -1,0 +1,1 @@
+"""The reduce: sorting the scores across the ranks, and writing the output files."""

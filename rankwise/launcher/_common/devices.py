@@ -1,0 +1,71 @@
+"""What the launcher asks the accelerator: how many slots a host has, and how to show a rank its devices."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from rankwise._errors import InputError, SetupError
+from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator._selection import accelerator_for_launching
+from rankwise.accelerator._visible import entries
+from rankwise.launcher._common.cores import numa_nodes
+from rankwise.launcher._common.hostfile import MAX_SLOTS
+
+
+@contextlib.contextmanager
+def accelerator_under(environ: Mapping[str, str]) -> Iterator[Accelerator]:
+    """The accelerator that a rank with these variables would get. What a vendor's import sets is undone."""
+    before = dict(os.environ)
+    os.environ.update(environ)
+    os.environ.pop("RANKWISE_LOG_DIR", None)  # should torch be loaded, this process is still no rank
+    try:
+        yield accelerator_for_launching()
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
+    """The numbers by which filters name this host's slots, in order, and a phrase on what they stand for."""
+    with accelerator_under(environ) as accelerator:
+        variable, devices = _inherited(accelerator, environ)
+        if variable and devices:
+            if all(device.isdecimal() for device in devices):
+                return list(dict.fromkeys(map(int, devices))), f", the devices in {variable}"
+            return list(range(len(devices))), f", places in {variable}"
+        if accelerator.name == "cpu":
+            return list(range(_cpu_slots(environ))), " (on the CPU, --num_gpus N gives N ranks)"
+        try:
+            accelerator._require()
+        except AcceleratorError as error:
+            raise SetupError(
+                f"This host has no {accelerator.name} device to start a rank on, and no --hostfile names "
+                f"another. {error}"
+            ) from None
+        return list(range(accelerator.device_count())), ""
+
+
+def show_devices(accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]) -> dict[str, str]:
+    """Narrow `environ` to the devices of these slots, and return the variables that do it."""
+    variable, devices = _inherited(accelerator, environ)
+    if variable and max(slots) >= len(devices):
+        raise InputError(
+            f"The job needs {max(slots) + 1} device{'s' * (max(slots) > 0)}, but {variable}="
+            f"{environ[variable]!r} allows {len(devices)}. Ask for fewer slots, or change {variable}."
+        )
+    accelerator.set_visible_devices_envs(environ, list(slots))
+    return {name: environ[name] for name in accelerator.visible_devices_envs() if name in environ}
+
+
+def _inherited(accelerator: Accelerator, environ: Mapping[str, str]) -> tuple[str | None, list[str]]:
+    variable = next((name for name in accelerator.visible_devices_envs() if name in environ), None)
+    return variable, entries(environ[variable]) if variable else []
+
+
+def _cpu_slots(environ: Mapping[str, str]) -> int:
+    if not (size := environ.get("LOCAL_SIZE", "").strip()):
+        return max(1, len(numa_nodes()))
+    if not (size.isdecimal() and len(size) < 10 and 0 < int(size) <= MAX_SLOTS):
+        raise InputError(f"LOCAL_SIZE={size!r} must be a whole number from 1 to {MAX_SLOTS}, or be unset.")
+    return int(size)
