@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise.launcher._common.hostfile import MAX_SLOTS
-from rankwise.launcher._controller.launch import launch
-from rankwise.launcher._plan.commands import NAMES
+from rankwise.launcher._controller.main import launch
+from rankwise.launcher._plan.commands import LAUNCHERS
 from rankwise.launcher._plan.options import LEVELS, Options
 
 
@@ -68,7 +68,7 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "--master_port": _value("PORT", "their port (default: a free one)", _PORT),
     },
     "how other hosts are reached": {
-        "--launcher": _value("NAME", f"{', '.join(NAMES)} (default: ssh)", str.lower, choices=NAMES),
+        "--launcher": _value("NAME", f"{', '.join(LAUNCHERS)} (default: ssh)", str.lower, choices=LAUNCHERS),
         "--launcher_args": _value("TEXT", "more arguments for that tool", _words),
         "--ssh_port": _value("PORT", "the port for ssh and pdsh", _PORT),
         "--venv_script": _value("FILE", "a script that bash sources first on each host"),

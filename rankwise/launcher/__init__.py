@@ -1,7 +1,7 @@
-"""Starting ranks: what stands behind `rankwise run`. The command is the only public interface.
+"""The implementation of `rankwise run`. The command is the only public interface.
 
-The front process plans the job (`_plan`), starts node processes on the hosts (`_starters`, `_fleet`) and
-directs them all (`_session`). A node process starts and watches ranks (`_node`, `_supervisor`).
+The command's own process is the controller. It plans the job, and starts an agent on each host through a
+launch tool such as ssh or srun. Each agent starts and watches its ranks, and reports back over a link.
 """
 
 __all__: list[str] = []

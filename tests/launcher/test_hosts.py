@@ -14,21 +14,21 @@ import pytest
 from support.cluster import ADDRESSES, need
 from support.launcher import AWKWARD, alive, wait_until
 
-STARTERS = {"ssh": "ssh", "pdsh": "pdsh", "openmpi": "mpirun.openmpi", "mpich": None, "slurm": "srun"}
+TOOLS = {"ssh": "ssh", "pdsh": "pdsh", "openmpi": "mpirun.openmpi", "mpich": None, "slurm": "srun"}
 
 
-@pytest.fixture(params=STARTERS)
+@pytest.fixture(params=TOOLS)
 def through(request, cluster, login):
-    """The flags for a job on both hosts through one starter."""
+    """The flags for a job on both hosts through one tool."""
     if request.param == "mpich" and not Path(sys.executable).with_name("mpiexec.hydra").exists():
         pytest.skip("the mpich wheel is not installed")
-    need(STARTERS[request.param] or "ssh")
+    need(TOOLS[request.param] or "ssh")
     if request.param == "slurm":
         login.env |= cluster.slurm()
     return ["--hostfile", "hosts", "--launcher", request.param]
 
 
-def test_every_starter_gives_the_same_variables_arguments_and_logs(login, through):
+def test_every_tool_gives_the_same_variables_arguments_and_logs(login, through):
     login.write("hosts", "beta slots=2\nalpha slots=4\n")  # not the order that Slurm or pdsh would choose
     login.write(".deepspeed_env", 'export WHERE="on $(hostname)"\nTEXT=\'$HOME "x"\'\n')
     flags = [*through, "--enable_each_rank_log", "logs", "--log-dir", "calls"]
@@ -103,12 +103,12 @@ def test_a_signal_reaches_the_ranks_of_every_host(login, through):
 
 def test_nothing_survives_a_killed_launcher(login, through):
     launcher, family = login.family(3, *through)
-    starters = psutil.Process(launcher.pid).children(recursive=True)
+    tools = psutil.Process(launcher.pid).children(recursive=True)
     launcher.kill()
-    wait_until(lambda: not alive(family + starters), "every process to end")
+    wait_until(lambda: not alive(family + tools), "every process to end")
 
 
-def test_nothing_survives_a_killed_starter(login, through):
+def test_nothing_survives_a_killed_tool(login, through):
     launcher, family = login.family(3, *through)
     psutil.Process(launcher.pid).children()[-1].kill()
     done = login.finish(launcher)
@@ -117,17 +117,17 @@ def test_nothing_survives_a_killed_starter(login, through):
     wait_until(lambda: not alive(family), "the ranks to end")
 
 
-def test_a_rank_that_is_killed_along_with_its_starter_is_not_blamed(login):
+def test_a_rank_that_is_killed_along_with_its_tool_is_not_blamed(login):
     """Slurm kills the ranks of a killed srun. Here the launcher is made to learn of both at once."""
     need("pdsh")
     launcher, family = login.family(3, "-H", "hosts", "--launcher", "pdsh")
-    front = psutil.Process(launcher.pid)
-    front.suspend()
-    for victim in (*front.children(), family[0]):
+    controller = psutil.Process(launcher.pid)
+    controller.suspend()
+    for victim in (*controller.children(), family[0]):
         victim.kill()
         wait_until(lambda victim=victim: not alive([victim]), "it to end")
     wait_until(lambda: not alive(family[:3]), "its host to notice")
-    front.resume()
+    controller.resume()
     done = login.finish(launcher)
     assert "The job lost its hosts: pdsh was killed by SIGKILL" in done.stderr
     assert "rank 0 on alpha was killed" not in done.stderr
@@ -168,16 +168,14 @@ def test_a_caller_without_the_token_is_turned_away_and_the_job_goes_on(login):
     assert (done.returncode, done.stderr.count("the stranger heard b''")) == (0, 2), done.stderr
 
 
-@pytest.mark.parametrize("starter", ["ssh", "pdsh"])
-def test_names_that_only_ssh_knows_another_port_and_a_talkative_login(cluster, login, starter):
-    need(starter)
+@pytest.mark.parametrize("tool", ["ssh", "pdsh"])
+def test_names_that_only_ssh_knows_another_port_and_a_talkative_login(cluster, login, tool):
+    need(tool)
     login.write("hosts", "root@first:1\nsecond:1\n")
     login.write("activate", "export ACTIVATED=yes; echo activating")
     (cluster.folder / ".bashrc").write_text("printf 'welcome, with no line break'")
     try:
-        ranks = login.show(
-            "-H", "hosts", "--launcher", starter, "--ssh_port", 2222, "--venv_script", "activate"
-        )
+        ranks = login.show("-H", "hosts", "--launcher", tool, "--ssh_port", 2222, "--venv_script", "activate")
     finally:
         (cluster.folder / ".bashrc").unlink()
     assert [rank["host"] for rank in ranks] == ["alpha", "beta"]
@@ -186,11 +184,11 @@ def test_names_that_only_ssh_knows_another_port_and_a_talkative_login(cluster, l
         assert rank["env"]["SSH_CONNECTION"].endswith(" 2222")
 
 
-@pytest.mark.parametrize("starter", ["ssh", "pdsh"])
-def test_no_rank_starts_if_a_host_cannot_be_reached(login, starter):
-    need(starter)
+@pytest.mark.parametrize("tool", ["ssh", "pdsh"])
+def test_no_rank_starts_if_a_host_cannot_be_reached(login, tool):
+    need(tool)
     login.write("hosts", "alpha\nhead\n")  # no sshd runs there
-    error = login.refusal("-H", "hosts", "--launcher", starter, "show.py")
+    error = login.refusal("-H", "hosts", "--launcher", tool, "show.py")
     assert "could not start on" in error
     assert "connect to host head port 22: Connection refused" in error
 

@@ -101,18 +101,18 @@ def test_ranks_work_on_through_the_grace_period_until_a_second_ctrl_c(shell):
     assert not alive(family)
 
 
-@pytest.mark.parametrize("victim", ["launcher", "group", "node process", "supervisor"])
+@pytest.mark.parametrize("victim", ["launcher", "group", "watchdog", "supervisor"])
 def test_nothing_survives_sigkill(shell, victim):
     launcher, family = shell.family(
         2, "--num_gpus", 2, "--grace_period", 0.1, stubborn=True, start_new_session=True
     )
-    supervisor, node = family[0].parents()[:2]
-    target = {"launcher": launcher.pid, "group": -launcher.pid, "node process": node.pid}
+    supervisor, watchdog = family[0].parents()[:2]
+    target = {"launcher": launcher.pid, "group": -launcher.pid, "watchdog": watchdog.pid}
     os.kill(target.get(victim, supervisor.pid), signal.SIGKILL)
     done = shell.finish(launcher)
     assert done.returncode != 0
-    assert victim in target.keys() - {"node process"} or "The job lost localhost" in done.stderr
-    wait_until(lambda: not alive([*family, supervisor, node]), "every process to end")
+    assert victim in target.keys() - {"watchdog"} or "The job lost localhost" in done.stderr
+    wait_until(lambda: not alive([*family, supervisor, watchdog]), "every process to end")
 
 
 def test_a_bystander_with_the_same_command_line_is_left_alone(shell):

@@ -1,7 +1,7 @@
-"""The node process: it starts a host's ranks, or one of them, the same whichever tool started it.
+"""The agent's entry point. It behaves the same whichever launch tool started it.
 
-It is a pair. The supervisor runs the ranks, and its parent only waits, so that if either is killed the other
-ends the ranks and their children.
+The agent forks into two processes. The child, the supervisor, runs the ranks, and the parent is a watchdog
+that only waits. If either is killed, the other ends the ranks and their children.
 """
 
 import contextlib
@@ -16,20 +16,19 @@ from collections.abc import Sequence
 from rankwise import __version__
 from rankwise._errors import RankwiseError, SetupError
 from rankwise.accelerator import AcceleratorError
-from rankwise.launcher._agent.rank_logs import RankLogs
+from rankwise.launcher._agent.output import RankLogs
 from rankwise.launcher._agent.setup import set_up
 from rankwise.launcher._agent.supervisor import ORPHANED, Supervisor
 from rankwise.launcher._common import processes
 from rankwise.launcher._common.network import reserve_port
-from rankwise.launcher._common.protocol import TOKEN_VARIABLE, Link, LinkLost, Message
-from rankwise.launcher._common.spec import NodeSpec
+from rankwise.launcher._common.protocol import TOKEN_VARIABLE, AgentSpec, Link, LinkLost, Message
 
 _CONNECT_TIMEOUT = 20.0
-_PATIENCE_FOR_ORDERS = 600.0  # of silence, until the orders bring the job's own time-out
+_SPEC_TIMEOUT = 600.0  # applies until the spec arrives with the job's own --link_timeout
 
 
 def main(arguments: Sequence[str]) -> int:
-    """`fd N`, `stdio`, or `call ADDRESS PORT NAME`, where a NAME such as `$PMI_RANK` is looked up."""
+    """The arguments say how to reach the controller: `fd N`, `stdio` or `call ADDRESS PORT NAME`."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.ExitStack() as holds:
         try:
@@ -37,13 +36,13 @@ def main(arguments: Sequence[str]) -> int:
         except SetupError as error:
             print(f"rankwise run: {error}", file=sys.stderr)
             return 1
-        processes.adopt_orphans()
-        guard = os.getpid()
+        processes.become_subreaper()
+        watchdog = os.getpid()
         if supervisor := os.fork():
-            return _guard(supervisor)
-        os.setsid()  # out of reach of a starter that kills its process group
-        processes.adopt_orphans()
-        processes.follow_parent(guard, ORPHANED)
+            return _run_watchdog(supervisor)
+        os.setsid()  # so that a launch tool that kills its process group does not kill the supervisor
+        processes.become_subreaper()
+        processes.set_parent_death_signal(watchdog, ORPHANED)
         try:
             link.send("hello", version=__version__, **hello)
             _serve(link, holds)
@@ -52,33 +51,33 @@ def main(arguments: Sequence[str]) -> int:
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-        os._exit(0)  # the ranks' statuses went over the link; a starter would add complaints of its own
+        os._exit(0)  # the ranks' statuses went over the link; any other status makes the tool print errors
 
 
-def _guard(supervisor: int) -> int:
-    for number in (*processes.STOP_SIGNALS, *processes.PASSED_SIGNALS):
+def _run_watchdog(supervisor: int) -> int:
+    for number in (*processes.STOP_SIGNALS, *processes.FORWARDED_SIGNALS):
         signal.signal(number, lambda number, _: processes.signal_group(supervisor, number))
     while (ended := os.wait())[0] != supervisor:
         pass
-    processes.end_descendants(0)
+    processes.terminate_descendants(0)
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
 
 
 def _connect(holds: contextlib.ExitStack, mode: str, *details: str) -> tuple[Link, Message]:
-    """The link, and what the front process needs to know of it: who this is, and the two ends' addresses."""
+    """The link, and the fields of the `hello` message: this agent's name and both ends' addresses."""
     if mode == "fd":
         return Link(int(details[0]), int(details[0])), {}
     ssh = os.environ.get("SSH_CONNECTION", "").split()
-    front, own = (ssh[0], ssh[2]) if len(ssh) == 4 else ("", "")
+    controller, own = (ssh[0], ssh[2]) if len(ssh) == 4 else ("", "")
     if mode == "stdio":
         link = Link(os.dup(0), os.dup(1))
         os.dup2(2, 1)  # a vendor's package may print as it loads
-        return link, {"address": own or socket.gethostname(), "front": front}
+        return link, {"address": own or socket.gethostname(), "controller": controller}
 
     address, port, name = details
     problems = []
-    for candidate in filter(None, (front if each == "ssh" else each for each in address.split(","))):
+    for candidate in filter(None, (controller if each == "ssh" else each for each in address.split(","))):
         try:
             connection = holds.enter_context(socket.create_connection((candidate, port), _CONNECT_TIMEOUT))
         except OSError as error:
@@ -87,12 +86,12 @@ def _connect(holds: contextlib.ExitStack, mode: str, *details: str) -> tuple[Lin
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link = Link(connection.fileno(), connection.fileno())
-        link.depend_on(1)  # the starter's own connection to this host
+        link.depend_on(1)  # standard output closes when the launch tool loses this host
         return link, {
-            "name": os.environ.get(name[1:], "") if name.startswith("$") else name,
+            "name": os.environ.get(name[1:], "") if name.startswith("$") else name,  # as in $PMI_RANK
             "token": os.environ.pop(TOKEN_VARIABLE, ""),
             "address": connection.getsockname()[0],
-            "front": connection.getpeername()[0],
+            "controller": connection.getpeername()[0],
         }
     raise SetupError(
         f"{socket.gethostname()} cannot connect back to the launcher ({'; '.join(problems)}). "
@@ -101,37 +100,37 @@ def _connect(holds: contextlib.ExitStack, mode: str, *details: str) -> tuple[Lin
 
 
 def _serve(link: Link, holds: contextlib.ExitStack) -> None:
-    spec = NodeSpec(**_await(link, _PATIENCE_FOR_ORDERS)["spec"])
+    spec = AgentSpec(**_receive(link, _SPEC_TIMEOUT)["spec"])
     try:
         setup = set_up(spec)
         if 0 in spec.ranks:
             spec = dataclasses.replace(spec, master_port=reserve_port(spec.master_port, holds))
-        processes.allow_open_files(2 * len(spec.ranks))
-        logs = RankLogs(spec.rank_log_dir, spec.ranks, spec.stamp) if spec.rank_log_dir else None
+        processes.raise_open_file_limit(2 * len(spec.ranks))
+        logs = RankLogs(spec.rank_log_dir, spec.ranks, spec.timestamp) if spec.rank_log_dir else None
     except (RankwiseError, AcceleratorError) as error:
         link.send("error", message=str(error))
-        _await(link, spec.link_timeout)
+        _receive(link, spec.link_timeout)
         return
     try:
         link.send(
             "ready",
             port=spec.master_port,
-            stamp=logs.stamp if logs else "",
+            timestamp=logs.timestamp if logs else "",
             devices=setup.devices,
             prefixes=setup.export_prefixes,
             warnings=setup.warnings,
         )
-        go = _await(link, spec.link_timeout)
+        start = _receive(link, spec.link_timeout)
     except LinkLost:
         if logs is not None:
             logs.discard()
         raise
-    from_file = {name for name, _ in spec.settings} | setup.devices.keys()
-    late = {name: value for name, value in go["variables"].items() if name not in from_file}
-    Supervisor(link, spec, dataclasses.replace(setup, environ={**setup.environ, **late}), logs).run()
+    fixed = {name for name, _ in spec.settings} | setup.devices.keys()  # these win over forwarded variables
+    setup.environ.update({name: value for name, value in start["variables"].items() if name not in fixed})
+    Supervisor(link, spec, setup, logs).run()
 
 
-def _await(link: Link, timeout: float | None) -> Message:
-    while (message := link.receive(timeout))["kind"] == "beat":
+def _receive(link: Link, timeout: float | None) -> Message:
+    while (message := link.receive(timeout))["kind"] == "heartbeat":
         pass
     return message

@@ -1,6 +1,8 @@
-"""A node's one voice: it carries the ranks' output and the node's reports to the front process, in order."""
+"""Where the ranks' output goes: over the link to the controller, or into a log file for each rank."""
 
 import collections
+import contextlib
+import datetime
 import fcntl
 import os
 import selectors
@@ -8,17 +10,61 @@ import struct
 import termios
 import time
 import tty
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rankwise.launcher._agent.rank_logs import TAIL_BYTES, RankLogs
-from rankwise.launcher._common.protocol import BEAT_INTERVAL, Link, Message
+from rankwise._errors import InputError
+from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Link, Message
 
 _CHUNK = 1 << 16
-_MAX_BACKLOG = 32  # chunks that an ended rank can have left in its pipe; more would be its children's
+_MAX_BACKLOG = 32  # chunks that an exited rank can leave in its pipe; any more come from its children
+_TAIL_BYTES = 16384  # how much of a rank's latest output is kept for the failure report
+_TIMESTAMP = "%Y%m%d%H%M%S"
+
+
+class RankLogs:
+    """A new `<time>_rank<N>.log` for each rank. If any name is taken, all move on to the next second."""
+
+    def __init__(self, folder: str, ranks: Iterable[int], timestamp: str = "") -> None:
+        self.paths: dict[int, str] = {}
+        self.fds: dict[int, int] = {}
+        moment = datetime.datetime.strptime(timestamp, _TIMESTAMP) if timestamp else datetime.datetime.now()
+        while True:
+            self.timestamp = moment.strftime(_TIMESTAMP)
+            try:
+                for rank in ranks:
+                    path = os.path.join(folder, f"{self.timestamp}_rank{rank}.log")
+                    self.fds[rank] = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+                    self.paths[rank] = path
+            except OSError as error:
+                self.discard()
+                if not isinstance(error, FileExistsError):
+                    raise InputError(f"The log {path} cannot be made: {error.strerror}.") from None
+                moment += datetime.timedelta(seconds=1)
+            else:
+                return
+
+    def tail(self, rank: int) -> bytes:
+        try:
+            return os.pread(
+                self.fds[rank], _TAIL_BYTES, max(0, os.fstat(self.fds[rank]).st_size - _TAIL_BYTES)
+            )
+        except OSError:
+            return b""
+
+    def discard(self) -> None:
+        """Remove the files of a job that never started."""
+        for rank, path in self.paths.items():
+            os.close(self.fds[rank])
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        self.paths, self.fds = {}, {}
 
 
 class Relay:
-    """`run()` may block on a slow console, which holds up ranks that print but never their supervision."""
+    """Sends the ranks' output, the supervisor's reports and the heartbeat to the controller, in order.
+
+    `run()` has its own thread, so a slow console blocks ranks that print but never the supervisor.
+    """
 
     def __init__(self, link: Link, logs: RankLogs | None) -> None:
         self._link, self._logs = link, logs
@@ -29,7 +75,7 @@ class Relay:
         self._selector.register(self._wake_read, selectors.EVENT_READ)
 
     def open(self, rank: int, stream: int, window: Sequence[int] | None) -> int:
-        """The end that a rank writes to: a terminal of that size if the console is one, else a pipe."""
+        """The descriptor that a rank writes to: a pseudo-terminal if `window` gives a size, else a pipe."""
         ours, theirs = os.openpty() if window else os.pipe()
         if window:
             tty.setraw(theirs)
@@ -39,18 +85,18 @@ class Relay:
         return theirs
 
     def report(self, kind: str, **fields: object) -> None:
-        """Send a message after the output that came before it. `done` is the last."""
+        """Queue a message, to be sent after the output written so far. `done` must be the last."""
         self._reports.append({"kind": kind, **fields})
         os.write(self._wake_write, b".")
 
     def run(self) -> None:
-        next_beat = 0.0
+        next_heartbeat = 0.0
         while True:
-            for key, _ in self._selector.select(BEAT_INTERVAL):
+            for key, _ in self._selector.select(HEARTBEAT_INTERVAL):
                 if key.data is None:
                     os.read(self._wake_read, _CHUNK)
                 else:
-                    self._pass_on(key)
+                    self._forward(key)
             while self._reports:
                 report = self._reports.popleft()
                 if report["kind"] == "exit":
@@ -63,27 +109,27 @@ class Relay:
                 self._link.send(**report)
                 if report["kind"] == "done":
                     return
-            if time.monotonic() >= next_beat:
-                self._link.send("beat")
-                next_beat = time.monotonic() + BEAT_INTERVAL
+            if time.monotonic() >= next_heartbeat:
+                self._link.send("heartbeat")
+                next_heartbeat = time.monotonic() + HEARTBEAT_INTERVAL
 
     def _drain(self, rank: int | None) -> None:
         for key in list(self._selector.get_map().values()):
             if key.data is not None and rank in (None, key.data[0]):
                 for _ in range(_MAX_BACKLOG):
-                    if not self._pass_on(key):
+                    if not self._forward(key):
                         break
 
-    def _pass_on(self, key: selectors.SelectorKey) -> bool:
+    def _forward(self, key: selectors.SelectorKey) -> bool:
         try:
             data = os.read(key.fd, _CHUNK)
         except BlockingIOError:
             return False
-        except OSError:  # how a terminal says that its last writer is gone
+        except OSError:  # a pseudo-terminal raises EIO once its last writer has closed it
             data = b""
         rank, stream = key.data
         if data:
-            self._tails[rank] = (self._tails[rank] + data)[-TAIL_BYTES:]
+            self._tails[rank] = (self._tails[rank] + data)[-_TAIL_BYTES:]
             self._link.send("output", data, rank=rank, stream=stream)
         else:
             self._selector.unregister(key.fd)

@@ -1,4 +1,4 @@
-"""Starts a node's ranks, and watches them until they and all their children have ended."""
+"""Starts an agent's ranks, and watches them until they and all their children have ended."""
 
 import contextlib
 import functools
@@ -11,30 +11,29 @@ import sys
 import time
 
 from rankwise._errors import SetupError
-from rankwise.launcher._agent.output import Relay
-from rankwise.launcher._agent.rank_logs import RankLogs
-from rankwise.launcher._agent.setup import Setup
+from rankwise.launcher._agent.output import RankLogs, Relay
+from rankwise.launcher._agent.setup import HostSetup
 from rankwise.launcher._common import processes
-from rankwise.launcher._common.cores import Share
+from rankwise.launcher._common.cores import CoreSet
 from rankwise.launcher._common.processes import (
-    PASSED_SIGNALS,
-    PATIENCE_AFTER_KILL,
+    FORWARDED_SIGNALS,
+    KILL_TIMEOUT,
     STOP_SIGNALS,
-    in_background,
+    start_thread,
 )
-from rankwise.launcher._common.protocol import Link, LinkLost, Message, write_all
-from rankwise.launcher._common.spec import NodeSpec
+from rankwise.launcher._common.protocol import AgentSpec, Link, LinkLost, Message, write_all
 
-ORPHANED = signal.SIGALRM  # what the kernel sends the supervisor when its parent dies
+ORPHANED = signal.SIGALRM  # what the kernel sends the supervisor when the watchdog dies
 
-_SHORT_GRACE = 1.0  # for ranks whose launcher is gone, and for the children that ranks leave behind
-_PATIENCE_FOR_ORDERS = 3.0  # the front process says when to stop, unless a blocked console keeps news from it
+_SHORT_GRACE = 1.0  # for ranks whose controller is gone, and for the children that ranks leave behind
+# After a rank fails, wait this long for the controller's `stop`. A blocked console can keep it from coming.
+_STOP_TIMEOUT = 3.0
 
 
 class Supervisor:
     """All decisions are made on the main thread, from one queue of events."""
 
-    def __init__(self, link: Link, spec: NodeSpec, setup: Setup, logs: RankLogs | None) -> None:
+    def __init__(self, link: Link, spec: AgentSpec, setup: HostSetup, logs: RankLogs | None) -> None:
         self._link, self._spec, self._setup, self._logs = link, spec, setup, logs
         self._relay = Relay(link, logs)
         self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -45,33 +44,33 @@ class Supervisor:
         self._stop_at = self._kill_at = math.inf
 
     def run(self) -> None:
-        for number in (*STOP_SIGNALS, *PASSED_SIGNALS, ORPHANED):
+        for number in (*STOP_SIGNALS, *FORWARDED_SIGNALS, ORPHANED):
             signal.signal(number, lambda number, _: self._events.put({"kind": "caught", "number": number}))
         try:
             for local_rank in self._spec.local_ranks:
-                self._start(local_rank)  # before any thread exists, since the child runs Python code
+                self._start(local_rank)  # before any thread exists, since preexec_fn is unsafe with threads
         except SetupError as error:
             self._relay.report("error", message=str(error))
             self._stop(signal.SIGTERM, _SHORT_GRACE)
         self._relay.report("started", pids={rank: pid for pid, rank in self._running.items()})
-        relay, listener = in_background(self._relay.run), in_background(self._listen)
-        in_background(self._reap)
+        relay, listener = start_thread(self._relay.run), start_thread(self._listen)
+        start_thread(self._reap)
         if self._input_fd is not None:
-            in_background(self._feed, self._input_fd)
+            start_thread(self._feed_input, self._input_fd)
 
         self._watch()
         if sys.platform != "linux":  # orphans cannot be adopted there, but they keep their process group
             for pid in self._processes:
                 processes.signal_group(pid, signal.SIGKILL)
-        processes.end_descendants(min(_SHORT_GRACE, self._kill_at - time.monotonic()))
+        processes.terminate_descendants(min(_SHORT_GRACE, self._kill_at - time.monotonic()))
         self._relay.report("done", stuck=sorted(self._running.values()))
-        # The front process closes the link when it has heard all. Leaving sooner could lose the last output.
+        # Wait for the controller to close the link. Exiting before that could lose the last output.
         listener.join()
         relay.join(_SHORT_GRACE)
 
     def _start(self, local_rank: int) -> None:
         spec, rank = self._spec, self._spec.first_rank + local_rank
-        share = self._setup.shares[local_rank] if self._setup.shares else None
+        core_set = self._setup.core_sets[local_rank] if self._setup.core_sets else None
         remote = spec.link_timeout is not None
         with contextlib.ExitStack() as ends:
             try:
@@ -92,16 +91,16 @@ class Supervisor:
                     stdin=stdin,
                     stdout=outputs[0],
                     stderr=outputs[-1],
-                    pass_fds=self._setup.kept_fds,
+                    pass_fds=self._setup.inherited_fds,
                     start_new_session=True,
-                    preexec_fn=functools.partial(_enter_rank, os.getpid(), share),
+                    preexec_fn=functools.partial(_prepare_rank, os.getpid(), core_set),
                 )
             except (OSError, subprocess.SubprocessError) as error:
                 raise SetupError(f"Rank {rank} could not start: {error}.") from None
         self._processes[process.pid], self._running[process.pid] = process, rank
 
     def _watch(self) -> None:
-        while self._running and (now := time.monotonic()) < self._kill_at + PATIENCE_AFTER_KILL:
+        while self._running and (now := time.monotonic()) < self._kill_at + KILL_TIMEOUT:
             if now >= self._stop_at:
                 self._stop(signal.SIGTERM, self._spec.grace_on_failure)
             if now >= self._kill_at:
@@ -114,32 +113,30 @@ class Supervisor:
         match event["kind"]:
             case "reaped" if event["pid"] in self._running:
                 status = self._processes[event["pid"]].returncode = event["status"]
-                stopped = self._kill_at < math.inf
-                self._relay.report(
-                    "exit", rank=self._running.pop(event["pid"]), status=status, stopped=stopped
-                )
+                rank, stopped = self._running.pop(event["pid"]), self._kill_at < math.inf
+                self._relay.report("exit", rank=rank, status=status, stopped=stopped)
                 if status and not stopped:
-                    self._stop_at = min(self._stop_at, time.monotonic() + _PATIENCE_FOR_ORDERS)
+                    self._stop_at = min(self._stop_at, time.monotonic() + _STOP_TIMEOUT)
             case "stop":
                 self._stop(signal.Signals[event["signal"]], event["grace"])
             case "signal":
                 self._signal(signal.Signals[event["signal"]])
-            case "caught" if event["number"] in PASSED_SIGNALS:
+            case "caught" if event["number"] in FORWARDED_SIGNALS:
                 self._signal(event["number"])
             case "caught" if event["number"] == ORPHANED:
-                self._handle({"kind": "lost", "reason": "its node process was killed"})
+                self._handle({"kind": "lost", "reason": "its agent was killed"})
             case "caught":
                 self._relay.report("interrupted", signal=signal.Signals(event["number"]).name)
                 self._stop(event["number"], self._spec.grace_on_signal)
             case "lost":
-                self._relay.report("cut", reason=event["reason"], status=None)
+                self._relay.report("detached", reason=event["reason"], status=None)
                 self._stop(signal.SIGTERM, min(_SHORT_GRACE, self._spec.grace_on_failure))
 
     def _stop(self, number: int, grace: float) -> None:
-        """The first order's signal is the only one: a rank that is saving its work is not disturbed again."""
+        """Only the first call sends its signal, so a rank that is saving a checkpoint is not interrupted."""
         if self._kill_at == math.inf:
             self._signal(number)
-            self._signal(signal.SIGCONT)
+            self._signal(signal.SIGCONT)  # a suspended rank cannot handle the signal
         self._stop_at, self._kill_at = math.inf, min(self._kill_at, time.monotonic() + grace)
 
     def _signal(self, number: int) -> None:
@@ -151,11 +148,11 @@ class Supervisor:
         try:
             while True:
                 message = self._link.receive(timeout)
-                # A front process that is suspended with Ctrl-Z is silent, but not lost.
+                # A controller suspended with Ctrl-Z sends no heartbeats, so wait for it without a timeout.
                 timeout = None if message.get("signal") == "SIGSTOP" else self._spec.link_timeout
                 if message["kind"] == "input":
                     self._input.put(message["data"])
-                elif message["kind"] != "beat":
+                elif message["kind"] != "heartbeat":
                     self._events.put(message)
         except LinkLost:
             self._events.put({"kind": "lost", "reason": "its connection to the launcher broke"})
@@ -166,8 +163,8 @@ class Supervisor:
                 pid, status = os.wait()
                 self._events.put({"kind": "reaped", "pid": pid, "status": os.waitstatus_to_exitcode(status)})
 
-    def _feed(self, fd: int) -> None:
-        """Pass the front's standard input to rank 0, asking for more when it has taken the last piece."""
+    def _feed_input(self, fd: int) -> None:
+        """Write the controller's standard input to rank 0, requesting one chunk at a time."""
         with contextlib.suppress(OSError):
             self._relay.report("wants_input")
             while data := self._input.get():
@@ -176,9 +173,9 @@ class Supervisor:
         os.close(fd)
 
 
-def _enter_rank(supervisor: int, share: Share | None) -> None:
-    processes.follow_parent(supervisor, signal.SIGKILL)
-    if share is not None:
-        os.sched_setaffinity(0, share.cores)
-        if share.numa_node is not None:
-            processes.bind_memory(share.numa_node)
+def _prepare_rank(supervisor: int, core_set: CoreSet | None) -> None:
+    processes.set_parent_death_signal(supervisor, signal.SIGKILL)
+    if core_set is not None:
+        os.sched_setaffinity(0, core_set.cores)
+        if core_set.numa_node is not None:
+            processes.bind_memory(core_set.numa_node)

@@ -1,4 +1,4 @@
-"""What the launcher asks the accelerator: how many slots a host has, and how to show a rank its devices."""
+"""What the launcher asks the accelerator: how many slots a host has, and which devices a rank may see."""
 
 import contextlib
 import os
@@ -14,10 +14,10 @@ from rankwise.launcher._common.hostfile import MAX_SLOTS
 
 @contextlib.contextmanager
 def accelerator_under(environ: Mapping[str, str]) -> Iterator[Accelerator]:
-    """The accelerator that a rank with these variables would get. What a vendor's import sets is undone."""
+    """The accelerator that a rank with these variables would get. `os.environ` is restored afterwards."""
     before = dict(os.environ)
     os.environ.update(environ)
-    os.environ.pop("RANKWISE_LOG_DIR", None)  # should torch be loaded, this process is still no rank
+    os.environ.pop("RANKWISE_LOG_DIR", None)  # or importing torch would start logging in this process
     try:
         yield accelerator_for_launching()
     finally:
@@ -27,7 +27,7 @@ def accelerator_under(environ: Mapping[str, str]) -> Iterator[Accelerator]:
 
 
 def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
-    """The numbers by which filters name this host's slots, in order, and a phrase on what they stand for."""
+    """The ids that filters use for this host's slots, and a phrase that explains them in error messages."""
     with accelerator_under(environ) as accelerator:
         variable, devices = _inherited(accelerator, environ)
         if variable and devices:
@@ -46,7 +46,9 @@ def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
         return list(range(accelerator.device_count())), ""
 
 
-def show_devices(accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]) -> dict[str, str]:
+def restrict_devices(
+    accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]
+) -> dict[str, str]:
     """Narrow `environ` to the devices of these slots, and return the variables that do it."""
     variable, devices = _inherited(accelerator, environ)
     if variable and max(slots) >= len(devices):

@@ -1,4 +1,4 @@
-"""`.deepspeed_env`: variables for every rank. It is parsed once, and each host fills in its `$NAME`."""
+"""`.deepspeed_env`: variables for every rank. It is parsed once, and each host expands `$NAME` itself."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from rankwise._errors import InputError
 from rankwise._nodelist import shorten
 from rankwise.launcher._common.text import read_lines
 
-# A value is a run of parts: ("text", itself), ("variable", its name) or ("shell", an expansion for sh).
+# A value is a sequence of parts: ("text", itself), ("variable", its name) or ("shell", an expansion for sh).
 Part = Sequence[str]
 Setting = tuple[str, Sequence[Part]]
 
@@ -20,6 +20,7 @@ _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_.-]{0,254})\s*=(.*
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([A-Za-z_][A-Za-z0-9_]*)\})")
 _COMMENT = re.compile(r"\s#")
 _CLOSERS = {"$(": ")", "${": "}"}
+_ESCAPES = {'"': (r"\"", r"\\"), "": (r"\"", r"\\", r"\'")}  # inside double quotes, and outside any quotes
 
 
 def read_settings(environ: Mapping[str, str]) -> list[Setting]:
@@ -53,7 +54,7 @@ def parse_settings(lines: Iterable[str], path: str) -> list[Setting]:
 
 def _parse_value(spaced: str) -> list[Part]:
     """A value that begins with a quote follows the shell's quoting. In any other, quotes are plain text."""
-    if _COMMENT.match(spaced[-len(spaced.lstrip()) - 1 :]):
+    if re.match(r"\s+#", spaced):  # an empty value, then a comment
         return []
     value = spaced.strip()
     if value.startswith(("\u201c", "\u201d", "\u2018", "\u2019")):
@@ -73,11 +74,7 @@ def _parse_value(spaced: str) -> list[Part]:
         elif not quote and _COMMENT.match(pair):
             plain = list("".join(plain).rstrip()) if value[position - 1].isspace() else plain
             break
-        elif (
-            pair == "\\$"
-            or (quoting and pair in ('\\"', "\\\\"))
-            or (quoting and not quote and pair == "\\'")
-        ):
+        elif pair == "\\$" or (quoting and pair in _ESCAPES[quote]):
             plain.append(pair[1])
             end += 1
         elif variable := _VARIABLE.match(value, position):
@@ -112,13 +109,13 @@ def _closing(value: str, start: int) -> int:
 
 
 def apply_settings(settings: Iterable[Setting], environ: Mapping[str, str]) -> dict[str, str]:
-    """`environ` with the settings made in order, so that each can use the ones before it."""
+    """A copy of `environ` with the settings applied in order, so that each can use the ones before it."""
     result, total = dict(environ), 0
     for name, parts in settings:
         value = ""
         for kind, text in parts:
             if kind == "shell":
-                value += _ask_shell(name, text, result)
+                value += _expand_in_shell(name, text, result)
             else:
                 value += text if kind == "text" else result.get(text, "")
             if len(value) > _MAX_VALUE:
@@ -133,7 +130,7 @@ def runs_commands(setting: Setting) -> bool:
     return any(kind == "shell" for kind, _ in setting[1])
 
 
-def _ask_shell(name: str, expansion: str, environ: Mapping[str, str]) -> str:
+def _expand_in_shell(name: str, expansion: str, environ: Mapping[str, str]) -> str:
     script = f'value="{expansion}" && printf %s "$value"'
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
     done = subprocess.run([shell, "-c", script], env=environ, stdin=subprocess.DEVNULL, capture_output=True)

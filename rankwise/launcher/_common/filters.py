@@ -23,13 +23,12 @@ def select(
     except InputError as error:
         raise InputError(f"{flag} {shorten(text)}: {error} {_FORM}") from None
     keep = flag == "--include"
-    chosen = {} if keep else dict(hosts)
+    chosen: dict[str, Sequence[int]] = {}
     for name, slots in hosts.items():
-        if name in named:
-            some = named[name]
-            chosen[name] = (
-                (slots if keep else []) if some is None else [s for s in slots if (s in some) == keep]
-            )
+        if some := named.get(name):
+            chosen[name] = [slot for slot in slots if (slot in some) == keep]
+        elif (name in named) == keep:
+            chosen[name] = slots
     if not any(chosen.values()):
         raise InputError(f"{flag} {shorten(text)} leaves no slot of {source} to run on. {_FORM}")
     return {name: slots for name, slots in chosen.items() if slots}
@@ -50,10 +49,8 @@ def _named_slots(
             if (budget := budget - 1 - len(numbers or ())) < 0:
                 raise InputError(f"it names more than {2 * MAX_RANKS:,} hosts and slots.")
             if unknown := [number for number in numbers or () if number not in hosts[name]]:
-                valid = _listing(hosts[name])
-                raise InputError(
-                    f"{name} has no slot {unknown[0]} in {source}: its slots are {valid}{meaning}."
-                )
+                valid = _listing(hosts[name]) + meaning
+                raise InputError(f"{name} has no slot {unknown[0]} in {source}: its slots are {valid}.")
             earlier = named.setdefault(name, set())
             if numbers is None:
                 named[name] = None
@@ -65,10 +62,11 @@ def _named_slots(
 def _items(
     text: str, hosts: Mapping[str, object], aliases: Mapping[str, str]
 ) -> Iterator[tuple[str, list[int] | None]]:
+    """Each item's host pattern, and its slots if it names any."""
     users = {name.rpartition("@")[0] for name in hosts} - {""}
     for item in map(str.strip, text.split("@")):
         if item in users and item not in aliases:
-            continue  # the first half of user@host
+            continue  # splitting at @ also cuts user@host in two
         if item in aliases or ":" not in item:
             yield item, None
             continue

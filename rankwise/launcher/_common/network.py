@@ -1,4 +1,4 @@
-"""Addresses and ports: which host this is, how others reach it, and a port of the job's own."""
+"""Addresses and ports: which host this is, how others reach it, and a free master port."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rankwise._addresses import is_loopback
 from rankwise._errors import SetupError
 
-# Below the ports that the kernel gives to outgoing connections, and those that rank discovery derives.
+# Below both the kernel's ephemeral ports and the ports that rank discovery derives.
 _PORTS = range(15000, 20000)
 
 
@@ -22,8 +22,8 @@ def is_this_host(name: str) -> bool:
     return route is not None and (route[0] == route[1] or is_loopback(route[1]))
 
 
-def address_facing(hosts: Iterable[str]) -> str | None:
-    """This host's address on the way to the others. None if a name is known only to ssh or the scheduler."""
+def address_towards(hosts: Iterable[str]) -> str | None:
+    """This host's address on the route to `hosts`. None if only ssh or the scheduler can resolve a name."""
     address = None
     for host in hosts:
         if (route := _route(host)) is None:
@@ -35,7 +35,7 @@ def address_facing(hosts: Iterable[str]) -> str | None:
 
 
 def _route(host: str) -> tuple[str, str] | None:
-    """The two ends of a connection to `host`. Connecting a datagram socket sends nothing."""
+    """The local and remote address of a connection to `host`. Connecting a datagram socket sends nothing."""
     with contextlib.suppress(OSError, UnicodeError):
         for family, kind, _, _, address in sorted(socket.getaddrinfo(host, 22, type=socket.SOCK_DGRAM)):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
@@ -45,14 +45,14 @@ def _route(host: str) -> tuple[str, str] | None:
 
 
 def reserve_port(wanted: int | None, holds: contextlib.ExitStack) -> int:
-    """A free port that no other job of ours will take for as long as `holds` stays open."""
+    """A free port that no other `rankwise run` will take while `holds` stays open."""
     for port in [wanted] if wanted else random.SystemRandom().sample(_PORTS, 200):
         try:
             with socket.socket() as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(("", port))
-            # Rank 0 binds the port only after importing torch. An abstract socket stands for it meanwhile,
-            # and vanishes with this process.
+            # Rank 0 binds the port only after importing torch. Until then an abstract Unix socket named
+            # after the port serves as a lock, which the kernel releases when this process ends.
             if sys.platform == "linux":
                 holds.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0rankwise-port-{port}")
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What makes sure that no process outlives its job. Processes are found by descent, never by name."""
+"""Process control, so that no process outlives its job. Processes are found by ancestry, never by name."""
 
 import contextlib
 import ctypes
@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers warn with these, and the job goes on
-PATIENCE_AFTER_KILL = 10.0  # a process that is stuck in a driver outlasts even SIGKILL
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers' warnings, which do not end the job
+KILL_TIMEOUT = 10.0  # how long to wait after SIGKILL, which a process stuck in a driver can survive
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
@@ -20,27 +20,27 @@ _MPOL_DEFAULT, _MPOL_BIND = 0, 2
 _LIBC = ctypes.CDLL(None)
 
 
-def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
+def start_thread(function: Callable[..., object], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, daemon=True, name="rankwise-launcher")
     thread.start()
     return thread
 
 
-def allow_open_files(count: int) -> None:
-    """Raise the soft limit to that many descriptors if need be. Past the hard limit, opening says so."""
+def raise_open_file_limit(count: int) -> None:
+    """Make room for `count` more descriptors. If the hard limit forbids it, a later `open` reports that."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count + 64:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (count + 64, hard))
 
 
-def adopt_orphans() -> None:
-    """Have descendants whose parents die become this process's children, so that none gets out of sight."""
+def become_subreaper() -> None:
+    """Make orphaned descendants children of this process, so that they can still be found and ended."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def follow_parent(parent: int, number: int) -> None:
+def set_parent_death_signal(parent: int, number: int) -> None:
     """Have the kernel send this process a signal when `parent` dies."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
@@ -49,7 +49,7 @@ def follow_parent(parent: int, number: int) -> None:
 
 
 def bind_memory(node: int | None) -> bool:
-    """Keep this process's memory on one NUMA node, or on any. False where the system forbids it."""
+    """Bind this process's memory to one NUMA node, or unbind it with None. False if that is not allowed."""
     if sys.platform != "linux" or (call := _SET_MEMPOLICY.get(os.uname().machine)) is None:
         return False
     mask = (ctypes.c_ulong * 17)()
@@ -65,20 +65,20 @@ def signal_group(leader: int, number: int) -> None:
 
 
 def signal_descendants(number: int) -> None:
-    import psutil  # a job that ends cleanly never needs it
+    import psutil  # imported late, since a job that ends cleanly never needs it
 
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
 
 
-def end_descendants(grace: float) -> None:
-    """SIGTERM for whatever is left below this process, then SIGKILL until nothing is."""
+def terminate_descendants(grace: float) -> None:
+    """Send SIGTERM to every descendant, and after `grace` seconds SIGKILL until none is left."""
     if not _reap():
         return
     signal_descendants(signal.SIGTERM)
     deadline = time.monotonic() + grace
-    while _reap() and (now := time.monotonic()) < deadline + PATIENCE_AFTER_KILL:
+    while _reap() and (now := time.monotonic()) < deadline + KILL_TIMEOUT:
         if now >= deadline:
             signal_descendants(signal.SIGKILL)
         time.sleep(0.01)

@@ -1,43 +1,51 @@
-"""The link between the front process and a node process: a line of JSON for each message, then its bytes."""
+"""What the controller and an agent send each other. A message is a line of JSON, then its binary payload.
+
+Start-up is `hello`, `spec`, `ready`, `start` and `started`. After that the agent sends `output`, an `exit`
+for each rank, and `done`. Both ends must be the same version of rankwise.
+"""
 
 import contextlib
+import dataclasses
 import json
 import os
 import select
 import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from rankwise.launcher._common.envfile import Setting
 
 Message = dict[str, Any]
 
-BEAT_INTERVAL = 0.5
-# Precedes a node's first message, since a login script may have printed anything before it.
+HEARTBEAT_INTERVAL = 0.5
+# Marks the start of an agent's first message, since a login script may have printed anything before it.
 GREETING = b"rankwise-node "
 TOKEN_VARIABLE = "RANKWISE_LINK_TOKEN"
 
 
 class LinkLost(Exception):
-    """The other side is gone or has fallen silent."""
+    """The other end closed the connection, timed out, or sent something that is not a message."""
 
 
 class Link:
-    """Any thread may send. One thread at a time may receive. The descriptors stay their owner's to close."""
+    """Any thread may send, and one thread at a time may receive. The caller closes the descriptors."""
 
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self._read_fd, self._write_fd = read_fd, write_fd
         self._buffer = bytearray()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._poll = select.poll()
         self._poll.register(read_fd, select.POLLIN)
 
     def depend_on(self, fd: int) -> None:
-        """Count the link as lost once nobody reads from the far end of `fd`."""
+        """Treat the link as lost as soon as the other end of `fd` is closed."""
         self._poll.register(fd, 0)
 
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
-        """Never raises: the thread that receives is the one that learns of a lost link."""
+        """Never raises. A lost link is reported by `receive`."""
         # Arguments and variables travel as their bytes, so that hosts need not agree on a locale.
         header = os.fsencode(json.dumps({"kind": kind, "size": len(data), **fields}, ensure_ascii=False))
-        with self._sending, contextlib.suppress(OSError):
+        with self._send_lock, contextlib.suppress(OSError):
             write_all(self._write_fd, (GREETING if kind == "hello" else b"") + header + b"\n" + data)
 
     def receive(self, timeout: float | None) -> Message:
@@ -47,11 +55,11 @@ class Link:
         message["data"] = self._take(message["size"])
         return message
 
-    def receive_hello(self, timeout: float | None, noise: bytearray) -> Message:
-        """A node's first message. What came before it is added to `noise`."""
-        while len(noise) < 1 << 20:
+    def receive_hello(self, timeout: float | None, preamble: bytearray) -> Message:
+        """An agent's first message. Whatever was printed before it is appended to `preamble`."""
+        while len(preamble) < 1 << 20:
             before, greeting, hello = self._read_line(timeout, limit=1 << 20).partition(GREETING)
-            noise += before
+            preamble += before
             if greeting:
                 return _decode(hello)
         raise LinkLost("it printed too much before it started")
@@ -69,10 +77,10 @@ class Link:
         return taken
 
     def _fill(self, timeout: float | None) -> None:
-        # Waits are counted, not the clock: a job that a scheduler suspends as a whole has lost nobody.
+        # Count polls instead of reading the clock, so that time spent suspended does not cause a timeout.
         waited = 0.0
-        while not (ready := dict(self._poll.poll(BEAT_INTERVAL * 1000))):
-            if timeout is not None and (waited := waited + BEAT_INTERVAL) >= timeout:
+        while not (ready := dict(self._poll.poll(HEARTBEAT_INTERVAL * 1000))):
+            if timeout is not None and (waited := waited + HEARTBEAT_INTERVAL) >= timeout:
                 raise LinkLost(f"nothing came from it for {timeout:g} s (see --link_timeout)")
         try:
             data = os.read(self._read_fd, 1 << 18) if ready.keys() == {self._read_fd} else b""
@@ -102,3 +110,73 @@ def write_all(fd: int, data: bytes) -> None:
             poll = select.poll()
             poll.register(fd, select.POLLOUT)
             poll.poll()
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentSpec:
+    """One host's part of a job, which the controller sends to the agent as JSON."""
+
+    host: str
+    node_rank: int
+    num_nodes: int
+    first_rank: int
+    world_size: int
+    slots: Sequence[int]  # positions in the list of devices that the host can see
+
+    job_id: str
+    master_addr: str
+    master_port: int | None  # None until the first host has picked one
+
+    folder: str
+    python: str  # empty to execute the script itself
+    module: bool
+    script: str
+    arguments: Sequence[str]
+    pass_local_rank: bool
+    variables: Mapping[str, str]
+    settings: Sequence[Setting]
+    log_dir: str
+
+    bind_cores: bool
+    core_list: str
+    rank_log_dir: str
+    grace_on_signal: float
+    grace_on_failure: float
+    link_timeout: float | None  # None for a local agent, whose link cannot fail silently
+
+    # Under mpirun or srun, each agent starts only this one local rank. None if it starts all of the host's.
+    task: int | None = None
+    timestamp: str = ""  # in the names of the rank logs; empty until the first host has picked one
+    # The descriptor of each of the controller's output streams, and its rows and columns if it is a terminal.
+    streams: Sequence[tuple[int, Sequence[int] | None]] = ()
+
+    @property
+    def local_ranks(self) -> range:
+        return range(len(self.slots)) if self.task is None else range(self.task, self.task + 1)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank + self.local_ranks.start, self.first_rank + self.local_ranks.stop)
+
+    def command(self, local_rank: int) -> list[str]:
+        interpreter = [self.python, "-u", *(["-m"] if self.module else [])] if self.python else []
+        own = [f"--local_rank={local_rank}"] if self.pass_local_rank else []
+        return [*interpreter, self.script, *own, *self.arguments]
+
+    def placement(self, local_rank: int) -> dict[str, str]:
+        """The variables that tell a rank where it is: DeepSpeed's, then torchrun's."""
+        values = {
+            "RANK": self.first_rank + local_rank,
+            "LOCAL_RANK": local_rank,
+            "WORLD_SIZE": self.world_size,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "LOCAL_SIZE": len(self.slots),
+            "CROSS_RANK": self.node_rank,
+            "CROSS_SIZE": self.num_nodes,
+            "LOCAL_WORLD_SIZE": len(self.slots),
+            "GROUP_RANK": self.node_rank,
+            "GROUP_WORLD_SIZE": self.num_nodes,
+            "RANKWISE_JOB_ID": self.job_id,
+        }
+        return {name: str(value) for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""Which rank a failed job is blamed on, and what the launcher says of it."""
+"""The failure report: which rank made the job fail, how it ended, and its last lines of output."""
 
 import dataclasses
 import re
@@ -28,8 +28,8 @@ _LOST_PEER = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class Failure:
-    """A rank that ended badly by itself. A negative status is a signal."""
+class RankFailure:
+    """A rank that failed before the launcher stopped it. A negative status is a signal."""
 
     rank: int
     host: str
@@ -38,38 +38,32 @@ class Failure:
     log: str
 
     @property
-    def exit_status(self) -> int:
-        return self.status if self.status > 0 else 128 - self.status
-
-    @property
     def last_lines(self) -> list[str]:
+        """Of a progress bar, only the last frame is kept."""
         lines = self.tail.decode(errors="replace").rstrip().split("\n")[-_LINES:]
         frames = (line.rstrip("\r").rpartition("\r")[2] for line in lines if self.tail.strip())
         return [frame if len(frame) <= _LINE_WIDTH else frame[:_LINE_WIDTH] + "..." for frame in frames]
 
     @property
     def lost_a_peer(self) -> bool:
-        """A dying rank closes its sockets before it exits, so the peer that it takes along may exit first."""
+        """A dying rank closes its sockets before it exits, so a peer that then fails may exit first."""
         return self.status in (1, -signal.SIGABRT) and any(map(_LOST_PEER.search, self.last_lines))
 
 
-def culprit(failures: Sequence[Failure]) -> Failure:
-    return next((failure for failure in failures if not failure.lost_a_peer), failures[0])
-
-
 def describe_status(status: int) -> str:
-    if status >= 0:
-        name = _signal_name(status - 128) if status > 128 else ""
-        wrapped = (
-            f", as a shell does when its command gets {name} ({_CAUSES[name]})" if name in _CAUSES else ""
-        )
-        return f"exited with status {status}{wrapped}"
-    name = _signal_name(-status)
-    return f"was killed by {name}" + (f" ({_CAUSES[name]})" if name in _CAUSES else "")
+    name = _signal_name(-status if status < 0 else status - 128)
+    cause = f" ({_CAUSES[name]})" if name in _CAUSES else ""
+    if status < 0:
+        return f"was killed by {name}{cause}"
+    wrapped = f", as a shell does when its command gets {name}{cause}" if cause else ""
+    return f"exited with status {status}{wrapped}"
 
 
-def blame(failures: Sequence[Failure], stopped: int) -> str:
-    first = culprit(failures)
+def summarize(failures: Sequence[RankFailure], stopped: int) -> tuple[int, str]:
+    """The job's exit status and report, from the first rank that did not merely lose a peer."""
+    if not failures:
+        return 0, ""
+    first = next((failure for failure in failures if not failure.lost_a_peer), failures[0])
     lines = [f"rank {first.rank} on {first.host} {describe_status(first.status)}."]
     if first.last_lines:
         lines += ["Its last lines:", *(f"  | {line}".rstrip() for line in first.last_lines)]
@@ -81,7 +75,7 @@ def blame(failures: Sequence[Failure], stopped: int) -> str:
         lines.append(f"Also failed: {_words.ranks(others)}.")
     if stopped:
         lines.append(f"The launcher stopped {stopped} other rank{'s' * (stopped > 1)}.")
-    return "\n".join(lines)
+    return first.status if first.status > 0 else 128 - first.status, "\n".join(lines)
 
 
 def _signal_name(number: int) -> str:

@@ -1,10 +1,10 @@
-"""Many writers' bytes merged into whole lines, with room for a progress bar or a prompt."""
+"""Merges the output of many writers into whole lines, while still showing progress bars and prompts."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
 
-SHOW_AFTER = 0.1  # how long an unfinished line waits for its end before it is shown
-HOLD_FOR = 2.0  # how long whole lines wait behind an unfinished one before they break it
+SHOW_AFTER = 0.1  # seconds to wait for the rest of an unfinished line before showing it
+HOLD_FOR = 2.0  # seconds that whole lines wait behind an unfinished one before they interrupt it
 _MAX_BUFFER = 16 << 20
 
 
@@ -15,7 +15,7 @@ class _Line:
     prefix: bytes
     eager: bool
     text: bytearray = dataclasses.field(default_factory=bytearray)
-    changed_at: float | None = None  # since when it has had text that is not shown
+    changed_at: float | None = None  # when its oldest text that is not yet shown arrived
     ended: bool = False  # its writer is gone
 
     @property
@@ -23,24 +23,22 @@ class _Line:
         return b"\r" in self.text
 
     def decorate(self, data: bytes) -> bytes:
-        """`data` with the prefix after each line break and carriage return that more text follows."""
-        if not self.prefix:
-            return data
-        return self.prefix.join(data.splitlines(keepends=True))
+        """Insert the prefix after each line break or carriage return, except one at the very end."""
+        return self.prefix.join(data.splitlines(keepends=True)) if self.prefix else data
 
     def render(self, data: bytes) -> bytes:
         return self.decorate(data) if data.startswith(b"\r") else self.prefix + self.decorate(data)
 
 
-class Screen:
-    """One output stream. At most one unfinished line is on show, and other writers' lines wait behind it."""
+class LineMerger:
+    """One output stream. At most one unfinished line is visible, and other writers' lines wait for it."""
 
     def __init__(self, emit: Callable[[bytes], None], is_terminal: bool) -> None:
         self._emit, self._is_terminal = emit, is_terminal
         self._lines: dict[Hashable, _Line] = {}
-        self._open: _Line | None = None
-        self._shown = 0
-        self._held = bytearray()
+        self._open: _Line | None = None  # the unfinished line that is visible
+        self._shown = 0  # how many of its bytes have been written
+        self._held = bytearray()  # whole lines that wait for it
         self._held_at = 0.0
 
     def write(
@@ -54,7 +52,7 @@ class Screen:
         if end:
             whole, line.text, line.changed_at = bytes(line.text) + data[:end], bytearray(), None
             if self._open is line:
-                self._emit(line.decorate(whole[self._shown - 1 :])[1:])
+                self._continue(line, whole)
                 self._open = None
             else:
                 self._held_at = self._held_at if self._held else now
@@ -67,23 +65,20 @@ class Screen:
     def tick(self, now: float) -> None:
         self._release(now)
         for line in self._lines.values():
-            due = line.changed_at is not None and now - line.changed_at >= SHOW_AFTER
-            if due and (line.eager or line.is_bar or line.text.endswith((b"(Pdb) ", b"ipdb> "))):
-                free = self._open in (None, line) or (self._open is not None and self._open.is_bar)
-                if free or now - (line.changed_at or 0) >= HOLD_FOR:
-                    self._show(line)
-
-    def end(self, writer: Hashable) -> None:
-        """The writer is gone, so what it left unfinished is shown now."""
-        if (line := self._lines.pop(writer, None)) is not None:
-            line.ended = True
-            if line.text and (line.changed_at is not None):
+            if line.changed_at is None or (waited := now - line.changed_at) < SHOW_AFTER:
+                continue
+            wanted = line.eager or line.is_bar or line.text.endswith((b"(Pdb) ", b"ipdb> "))
+            if wanted and (not self._open or self._open is line or self._open.is_bar or waited >= HOLD_FOR):
                 self._show(line)
-            self._release(0.0)
 
     def close(self, end_line: bool) -> None:
-        for writer in list(self._lines):
-            self.end(writer)
+        """Show what the writers left unfinished."""
+        for line in self._lines.values():
+            line.ended = True
+            if line.text and line.changed_at is not None:
+                self._show(line)
+            self._release(0.0)
+        self._lines.clear()
         if end_line or self._is_terminal:
             self._break()
 
@@ -104,16 +99,20 @@ class Screen:
     def _show(self, line: _Line) -> None:
         text = bytes(line.text)
         if self._open is line:
-            self._emit(line.decorate(text[self._shown - 1 :])[1:])
+            self._continue(line, text)
         else:
             self._break()
             self._emit(bytes(self._held) + line.render(text))
             self._held.clear()
-        del line.text[: max(0, text.rfind(b"\r", 0, len(text) - 1))]  # a bar's earlier frames are history
+        del line.text[: max(0, text.rfind(b"\r", 0, len(text) - 1))]  # keep only a bar's latest frame
         self._open, self._shown, line.changed_at = line, len(line.text), None
 
+    def _continue(self, line: _Line, text: bytes) -> None:
+        """Write the rest of the visible line. The last byte shown decides whether a prefix comes first."""
+        self._emit(line.decorate(text[self._shown - 1 :])[1:])
+
     def _break(self) -> None:
-        """Leave the unfinished line. When its writer goes on, the line is shown again from its start."""
+        """Interrupt the visible line. When its writer continues, the line is shown again from its start."""
         if (line := self._open) is not None:
             self._emit(b"\r\x1b[K" if self._is_terminal and line.is_bar and not line.ended else b"\n")
             self._open = None

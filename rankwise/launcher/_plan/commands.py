@@ -1,4 +1,4 @@
-"""The commands that start the node processes. The tools do nothing else for us."""
+"""The command lines that start the agents through a launch tool: ssh, pdsh, mpirun or srun."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ from rankwise.launcher._common.hostfile import without_user
 from rankwise.launcher._common.protocol import TOKEN_VARIABLE
 from rankwise.launcher._plan.options import Options
 
-# The working folder must not be searched: a `queue.py` or `logging/` of the user's would hide Python's own.
+# Takes the working folder off sys.path, where a user's `queue.py` would shadow the standard library's.
 _BOOT = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
     "from rankwise.launcher._agent.main import main; sys.exit(main(sys.argv[2:]))"
@@ -24,17 +24,17 @@ _BOOT = (
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """A process to start, and the name that each node will give when it calls back."""
+    """A process to start, and the name that each agent will give when it connects back."""
 
     argv: Sequence[str]
     names: Sequence[str] = ()
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    gives_up: bytes = b""  # matches the line in which a tool that then runs on names a host that it lost
+    lost_host_pattern: bytes = b""  # for a tool that keeps running after it loses a host: the line it prints
 
 
 @dataclasses.dataclass(frozen=True)
 class Callback:
-    """Where the front process listens for nodes whose starter gives no two-way channel of its own."""
+    """Where the controller listens for agents, if the launch tool gives them no two-way channel."""
 
     address: str | None  # None if it listens on every address
     port: str
@@ -42,10 +42,10 @@ class Callback:
 
     def command(self, options: Options, name: str, *, over_ssh: bool = False) -> list[str]:
         addresses = self.address or f"{'ssh,' * over_ssh}{os.uname().nodename}"
-        return node_command(options, "call", addresses, self.port, name)
+        return agent_command(options, "call", addresses, self.port, name)
 
 
-def node_command(options: Options, *arguments: str) -> list[str]:
+def agent_command(options: Options, *arguments: str) -> list[str]:
     command = [sys.executable, "-c", _BOOT, os.path.dirname(rankwise.__path__[0]), *arguments]
     if not options.venv_script:
         return command
@@ -54,7 +54,7 @@ def node_command(options: Options, *arguments: str) -> list[str]:
 
 
 def ssh(options: Options, host: str) -> Command:
-    remote = shlex.join(["exec", *node_command(options, "stdio")])
+    remote = shlex.join(["exec", *agent_command(options, "stdio")])
     return Command([_find("ssh"), *options.launcher_args, *_ssh_options(options), host, remote])
 
 
@@ -65,20 +65,15 @@ def _ssh_options(options: Options) -> list[str]:
 
 
 def _pdsh(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    node = [
-        "exec",
-        "env",
-        f"{TOKEN_VARIABLE}={callback.token}",
-        *callback.command(options, "", over_ssh=True),
-    ]
-    remote = shlex.join(node[:-1]).replace("%", "%%") + " %h"
+    *agent, _ = callback.command(options, "", over_ssh=True)  # pdsh fills in the name, as %h
+    remote = shlex.join(["exec", "env", f"{TOKEN_VARIABLE}={callback.token}", *agent]).replace("%", "%%")
     ssh_options = f"{os.environ.get('PDSH_SSH_ARGS_APPEND', '')} {' '.join(_ssh_options(options))}".strip()
     argv = [_find("pdsh"), "-S", "-f", str(len(hosts)), "-w", ",".join(hosts)]
     return Command(
-        [*argv, *options.launcher_args, remote],
+        [*argv, *options.launcher_args, f"{remote} %h"],
         list(map(without_user, hosts)),
         {"PDSH_RCMD_TYPE": "ssh", "PDSH_SSH_ARGS_APPEND": ssh_options},
-        gives_up=rb"(?m)^pdsh@\S+: (\S+): ssh (?:exited|killed)",
+        lost_host_pattern=rb"(?m)^pdsh@\S+: (\S+): ssh (?:exited|killed)",
     )
 
 
@@ -86,7 +81,7 @@ def _open_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Com
     argv = [_find_mpirun("mpirun.openmpi", sibling="ompi_info"), "--bind-to", "none"]
     argv += ["--host", ",".join(hosts), "--map-by", "seq", "-n", str(len(hosts)), "-x", TOKEN_VARIABLE]
     argv += [*options.launcher_args, *callback.command(options, "$OMPI_COMM_WORLD_RANK")]
-    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
+    return Command(argv, _task_names(hosts), {TOKEN_VARIABLE: callback.token})
 
 
 def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
@@ -94,33 +89,28 @@ def _hydra(options: Options, hosts: Sequence[str], callback: Callback) -> Comman
     counts = ",".join(f"{host}:{count}" for host, count in _counts(hosts).items())
     argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_pmi_proxy"), "-hosts", counts]
     argv += [*options.launcher_args, "-n", str(len(hosts)), *callback.command(options, "$PMI_RANK")]
-    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
+    return Command(argv, _task_names(hosts), {TOKEN_VARIABLE: callback.token})
 
 
 def _intel_mpi(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    """Each host gets a section of its own, since Intel's Hydra does not know this host as `name:count`."""
+    """Each host gets its own section, since Intel's Hydra does not recognize this host in `name:count`."""
     argv = [_find_mpirun("mpiexec.hydra", sibling="hydra_bstrap_proxy"), *options.launcher_args]
     for host, count in _counts(hosts).items():
         argv += ["-n", str(count), "-host", host, *callback.command(options, "$PMI_RANK"), ":"]
-    return Command(argv[:-1], _numbers(hosts), {TOKEN_VARIABLE: callback.token, "I_MPI_PIN": "0"})
+    return Command(argv[:-1], _task_names(hosts), {TOKEN_VARIABLE: callback.token, "I_MPI_PIN": "0"})
 
 
 def _counts(hosts: Sequence[str]) -> Counter[str]:
-    """Given `localhost`, Hydra would tell the other hosts to find it there."""
+    """Ranks per host. `localhost` is replaced, or Hydra would tell other hosts to connect to that name."""
     return Counter(os.uname().nodename if host == "localhost" else host for host in hosts)
 
 
 def _slurm(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
     """Only the arbitrary distribution keeps the hostfile's order and allows hosts of unequal size."""
-    argv = [
-        _find("srun"),
-        f"--ntasks={len(hosts)}",
-        "--distribution=arbitrary",
-        f"--nodelist={','.join(hosts)}",
-    ]
-    argv += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
+    argv = [_find("srun"), f"--ntasks={len(hosts)}", "--distribution=arbitrary"]
+    argv += [f"--nodelist={','.join(hosts)}", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
     argv += [*options.launcher_args, *callback.command(options, "$SLURM_PROCID")]
-    return Command(argv, _numbers(hosts), {TOKEN_VARIABLE: callback.token})
+    return Command(argv, _task_names(hosts), {TOKEN_VARIABLE: callback.token})
 
 
 _FOR_ALL_HOSTS: dict[str, Callable[[Options, Sequence[str], Callback], Command]] = {
@@ -131,18 +121,18 @@ _FOR_ALL_HOSTS: dict[str, Callable[[Options, Sequence[str], Callback], Command]]
     "mvapich": _hydra,
     "slurm": _slurm,
 }
-NAMES = ("ssh", *_FOR_ALL_HOSTS)
+LAUNCHERS = ("ssh", *_FOR_ALL_HOSTS)
 
 
 def for_all_hosts(options: Options, hosts: Sequence[str], callback: Callback) -> Command:
-    """The one command of a tool that reaches every host itself. `hosts` has one entry for each node."""
+    """The command of a tool that reaches all hosts itself. `hosts` has one entry for each agent."""
     command = _FOR_ALL_HOSTS[options.launcher](options, hosts, callback)
     if len(set(command.names)) < len(hosts):
         raise InputError(f"{options.launcher} cannot reach one host as two users: use --launcher ssh.")
     return command
 
 
-def _numbers(hosts: Sequence[str]) -> list[str]:
+def _task_names(hosts: Sequence[str]) -> list[str]:
     return [str(number) for number in range(len(hosts))]
 
 
@@ -158,14 +148,14 @@ def _find(name: str) -> str:
 
 
 def _find_mpirun(own_name: str, sibling: str) -> str:
-    """The starter that lies beside `sibling`, since several MPIs may each have an mpirun on the PATH."""
+    """The mpirun in the same folder as `sibling`, since several MPIs may each have one on the PATH."""
     folder = os.path.dirname(_which(sibling) or "")
     beside = (shutil.which(name, path=folder) for name in (own_name, "mpirun") if folder)
     return next(filter(None, beside), None) or _find("mpirun")
 
 
 def render(command: Command) -> str:
-    """The command as one would type it, without the secret that lets a node call back."""
+    """The command as one would type it, without the token that lets an agent connect back."""
     variables = (f"{name}={shlex.quote(value)}" for name, value in command.variables.items())
     line = " ".join([*variables, shlex.join(command.argv)])
     return re.sub(f"(?<={TOKEN_VARIABLE}=)[0-9a-f]+", "TOKEN", line)

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator
 
 from rankwise import _words
-from rankwise.launcher._common.devices import accelerator_under, show_devices
+from rankwise.launcher._common.devices import accelerator_under, restrict_devices
 from rankwise.launcher._common.hostfile import without_user
-from rankwise.launcher._common.network import address_facing
+from rankwise.launcher._common.network import address_towards
 from rankwise.launcher._plan import commands
 from rankwise.launcher._plan.placement import Plan, expected_environ
 
@@ -21,29 +21,29 @@ def describe(plan: Plan) -> Iterator[str]:
         yield f"Variables passed on: {', '.join(names)}"
     if first.rank_log_dir:
         yield f"Logs: {first.rank_log_dir}/<time>_rank<N>.log"
-    for node in plan.hosts:
+    for spec in plan.hosts:
         yield ""
-        slots = _devices(plan) or f"slots {','.join(map(str, node.slots))}"
-        yield f"{node.host}: {_words.ranks(node.ranks)}, {slots}"
-        for local_rank, rank in enumerate(node.ranks):
-            yield f"  RANK={rank} LOCAL_RANK={local_rank} {shlex.join(node.command(local_rank))}"
+        slots = _devices(plan) or f"slots {','.join(map(str, spec.slots))}"
+        yield f"{spec.host}: {_words.ranks(spec.ranks)}, {slots}"
+        for local_rank, rank in enumerate(spec.ranks):
+            yield f"  RANK={rank} LOCAL_RANK={local_rank} {shlex.join(spec.command(local_rank))}"
     if plan.remote:
-        hosts = [node.host for node in plan.nodes]
+        hosts = [spec.host for spec in plan.agents]
         if options.launcher == "ssh":
             to_run = [commands.ssh(options, host) for host in hosts]
         else:
-            callback = commands.Callback(address_facing(map(without_user, hosts)), "PORT", "TOKEN")
+            callback = commands.Callback(address_towards(map(without_user, hosts)), "PORT", "TOKEN")
             to_run = [commands.for_all_hosts(options, hosts, callback)]
         yield ""
-        yield "Node processes start the ranks, and are started by:"
+        yield "Agents start the ranks, and are started by:"
         yield from (f"  {commands.render(command)}" for command in to_run)
 
 
 def _devices(plan: Plan) -> str:
-    """Only this host's list of devices is known here."""
+    """The visible-device variables of a local job. A remote host's devices are not known here."""
     if plan.remote:
         return ""
     environ = expected_environ(plan.hosts[0].settings, plan.environ)
     with accelerator_under(environ) as accelerator:
-        devices = show_devices(accelerator, environ, plan.hosts[0].slots)
+        devices = restrict_devices(accelerator, environ, plan.hosts[0].slots)
     return " ".join(f"{name}={value}" for name, value in devices.items())

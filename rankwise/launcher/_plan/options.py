@@ -43,3 +43,6 @@ class Options:
     log_level: str = "info"
     save_pid: bool = False
     dry_run: bool = False
+
+    def logs(self, level: str) -> bool:
+        return LEVELS.index(level) >= LEVELS.index(self.log_level)

@@ -1,4 +1,4 @@
-"""From the command line to each host's share of the job. Nothing is started here."""
+"""Turns the options, the hostfile and the filters into each host's part of the job."""
 
 import dataclasses
 import functools
@@ -14,29 +14,29 @@ from rankwise.launcher._common.envfile import Setting, apply_settings, read_sett
 from rankwise.launcher._common.filters import select
 from rankwise.launcher._common.hostfile import read_hostfile, without_user
 from rankwise.launcher._common.network import is_this_host
-from rankwise.launcher._common.spec import NodeSpec
+from rankwise.launcher._common.protocol import AgentSpec
 from rankwise.launcher._plan.options import Options
 
 DEFAULT_HOSTFILE = "/job/hostfile"
-_SHARED_PORT = 29500
+_NO_SSH_PORT = 29500
 _FORWARDED = ("MLFLOW", "PYTHON", "MV2", "UCX", "DS_", "RANKWISE_")
-_HELD_BACK_ON_AISC = ("NCCL_IB_HCA", "UCX_NET_DEVICES")  # that platform sets them for each host
+_NOT_FORWARDED_ON_AISC = ("NCCL_IB_HCA", "UCX_NET_DEVICES")  # that platform sets them for each host
 
 Hosts = Mapping[str, Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The hosts that this command starts ranks on: any if `remote`, else this one."""
+    """The hosts that this command starts ranks on. Unless `remote` is set, that is only this host."""
 
     options: Options
-    hosts: Sequence[NodeSpec]
+    hosts: Sequence[AgentSpec]
     remote: bool
     environ: Mapping[str, str]
 
     @functools.cached_property
-    def nodes(self) -> Sequence[NodeSpec]:
-        """The node processes. An MPI or Slurm starts one for each rank, so that the ranks are its tasks."""
+    def agents(self) -> Sequence[AgentSpec]:
+        """One agent for each host, or under MPI or Slurm for each rank, so that ranks are their tasks."""
         if not self.remote or self.options.launcher in ("ssh", "pdsh"):
             return self.hosts
         return [dataclasses.replace(host, task=task) for host in self.hosts for task in host.local_ranks]
@@ -59,7 +59,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     hosts = _listed_hosts(options, hostfile, warn) if hostfile else _this_host(options, expected)
     first = without_user(next(iter(hosts)))
     remote = not options.no_ssh and (options.force_multi or len(hosts) > 1 or not is_this_host(first))
-    for flag, condition in _idle_flags(options, remote):
+    for flag, condition in _unused_flags(options, remote):
         warn(f"--{flag} has no effect {condition}.")
 
     variables = {}
@@ -70,16 +70,13 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     master_addr, master_port = options.master_addr, options.master_port
     if len(hosts) == 1:
         master_addr = master_addr or "127.0.0.1"
-    elif options.no_ssh:  # the hosts' launchers never speak, so each must work out the same answer
-        master_addr, master_port = master_addr or first, master_port or _SHARED_PORT
+    elif options.no_ssh:  # the hosts' controllers do not communicate, so each must compute the same values
+        master_addr, master_port = master_addr or first, master_port or _NO_SSH_PORT
 
-    common = NodeSpec(
-        host="",
-        node_rank=0,
+    spec_for = functools.partial(
+        AgentSpec,
         num_nodes=len(hosts),
-        first_rank=0,
         world_size=sum(map(len, hosts.values())),
-        slots=(),
         job_id=f"{master_addr}:{master_port}" if options.no_ssh and len(hosts) > 1 else os.urandom(8).hex(),
         master_addr=master_addr,
         master_port=master_port,
@@ -99,13 +96,11 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
         grace_on_failure=1.0 if options.grace_period is None else options.grace_period,
         link_timeout=options.link_timeout if remote else None,
     )
-    nodes: list[NodeSpec] = []
+    specs: list[AgentSpec] = []
     for index, (host, slots) in enumerate(hosts.items()):
-        first_rank = nodes[-1].ranks.stop if nodes else 0
-        nodes.append(
-            dataclasses.replace(common, host=host, node_rank=index, first_rank=first_rank, slots=slots)
-        )
-    return Plan(options, [_own_node(options, nodes)] if options.no_ssh else nodes, remote, environ)
+        first_rank = specs[-1].ranks.stop if specs else 0
+        specs.append(spec_for(host=host, node_rank=index, first_rank=first_rank, slots=slots))
+    return Plan(options, [_own_spec(options, specs)] if options.no_ssh else specs, remote, environ)
 
 
 def expected_environ(settings: Iterable[Setting], environ: Mapping[str, str]) -> dict[str, str]:
@@ -113,7 +108,7 @@ def expected_environ(settings: Iterable[Setting], environ: Mapping[str, str]) ->
     return apply_settings((setting for setting in settings if not runs_commands(setting)), environ)
 
 
-def _idle_flags(options: Options, remote: bool) -> Iterator[tuple[str, str]]:
+def _unused_flags(options: Options, remote: bool) -> Iterator[tuple[str, str]]:
     """Flags that were given and that this job does not use, each with the reason."""
     if options.bind_core_list and not options.bind_cores_to_rank:
         yield "bind_core_list", "without --bind_cores_to_rank"
@@ -128,7 +123,7 @@ def _idle_flags(options: Options, remote: bool) -> Iterator[tuple[str, str]]:
 
 
 def _hostfile(options: Options) -> str:
-    """Its path, or nothing. An empty name and /dev/null are how users turn the default off."""
+    """The hostfile's path, or an empty string. An empty name or /dev/null turns the default off."""
     if options.hostfile is None:
         return DEFAULT_HOSTFILE if os.path.isfile(DEFAULT_HOSTFILE) else ""
     return "" if options.hostfile == os.devnull else os.path.expanduser(options.hostfile)
@@ -160,17 +155,15 @@ def _filtered(options: Options, hosts: Hosts, source: str, meaning: str = "") ->
     return select(hosts, flag, text, source, meaning) if text else hosts
 
 
-def _own_node(options: Options, nodes: Sequence[NodeSpec]) -> NodeSpec:
-    if options.node_rank is None or options.node_rank >= len(nodes):
-        raise InputError(f"--no_ssh needs --node_rank, this host's place in the job: 0 to {len(nodes) - 1}.")
-    return nodes[options.node_rank]
+def _own_spec(options: Options, specs: Sequence[AgentSpec]) -> AgentSpec:
+    if options.node_rank is None or options.node_rank >= len(specs):
+        raise InputError(f"--no_ssh needs --node_rank, this host's place in the job: 0 to {len(specs) - 1}.")
+    return specs[options.node_rank]
 
 
 def _forwarded(environ: Mapping[str, str], prefixes: Iterable[str]) -> dict[str, str]:
-    wanted, held_back = tuple(prefixes), _HELD_BACK_ON_AISC if "AISC_JOB_NAME" in environ else ()
-    return {
-        name: value for name, value in environ.items() if name.startswith(wanted) and name not in held_back
-    }
+    wanted, skipped = tuple(prefixes), _NOT_FORWARDED_ON_AISC if "AISC_JOB_NAME" in environ else ()
+    return {name: value for name, value in environ.items() if name.startswith(wanted) and name not in skipped}
 
 
 def _absolute(path: str) -> str:

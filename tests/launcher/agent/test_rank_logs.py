@@ -2,7 +2,7 @@
 
 import os
 
-from rankwise.launcher._agent.rank_logs import RankLogs
+from rankwise.launcher._agent.output import RankLogs
 
 
 def test_a_name_that_is_taken_moves_all_of_a_hosts_logs_to_the_next_second(tmp_path):

@@ -21,7 +21,7 @@ def two_sockets(tmp_path, monkeypatch):
 
 def test_shares_are_physical_cores_of_one_numa_node_where_they_can_be(two_sockets):
     def shares(ranks, listed=""):
-        return [(share.cores, share.numa_node) for share in cores.share_cores(ranks, listed, two_sockets)]
+        return [(share.cores, share.numa_node) for share in cores.split_cores(ranks, listed, two_sockets)]
 
     assert shares(2) == [([0, 2, 4, 6], 0), ([1, 3, 5, 7], 1)]
     assert shares(3) == [([0, 2], 0), ([4, 6], 0), ([1, 3], 1)]
