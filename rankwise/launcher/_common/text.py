@@ -1,6 +1,5 @@
-"""Reading a small text file that a person wrote, in whichever way their editor saved it."""
+"""Reading a small text file that a person wrote, whichever editor saved it."""
 
-import codecs
 import os
 import re
 
@@ -8,21 +7,22 @@ from rankwise._errors import InputError
 
 
 def read_lines(path: str, what: str, megabytes: int) -> list[str]:
-    """The file's lines. `what` names its kind in errors. A pipe will do, as from `<(command)`."""
+    """The file's lines. `what` names its kind in errors. It may be a pipe, as from `<(command)`."""
+    import webencodings  # imported late, since most jobs have neither a hostfile nor an env file
+
     try:
         with open(path, "rb") as file:
             data = file.read((megabytes << 20) + 1)
+        if len(data) > megabytes << 20:
+            raise InputError(f"The {what} {path} is larger than the limit of {megabytes} MB.")
+        text, _ = webencodings.decode(data, "utf-8", errors="surrogateescape")
     except OSError as error:
         raise InputError(f"The {what} {path} cannot be read: {error.strerror}.") from None
-    if len(data) > megabytes << 20:
-        raise InputError(f"The {what} {path} is larger than the limit of {megabytes} MB.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8", "surrogateescape")  # other encodings' bytes pass through unchanged
+    except UnicodeDecodeError as error:
+        raise InputError(f"The {what} {path} is damaged ({error.reason}): save it again.") from None
     if "\0" in text:
         raise InputError(f"The {what} {path} is not plain text: save it as UTF-8.")
-    # Joining files leaves byte order marks in the middle, and Ctrl-Z is how DOS tools end a file.
+    # Concatenating files leaves byte order marks at the start of lines, and DOS tools end a file with Ctrl-Z.
     text = re.sub(r"(?<![^\r\n])\ufeff", "", text).removesuffix("\x1a")
-    # Whatever the locale, the text must be fit for a command line and a variable.
+    # As with os.environ and sys.argv, the bytes must reach the ranks unchanged in any locale.
     return re.split(r"\r{0,2}\n|\r", os.fsdecode(text.encode("utf-8", "surrogateescape")))

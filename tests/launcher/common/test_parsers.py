@@ -37,6 +37,7 @@ def save(tmp_path):
         ("b slots=2\na\tslots=4", {"b": 2, "a": 4}),
         ("\ufeffa slots=4\r\n\r\n# spare\r\nb slots=2\r\n", {"a": 4, "b": 2}),
         ("a slots=4\rb slots=2\r".encode("utf-16"), {"a": 4, "b": 2}),
+        ("\ufeffa slots=4\n".encode("utf-16-be"), {"a": 4}),
         (b"# caf\xe9\na slots=4", {"a": 4}),
         ("a slots = 4", {"a": 4}),
         ("a\u00a0SLOTS=4", {"a": 4}),
@@ -88,6 +89,11 @@ def test_a_bad_line_is_named_with_its_file_and_the_expected_form(save, line, cau
 def test_a_hostfile_without_a_slot_is_refused(save, content):
     with pytest.raises(InputError, match=r"no host with a slot|not plain text"):
         read_hostfile(save(content))
+
+
+def test_a_utf_16_file_that_ends_inside_a_character_is_refused(save):
+    with pytest.raises(InputError, match="is damaged"):
+        read_hostfile(save("a slots=16".encode("utf-16")[:-1]))
 
 
 def test_an_endless_file_is_refused():
