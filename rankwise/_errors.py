@@ -1,7 +1,6 @@
 """Errors that a user can mend. The command line prints them as one message, without a traceback."""
 
-import difflib
-from collections.abc import Iterable
+from rankwise._words import suggest as suggest
 
 
 class RankwiseError(Exception):
@@ -14,11 +13,3 @@ class InputError(RankwiseError, ValueError):
 
 class SetupError(RankwiseError, RuntimeError):
     """Something that the request needs is absent, or has not been started."""
-
-
-def suggest(found: str, choices: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the nearest valid one, then all of them."""
-    names = sorted(choices)
-    nearest = difflib.get_close_matches(found.lower(), names, n=1, cutoff=0.5)
-    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}Choices: {', '.join(names)}."

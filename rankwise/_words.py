@@ -1,5 +1,6 @@
-"""Sizes, durations and lists of ranks, as people read them."""
+"""Wording for messages: sizes, durations, lists of ranks, and suggestions for a misspelt name."""
 
+import difflib
 from collections.abc import Iterable
 
 _UNITS = ("B", "KB", "MB", "GB", "TB", "PB", "EB")
@@ -40,6 +41,18 @@ def ranks(numbers: Iterable[int]) -> str:
 
 def listed(words: list[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def nearest(found: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """The choice that `found` is most likely a misspelling of, if any is similar enough."""
+    return next(iter(difflib.get_close_matches(found, list(choices), n=1, cutoff=cutoff)), None)
+
+
+def suggest(found: str, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest valid one, then all of them."""
+    names = sorted(choices)
+    guess = f"Did you mean {name!r}? " if (name := nearest(found.lower(), names)) else ""
+    return f"{guess}Choices: {', '.join(names)}."
 
 
 def sentence(text: str) -> str:

@@ -1,11 +1,11 @@
 """`rankwise run`: DeepSpeed's flags, with hyphens or underscores."""
 
 import argparse
-import difflib
 import shlex
 from collections.abc import Callable
 from typing import Any
 
+from rankwise._words import nearest
 from rankwise.launcher._common.hostfile import MAX_SLOTS
 from rankwise.launcher._controller.main import launch
 from rankwise.launcher._plan.commands import LAUNCHERS
@@ -156,8 +156,8 @@ def _split(argv: list[str], parser: argparse.ArgumentParser) -> tuple[list[str],
         if len({id(known[match]) for match in matches}) > 1:
             parser.error(f"{typed} could mean {' or '.join(matches)}")
         if not matches:
-            nearest = difflib.get_close_matches(_TORCHRUN.get(name, name), known, n=1)
-            parser.error(f"{typed} is not a flag." + "".join(f" Did you mean {each}?" for each in nearest))
+            guess = nearest(_TORCHRUN.get(name, name), known, cutoff=0.6)
+            parser.error(f"{typed} is not a flag." + (f" Did you mean {guess}?" if guess else ""))
         if "type" in known[matches[0]] and not equals:
             if not rest or (rest[0].startswith("--") and matches[0] != "--launcher_args"):
                 parser.error(f"{typed} needs a value")
