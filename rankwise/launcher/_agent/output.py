@@ -45,9 +45,8 @@ class RankLogs:
 
     def tail(self, rank: int) -> bytes:
         try:
-            return os.pread(
-                self.fds[rank], _TAIL_BYTES, max(0, os.fstat(self.fds[rank]).st_size - _TAIL_BYTES)
-            )
+            size = os.fstat(self.fds[rank]).st_size
+            return os.pread(self.fds[rank], _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         except OSError:
             return b""
 

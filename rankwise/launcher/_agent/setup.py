@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from rankwise._errors import InputError
 from rankwise.launcher._common.cores import CoreSet, split_cores, threads_per_rank
-from rankwise.launcher._common.devices import accelerator_under, restrict_devices
+from rankwise.launcher._common.devices import accelerator_under, limit_devices
 from rankwise.launcher._common.envfile import apply_settings
 from rankwise.launcher._common.processes import bind_memory
 from rankwise.launcher._common.protocol import AgentSpec
@@ -46,7 +46,7 @@ def set_up(spec: AgentSpec) -> HostSetup:
     _check_script(spec, environ)
 
     with accelerator_under(environ) as accelerator:
-        devices = restrict_devices(accelerator, environ, spec.slots)
+        devices = limit_devices(accelerator, environ, spec.slots)
     core_sets, warnings = _bind(spec, environ) if spec.bind_cores else ([], [])
     if core_sets:
         environ["OMP_NUM_THREADS"] = str(len(core_sets[0].cores))

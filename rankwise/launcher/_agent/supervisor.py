@@ -15,12 +15,7 @@ from rankwise.launcher._agent.output import RankLogs, Relay
 from rankwise.launcher._agent.setup import HostSetup
 from rankwise.launcher._common import processes
 from rankwise.launcher._common.cores import CoreSet
-from rankwise.launcher._common.processes import (
-    FORWARDED_SIGNALS,
-    KILL_TIMEOUT,
-    STOP_SIGNALS,
-    start_thread,
-)
+from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS, start_thread
 from rankwise.launcher._common.protocol import AgentSpec, Link, LinkLost, Message, write_all
 
 ORPHANED = signal.SIGALRM  # what the kernel sends the supervisor when the watchdog dies

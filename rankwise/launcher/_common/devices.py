@@ -46,9 +46,7 @@ def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
         return list(range(accelerator.device_count())), ""
 
 
-def restrict_devices(
-    accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]
-) -> dict[str, str]:
+def limit_devices(accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]) -> dict[str, str]:
     """Narrow `environ` to the devices of these slots, and return the variables that do it."""
     variable, devices = _inherited(accelerator, environ)
     if variable and max(slots) >= len(devices):

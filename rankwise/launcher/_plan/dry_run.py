@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from rankwise import _words
-from rankwise.launcher._common.devices import accelerator_under, restrict_devices
+from rankwise.launcher._common.devices import accelerator_under, limit_devices
 from rankwise.launcher._common.hostfile import without_user
 from rankwise.launcher._common.network import address_towards
 from rankwise.launcher._plan import commands
@@ -45,5 +45,5 @@ def _devices(plan: Plan) -> str:
         return ""
     environ = expected_environ(plan.hosts[0].settings, plan.environ)
     with accelerator_under(environ) as accelerator:
-        devices = restrict_devices(accelerator, environ, plan.hosts[0].slots)
+        devices = limit_devices(accelerator, environ, plan.hosts[0].slots)
     return " ".join(f"{name}={value}" for name, value in devices.items())
