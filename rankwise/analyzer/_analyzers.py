@@ -1,4 +1,4 @@
-"""The two public analyzers. Each turns its arguments into a job for the one map and the one reduce."""
+"""The two public analyzers. Each turns its arguments into an `AnalysisSpec` for the same map and reduce."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,17 +11,17 @@ from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.analyzer import _arguments
 from rankwise.analyzer._arguments import whole_number
-from rankwise.analyzer._distributed.communicator import Team
-from rankwise.analyzer._distributed.progress import following
+from rankwise.analyzer._distributed.communicator import Communicator
+from rankwise.analyzer._distributed.progress import track_progress
 from rankwise.analyzer._map import parts
 from rankwise.analyzer._map.workers import map_threads
 from rankwise.analyzer._model.scores import merge
-from rankwise.analyzer._model.spec import Hooks, Job
-from rankwise.analyzer._reduce.output import Dialect, reduce
+from rankwise.analyzer._model.spec import AnalysisSpec, Hooks
+from rankwise.analyzer._reduce.output import FileVariant, reduce
 from rankwise.analyzer._storage.staging import check_writable
 
-_PLAIN = Dialect(ties_by_id=False, narrow_ids=False, documents=3)
-_DISTRIBUTED = Dialect(ties_by_id=True, narrow_ids=True, documents=2)
+_PLAIN = FileVariant(ties_by_id=False, narrow_ids=False, documents=3)
+_DISTRIBUTED = FileVariant(ties_by_id=True, narrow_ids=True, documents=2)
 
 
 class DistributedDataAnalyzer:
@@ -53,22 +53,22 @@ class DistributedDataAnalyzer:
         self.metric_types = metric_types
         self.num_threads = 1 if num_threads in (0, None) else num_threads
         self.save_path, self.sample_indices, self.comm_group = save_path, sample_indices, comm_group
-        _job_of(self, 0, 1)
+        _make_spec(self, 0, 1)  # check the arguments now
         if not dist.is_initialized():
             dist.init_distributed()
         self.device = get_accelerator()._communication_device() if device is None else device
-        team = _team(comm_group, self.device)
+        comm = _communicator(comm_group, self.device)
         overridden = comm_group is not None
-        self.worker_id = team.rank if overridden or worker_id is None else worker_id
-        self.num_workers = team.size if overridden or num_workers is None else num_workers
+        self.worker_id = comm.rank if overridden or worker_id is None else worker_id
+        self.num_workers = comm.size if overridden or num_workers is None else num_workers
 
     def run_map_reduce(self) -> None:
         """Analyze the dataset. Every rank calls it, and returns once the files are in place."""
-        team = _team(self.comm_group, self.device)
-        with team.telling():
-            job = _job_of(self, self.worker_id, self.num_workers)
-        _agree(job, team, writes=team.writes)
-        _map_reduce(job, team, _DISTRIBUTED)
+        comm = _communicator(self.comm_group, self.device)
+        with comm.propagate_errors():
+            spec = _make_spec(self, self.worker_id, self.num_workers)
+        _check_ranks_agree(spec, comm, writes=comm.is_root)
+        _map_reduce(spec, comm, _DISTRIBUTED)
 
 
 class DataAnalyzer:
@@ -107,52 +107,50 @@ class DataAnalyzer:
         self.save_path, self.sample_indices = save_path, sample_indices
         self.custom_map_init, self.custom_map_update = custom_map_init, custom_map_update
         self.custom_map_finalize, self.custom_reduce = custom_map_finalize, custom_reduce
-        if num_workers is None:  # the job may not have started yet
+        if num_workers is None:  # the process group may not exist yet
             self._plan(0, 1)
         else:
             self._plan(worker_id or 0, num_workers)
 
     def run_map(self) -> None:
-        """Score this worker's share, and save it as part files. It needs no process group."""
-        job = self._plan(*self._place(*_place_in_job()))
-        _check_folders(job)
-        self._map_to_parts(job, Team())
+        """Score this worker's shard, and save it as part files. It needs no process group."""
+        spec = self._plan(*self._place(*_rank_and_world_size()))
+        _check_folders(spec)
+        self._map_to_parts(spec, Communicator())
 
     def run_reduce(self) -> None:
         """Turn the part files of all workers into the output. It needs no process group."""
-        self._reduce_parts(
-            self._plan(0, _place_in_job()[1] if self.num_workers is None else self.num_workers)
-        )
+        workers = _rank_and_world_size()[1] if self.num_workers is None else self.num_workers
+        self._reduce_parts(self._plan(0, workers))
 
     def run_map_reduce(self, comm_group: Any = None) -> None:
         """Analyze the dataset. Every rank of the group calls it, and returns once the files are in place."""
-        if not dist.is_initialized() and self._place(*_place_in_job())[1] > 1:
+        if not dist.is_initialized() and self._place(*_rank_and_world_size())[1] > 1:
             dist.init_distributed()
-        team = (
-            _team(comm_group, get_accelerator()._communication_device()) if dist.is_initialized() else Team()
-        )
-        with team.telling():
-            job = self._plan(*self._place(team.rank, team.size))
-        through_parts = (
-            bool(job.hooks) or self.custom_reduce is not None or len(self._threads(job)) < job.threads
-        )
-        through_parts = any(team.share(through_parts))
-        _agree(job, team, writes=team.writes or through_parts)
+        comm = Communicator()
+        if dist.is_initialized():
+            comm = _communicator(comm_group, get_accelerator()._communication_device())
+        with comm.propagate_errors():
+            spec = self._plan(*self._place(comm.rank, comm.size))
+        customized = bool(spec.hooks) or self.custom_reduce is not None
+        through_parts = any(comm.all_gather(customized or len(self._threads(spec)) < spec.threads))
+        _check_ranks_agree(spec, comm, writes=comm.is_root or through_parts)
         if not through_parts:
-            _map_reduce(job, team, _PLAIN)
+            _map_reduce(spec, comm, _PLAIN)
             return
-        self._map_to_parts(job, team)
-        with team.together():
-            if team.writes:
-                self._reduce_parts(job)
+        self._map_to_parts(spec, comm)
+        with comm.propagate_errors(barrier=True):
+            if comm.is_root:
+                self._reduce_parts(spec)
 
     def _place(self, rank: int, size: int) -> tuple[int, int]:
+        """`worker_id` and `num_workers`, which default to the rank and the world size."""
         workers = size if self.num_workers is None else self.num_workers
         if self.worker_id is not None:
             return self.worker_id, workers
         return 0 if workers == 1 else rank, workers
 
-    def _plan(self, worker: int, workers: int) -> Job:
+    def _plan(self, worker: int, workers: int) -> AnalysisSpec:
         for name in ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce"):
             _arguments.check_callable(name, getattr(self, name))
         hooks = Hooks(self.custom_map_init, self.custom_map_update, self.custom_map_finalize)
@@ -161,42 +159,43 @@ class DataAnalyzer:
                 "custom_map_init makes a state of your own, so it needs a custom_map_update to fill it."
             )
         whole_number("num_threads_reduce", self.num_threads_reduce)
-        job = _job_of(self, worker, workers, self.metric_dtypes, hooks)
-        self._threads(job)
-        return job
+        spec = _make_spec(self, worker, workers, self.metric_dtypes, hooks)
+        self._threads(spec)  # checks specific_threads
+        return spec
 
-    def _threads(self, job: Job) -> list[int]:
+    def _threads(self, spec: AnalysisSpec) -> list[int]:
         chosen = _arguments.as_list("specific_threads", self.specific_threads)
-        if job.threads == 1 or not chosen:
-            return list(range(job.threads))
-        return sorted({whole_number("Each of specific_threads", thread, 0, job.threads) for thread in chosen})
+        if spec.threads == 1 or not chosen:
+            return list(range(spec.threads))
+        return sorted({whole_number("Each of specific_threads", each, 0, spec.threads) for each in chosen})
 
-    def _map_to_parts(self, job: Job, team: Team) -> None:
-        threads, shares = self._threads(job), job.shares(job.worker)
-        with following(team, sum(team.share(sum(len(shares[thread]) for thread in threads)))) as report:
-            scores = map_threads(job, threads, report)
-        with team.together():
-            parts.save(job, dict(zip(threads, scores, strict=True)))
+    def _map_to_parts(self, spec: AnalysisSpec, comm: Communicator) -> None:
+        threads, shards = self._threads(spec), spec.shards(spec.worker)
+        total = sum(comm.all_gather(sum(len(shards[thread]) for thread in threads)))
+        with track_progress(comm, total) as report:
+            scores = map_threads(spec, threads, report)
+        with comm.propagate_errors(barrier=True):
+            parts.save(spec, dict(zip(threads, scores, strict=True)))
 
-    def _reduce_parts(self, job: Job) -> None:
+    def _reduce_parts(self, spec: AnalysisSpec) -> None:
         if self.custom_reduce is None:
-            parts.check(job)
-            _check_folders(job)
-            reduce(job, Team(), _PLAIN, lambda metric: parts.load(job, metric))
+            parts.check(spec)
+            _check_folders(spec)
+            reduce(spec, Communicator(), _PLAIN, lambda metric: parts.load(spec, metric))
             return
-        names, types = [metric.name for metric in job.metrics], [metric.type for metric in job.metrics]
+        names, types = [metric.name for metric in spec.metrics], [metric.type for metric in spec.metrics]
         self.custom_reduce(
-            job.dataset, names, types, job.save_path, job.workers, job.threads, self.num_threads_reduce
+            spec.dataset, names, types, spec.save_path, spec.workers, spec.threads, self.num_threads_reduce
         )
 
 
-def _job_of(
+def _make_spec(
     given: DataAnalyzer | DistributedDataAnalyzer,
     worker: int,
     workers: int,
     dtypes: Sequence[Any] = (),
     hooks: Hooks | None = None,
-) -> Job:
+) -> AnalysisSpec:
     """Check the attributes as they are now, since a program may change them between runs."""
     metrics = _arguments.metrics(given.metric_names, given.metric_functions, given.metric_types, dtypes)
     if not metrics and not hooks:
@@ -207,7 +206,7 @@ def _job_of(
         raise InputError(f"save_path must be the path of a folder, not {given.save_path!r}.")
     _arguments.check_callable("collate_fn", given.collate_fn)
     size, workers = _arguments.dataset_size(given.dataset), whole_number("num_workers", workers)
-    return Job(
+    return AnalysisSpec(
         dataset=given.dataset,
         size=size,
         metrics=metrics,
@@ -222,13 +221,13 @@ def _job_of(
     )
 
 
-def _place_in_job() -> tuple[int, int]:
+def _rank_and_world_size() -> tuple[int, int]:
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return dist.get_world_rank_from_launcher(), dist.get_world_size_from_launcher()
 
 
-def _team(group: Any, device: str | torch.device) -> Team:
+def _communicator(group: Any, device: str | torch.device) -> Communicator:
     rank = dist.get_rank(group)
     if rank < 0:
         raise InputError(
@@ -240,25 +239,25 @@ def _team(group: Any, device: str | torch.device) -> Team:
         raise InputError(
             f"device={device!r} cannot be used: {error}. Leave it out to use the accelerator's."
         ) from None
-    return Team(rank, dist.get_world_size(group), group, device)
+    return Communicator(rank, dist.get_world_size(group), group, device)
 
 
-def _check_folders(job: Job) -> None:
-    for metric in job.metrics:
-        check_writable(job.folder(metric))
+def _check_folders(spec: AnalysisSpec) -> None:
+    for metric in spec.metrics:
+        check_writable(spec.folder(metric))
 
 
-def _agree(job: Job, team: Team, *, writes: bool) -> None:
-    """Raise on every rank unless all have the same analysis in mind."""
-    with team.telling():
-        if (job.worker, job.workers) != (team.rank, team.size):
+def _check_ranks_agree(spec: AnalysisSpec, comm: Communicator, *, writes: bool) -> None:
+    """Raise on every rank unless all have the same dataset size and metrics."""
+    with comm.propagate_errors():
+        if (spec.worker, spec.workers) != (comm.rank, comm.size):
             raise InputError(
-                f"This process has worker_id={job.worker} and num_workers={job.workers}, but is rank "
-                f"{team.rank} of {team.size}. Leave both out, or start one rank for each worker."
+                f"This process has worker_id={spec.worker} and num_workers={spec.workers}, but is rank "
+                f"{comm.rank} of {comm.size}. Leave both out, or start one rank for each worker."
             )
         if writes:
-            _check_folders(job)
-    plans = team.share(f"{job.size} samples and the metrics { {m.name: m.type for m in job.metrics} }")
+            _check_folders(spec)
+    plans = comm.all_gather(f"{spec.size} samples and the metrics { {m.name: m.type for m in spec.metrics} }")
     for rank, plan in enumerate(plans):
         if plan != plans[0]:
             raise InputError(
@@ -267,7 +266,7 @@ def _agree(job: Job, team: Team, *, writes: bool) -> None:
             )
 
 
-def _map_reduce(job: Job, team: Team, dialect: Dialect) -> None:
-    with following(team, job.size) as report:
-        scores = merge(map_threads(job, range(job.threads), report))
-    reduce(job, team, dialect, lambda metric: scores.pop(metric.name, None))
+def _map_reduce(spec: AnalysisSpec, comm: Communicator, variant: FileVariant) -> None:
+    with track_progress(comm, spec.size) as report:
+        scores = merge(map_threads(spec, range(spec.threads), report))
+    reduce(spec, comm, variant, lambda metric: scores.pop(metric.name, None))

@@ -1,4 +1,4 @@
-"""Checking the analyzers' arguments, and turning each into the form that a job holds."""
+"""Checking the analyzers' arguments, and converting each to the form that `AnalysisSpec` holds."""
 
 import operator
 import os

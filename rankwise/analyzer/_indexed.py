@@ -1,4 +1,4 @@
-"""Reading a `.bin`/`.idx` pair."""
+"""Reading a `.bin`/`.idx` pair. Stored pickles of an `IndexedDataset` name this module, so it must stay."""
 
 import errno
 import mmap
@@ -120,9 +120,9 @@ def _map(path: str) -> mmap.mmap | bytes:
         return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _check_length(path: str, found: int, expected: int, authority: str) -> None:
+def _check_length(path: str, found: int, expected: int, described_by: str) -> None:
     if found != expected:
         fault = "is truncated" if found < expected else "is too long"
         raise InputError(
-            f"{path} {fault}: it has {found:,} bytes, and {authority} describes {expected:,}. {_REMEDY}"
+            f"{path} {fault}: it has {found:,} bytes, and {described_by} describes {expected:,}. {_REMEDY}"
         )

@@ -1,4 +1,4 @@
-"""The reduce on each backend, and on the simulated device, whose library refuses tensors on the CPU."""
+"""The reduce on each backend, and on the simulated device, whose backend refuses tensors on the CPU."""
 
 from pathlib import Path
 

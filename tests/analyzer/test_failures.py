@@ -1,4 +1,4 @@
-"""Whatever goes wrong, every rank hears of it and the earlier files stay."""
+"""Whatever goes wrong, every rank raises and the earlier files stay."""
 
 import errno
 import itertools
@@ -20,7 +20,8 @@ import rankwise.comm as dist
 from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, IndexedDataset
 from rankwise.analyzer._distributed import communicator
 from rankwise.analyzer._map import workers
-from rankwise.analyzer._storage import staging, writer
+from rankwise.analyzer._storage import format as pair_format
+from rankwise.analyzer._storage import staging
 from support.analyzer import (
     add_up,
     expected_index,
@@ -196,7 +197,7 @@ def test_a_disk_that_takes_no_more_is_an_error_on_every_rank(ranks, tmp_path, ea
 
 def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_path, earlier):
     def fail_at(step):
-        steps, write = itertools.count(), writer._write
+        steps, write = itertools.count(), pair_format._write
 
         def faulty(*arguments):
             if next(steps) == step:
@@ -204,8 +205,8 @@ def test_a_write_that_fails_at_any_step_is_an_error_on_every_rank(ranks, tmp_pat
             write(*arguments)
 
         with unflushed(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(writer, "_write", faulty)
-            patch.setattr(communicator, "_FUNNEL_BYTES", 64)
+            patch.setattr(pair_format, "_write", faulty)
+            patch.setattr(communicator, "_CHUNK_BYTES", 64)
             return outcome(DataAnalyzer(torch.arange(9), save_path=tmp_path, **GOOD).run_map_reduce)
 
     for step in itertools.count():
@@ -234,7 +235,9 @@ def killed_at(step, folder, one_step_swap):
 
     try:
         staging._exchange = mortal(staging._exchange if one_step_swap else lambda *folders: False)
-        writer._write, os.rename, shutil.rmtree = map(mortal, (writer._write, os.rename, shutil.rmtree))
+        pair_format._write, os.rename, shutil.rmtree = map(
+            mortal, (pair_format._write, os.rename, shutil.rmtree)
+        )
         with unflushed():
             DataAnalyzer(torch.arange(9), save_path=folder, **GOOD).run_map_reduce()
         os._exit(0)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.analyzer import IndexedDataset
-from rankwise.analyzer._storage.writer import PairWriter
+from rankwise.analyzer._storage.format import PairWriter
 from support.analyzer import SAMPLES, pair, tree
 
 TABLE = [[1, 2, 3], [], [400], [5, 6]]

@@ -1,4 +1,4 @@
-"""The ranks of one analysis. They exchange only bytes, which no vendor's library rounds or refuses."""
+"""The analyzer's collectives. They send only bytes, which no backend rounds or refuses."""
 
 import contextlib
 import json
@@ -11,50 +11,48 @@ import torch
 
 import rankwise.comm as dist
 from rankwise.analyzer._model.arrays import Array
-from rankwise.analyzer._model.errors import Failure
+from rankwise.analyzer._model.errors import ErrorInfo
 
 _LOG_NAME = "data_analyzer"
-_SHORT_MESSAGE = 248
-_FUNNEL_BYTES = 2 << 20
+_SHORT_BYTES = 248
+_CHUNK_BYTES = 2 << 20
 
 
-class Team:
-    """Every method is collective. A team of one never communicates, so it needs no process group."""
+class Communicator:
+    """Every method is collective. With one rank nothing is sent, so no process group is needed."""
 
     def __init__(
         self, rank: int = 0, size: int = 1, group: Any = None, device: str | torch.device = "cpu"
     ) -> None:
         self.rank, self.size = rank, size
+        self.is_root = rank == 0  # the rank that writes the files and shows the progress
         self._group, self._device = group, device
-        self._agreed: BaseException | None = None
+        self._propagated: BaseException | None = None  # an error that must not be sent again
 
-    @property
-    def writes(self) -> bool:
-        return self.rank == 0
+    def all_gather(self, message: Any) -> list[Any]:
+        """Every rank's message, which must be JSON-serializable. Raises if a rank sent an error instead."""
+        return self._gather_or_raise(message, None)
 
-    def share(self, message: Any) -> list[Any]:
-        """Every rank's message, which is anything that JSON holds. Raises if a rank has failed instead."""
-        return self._share(message, None)
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all. It may call `share`, and no other collective."""
-        with self.telling():
-            yield
-        self.share(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
     @contextlib.contextmanager
-    def telling(self) -> Iterator[None]:
-        """If the block raises, the other ranks raise in their next collective, which must be a `share`."""
+    def propagate_errors(self, *, barrier: bool = False) -> Iterator[None]:
+        """If the block raises, the other ranks raise the same error in their next collective.
+
+        That collective, and any in the block, must be `all_gather` or `barrier`, the two that carry errors.
+        """
         try:
             yield
         except Exception as error:
-            if error is not self._agreed and self.size > 1:
-                self._share(None, error)
+            if error is not self._propagated and self.size > 1:
+                self._gather_or_raise(None, error)
             raise
+        if barrier:
+            self.barrier()
 
-    def exchange(self, array: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
-        """Send each rank the next so many entries, and get what the ranks sent here, in their order."""
+    def all_to_all(self, array: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
+        """Send the next `sent[r]` entries to each rank r, and return those received, in rank order."""
         if self.size == 1:
             return array
         entry = _entry_bytes(array)
@@ -71,51 +69,51 @@ class Team:
         _copy(incoming, inbox.cpu().numpy(), receive_slots, _as_bytes(result), incoming)
         return result
 
-    def funnel(self, array: Array, take: Callable[[Array], None] | None = None) -> None:
-        """Pass all ranks' entries, in order, to `take` on the rank that writes, a few MB at a time.
+    def gather_chunked(self, array: Array, take: Callable[[Array], None] | None = None) -> None:
+        """Pass all ranks' entries, in order, to `take` on the root, a few MB at a time.
 
-        A failure of `take` is told as by `telling`, so the next collective must be a `share`.
+        An error in `take` is propagated, so the next collective must be `all_gather` or `barrier`.
         """
-        edges = np.cumsum([0, *self.share(len(array))])
-        step = max(1, _FUNNEL_BYTES // _entry_bytes(array))
+        edges = np.cumsum([0, *self.all_gather(len(array))])
+        step = max(1, _CHUNK_BYTES // _entry_bytes(array))
         nothing = [0] * self.size
         for first in range(0, edges[-1], step):
             if first:
-                self.share(None)
+                self.barrier()  # raises if `take` failed on the previous chunk
             counts = np.diff(edges.clip(first, first + step)).tolist()
             own = array[max(0, first - edges[self.rank]) :][: counts[self.rank]]
-            piece = self.exchange(own, [len(own), *nothing[1:]], counts if self.writes else nothing)
-            if self.writes and take:
-                with self.telling():
+            piece = self.all_to_all(own, [len(own), *nothing[1:]], counts if self.is_root else nothing)
+            if self.is_root and take:
+                with self.propagate_errors():
                     take(piece)
 
-    def _share(self, message: Any, error: Exception | None) -> list[Any]:
+    def _gather_or_raise(self, message: Any, error: Exception | None) -> list[Any]:
         if self.size == 1:
             return [json.loads(json.dumps(message))]
-        text = json.dumps([message, None if error is None else Failure.of(error)]).encode()
+        text = json.dumps([message, None if error is None else ErrorInfo.of(error)]).encode()
         try:
-            letters = [json.loads(letter) for letter in self._gather(text)]
+            replies = [json.loads(each) for each in self._gather_bytes(text)]
         except Exception as broken:
-            self._agreed = broken  # there is no telling the others any more
+            self._propagated = broken  # the collective itself failed, so the others cannot be told
             raise
-        failures = [(rank, Failure(*failure)) for rank, (_, failure) in enumerate(letters) if failure]
+        failures = [(rank, ErrorInfo(*failure)) for rank, (_, failure) in enumerate(replies) if failure]
         if failures and error is None:
             rank, failure = failures[0]
-            self._agreed = failure.exception(f"On rank {rank}: ")
-            raise self._agreed
+            self._propagated = failure.exception(f"On rank {rank}: ")
+            raise self._propagated
         if error is not None:
-            self._agreed = error
-        return [message for message, _ in letters]
+            self._propagated = error
+        return [message for message, _ in replies]
 
-    def _gather(self, text: bytes) -> list[bytes]:
+    def _gather_bytes(self, text: bytes) -> list[bytes]:
         """Most messages are short, and travel with their length in a single call."""
-        heads = self._all_gather(len(text).to_bytes(8, "little") + text[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
+        heads = self._gather_padded(len(text).to_bytes(8, "little") + text[:_SHORT_BYTES], 8 + _SHORT_BYTES)
         lengths = [int.from_bytes(head[:8], "little") for head in heads]
-        whole = max(lengths) <= _SHORT_MESSAGE
-        bodies = [head[8:] for head in heads] if whole else self._all_gather(text, max(lengths))
+        whole = max(lengths) <= _SHORT_BYTES
+        bodies = [head[8:] for head in heads] if whole else self._gather_padded(text, max(lengths))
         return [body[:length] for body, length in zip(bodies, lengths, strict=True)]
 
-    def _all_gather(self, text: bytes, width: int) -> list[bytes]:
+    def _gather_padded(self, text: bytes, width: int) -> list[bytes]:
         width = _padded(width)
         inbox = torch.empty(self.size * width, dtype=torch.uint8, device=self._device)
         outbox = self._on_device(np.frombuffer(bytearray(text.ljust(width)), np.uint8))
@@ -127,7 +125,7 @@ class Team:
 
 
 def _padded(nbytes: int) -> int:
-    """Some libraries skip a tensor that is empty, and resize one of an odd number of bytes."""
+    """Some backends skip an empty tensor, and resize one that has an odd number of bytes."""
     return max(8, nbytes + -nbytes % 8)
 
 

@@ -1,4 +1,4 @@
-"""Following the map: a progress bar, and regular word between the ranks."""
+"""The map's progress: the ranks periodically exchange their counts, and the root draws a bar."""
 
 import contextlib
 import time
@@ -7,51 +7,50 @@ from collections.abc import Callable, Iterator
 from rich import progress as bar
 from rich.console import Console
 
-from rankwise.analyzer._distributed.communicator import Team
+from rankwise.analyzer._distributed.communicator import Communicator
 
-Report = Callable[[int], None]
-"""Told how many samples are done so far. It raises to stop the map."""
+Report = Callable[[int], None]  # called with the number of samples done so far; raises to stop the map
 
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 30.0
-_MEETING_SECONDS = (1.0, 60.0)
-_REPORTS_PER_MEETING = 30  # a meeting costs at most the wait for one batch
+_SYNC_SECONDS = (1.0, 60.0)  # the shortest and longest interval between two syncs
+_REPORTS_PER_SYNC = 30  # a sync waits for at most one batch, so this bounds its overhead
 
 
 @contextlib.contextmanager
-def following(team: Team, total: int) -> Iterator[Report]:
-    """Give the map its `Report`, and at the end of the block wait for the other ranks' maps.
+def track_progress(comm: Communicator, total: int) -> Iterator[Report]:
+    """Yield the map's `Report`, and at the end of the block wait for the other ranks' maps.
 
-    The ranks meet every few seconds, so a failure stops them all soon, and a rank that finishes hours before
-    another does not wait in one call until the process group times out.
+    The ranks sync every few seconds, so a failure soon stops them all, and a rank that finishes hours before
+    another does not wait in a single collective until the process group times out.
     """
-    with contextlib.closing(_Display(total, team.writes)) as display, team.telling():
-        follower = _Follower(team, display)
-        yield follower.report
-        while not follower.meet(finished=True):
+    with contextlib.closing(_Display(total, comm.is_root)) as display, comm.propagate_errors():
+        tracker = _Tracker(comm, display)
+        yield tracker.report
+        while not tracker.sync(finished=True):
             pass
 
 
-class _Follower:
-    def __init__(self, team: Team, display: "_Display") -> None:
-        self._team, self._display = team, display
+class _Tracker:
+    def __init__(self, comm: Communicator, display: "_Display") -> None:
+        self._comm, self._display = comm, display
         self._own = self._others = self._reports = 0
-        self._met, self._interval = time.monotonic(), _MEETING_SECONDS[0]
+        self._synced_at, self._interval = time.monotonic(), _SYNC_SECONDS[0]
 
     def report(self, done: int) -> None:
         self._own = done
         self._reports += 1
-        if time.monotonic() - self._met >= self._interval:
-            self.meet(finished=False)
+        if time.monotonic() - self._synced_at >= self._interval:
+            self.sync(finished=False)
         self._display.show(done + self._others)
 
-    def meet(self, *, finished: bool) -> bool:
-        """Whether every rank has finished."""
-        pace = 0.0 if finished else (time.monotonic() - self._met) / self._reports
-        counts, paces, ends = zip(*self._team.share([self._own, pace, finished]), strict=True)
-        shortest, longest = _MEETING_SECONDS
-        self._interval = min(max(shortest, max(paces) * _REPORTS_PER_MEETING), longest)
-        self._met, self._reports, self._others = time.monotonic(), 0, sum(counts) - self._own
+    def sync(self, *, finished: bool) -> bool:
+        """Exchange the counts, and agree on the next interval. Returns whether every rank has finished."""
+        pace = 0.0 if finished else (time.monotonic() - self._synced_at) / self._reports
+        counts, paces, ends = zip(*self._comm.all_gather([self._own, pace, finished]), strict=True)
+        shortest, longest = _SYNC_SECONDS
+        self._interval = min(max(shortest, max(paces) * _REPORTS_PER_SYNC), longest)
+        self._synced_at, self._reports, self._others = time.monotonic(), 0, sum(counts) - self._own
         self._display.show(sum(counts))
         return all(ends)
 

@@ -1,4 +1,4 @@
-"""The batch that a DataLoader would give for some positions, read as one slice where the dataset allows."""
+"""Reads the batch that a DataLoader would give, as a single slice where the dataset supports that."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -15,8 +15,7 @@ Reader: TypeAlias = Callable[[Positions], Any]
 
 
 def reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
-    sliced = None if collate_fn else _slicer(dataset)
-    if sliced:
+    if not collate_fn and (sliced := _slicer(dataset)):
         return sliced
     collate = collate_fn or default_collate
     read_many = getattr(dataset, "__getitems__", None)
@@ -43,7 +42,7 @@ def _slicer(dataset: Any) -> Reader | None:
 
 
 def _reads_like(dataset: Any, base: Any) -> bool:
-    """A subclass with its own way of reading a sample may not understand a slice."""
+    """False for a subclass that overrides how samples are read, since it may not accept a slice."""
     return (
         isinstance(base, type)
         and isinstance(dataset, base)
@@ -65,7 +64,7 @@ def _pick(indices: Any, positions: Positions) -> Array:
 
 
 def _rows(tensor: torch.Tensor, positions: Positions) -> torch.Tensor:
-    """A copy, as collation makes one: a metric may change its batch."""
+    """Copy the rows, as collation does, since a metric may modify its batch."""
     if isinstance(positions, range):
         return tensor[positions.start : positions.stop].clone(memory_format=torch.contiguous_format)
     return tensor[torch.from_numpy(positions)]

@@ -1,4 +1,4 @@
-"""The map of one thread, with `DataAnalyzer`'s custom hooks in the place of some of its stages."""
+"""The map of one shard, in which `DataAnalyzer`'s custom hooks may replace some stages."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +11,9 @@ from rankwise._errors import InputError
 from rankwise.analyzer._distributed.progress import Report
 from rankwise.analyzer._map.mapper import Mapper, column, numbers
 from rankwise.analyzer._model.arrays import Array, as_numbers
-from rankwise.analyzer._model.errors import blame, samples
+from rankwise.analyzer._model.errors import samples, user_code_error
 from rankwise.analyzer._model.scores import Column, Scores, Total
-from rankwise.analyzer._model.spec import Job, Metric
+from rankwise.analyzer._model.spec import AnalysisSpec, Metric
 
 
 class Builder:
@@ -27,29 +27,28 @@ class Builder:
         self.pieces.append(as_numbers(values).reshape(-1))
 
 
-def map_thread(job: Job, thread: int, report: Report) -> Scores:
-    """The scores of a thread's share, or as many of them as its hooks leave to the analyzer."""
-    share, mapper, hooks = job.shares(job.worker)[thread], Mapper(job), job.hooks
+def map_thread(spec: AnalysisSpec, thread: int, report: Report) -> Scores:
+    """The scores of a thread's shard. A metric whose state the hooks keep for themselves is left out."""
+    shard, mapper, hooks = spec.shards(spec.worker)[thread], Mapper(spec), spec.hooks
     if not hooks:
-        return mapper.run(share, report)
+        return mapper.run(shard, report)
 
-    names, types = [metric.name for metric in job.metrics], [metric.type for metric in job.metrics]
-    dtypes, functions = [m.declared for m in job.metrics], [m.function for m in job.metrics]
+    names, types = [metric.name for metric in spec.metrics], [metric.type for metric in spec.metrics]
+    dtypes, functions = [m.declared for m in spec.metrics], [m.function for m in spec.metrics]
     if hooks.init:
-        state = _call(
-            "custom_map_init", share, hooks.init, thread, names, types, dtypes, job.save_path, job.worker
-        )
+        arguments = thread, names, types, dtypes, spec.save_path, spec.worker
+        state = _call("custom_map_init", shard, hooks.init, *arguments)
     else:
-        scores = {} if hooks.update else mapper.run(share, report)
-        state = [_entry(metric, share, scores.get(metric.name)) for metric in job.metrics]
+        scores = {} if hooks.update else mapper.run(shard, report)
+        state = [_initial_state(metric, shard, scores.get(metric.name)) for metric in spec.metrics]
     if hooks.update:
-        for span, batch in mapper.batches(share, report):
+        for span, batch in mapper.batches(shard, report):
             _call("custom_map_update", span, hooks.update, batch, types, dtypes, functions, state, span.start)
     if hooks.finalize:
-        _call("custom_map_finalize", share, hooks.finalize, types, dtypes, state)
+        _call("custom_map_finalize", shard, hooks.finalize, types, dtypes, state)
     if hooks.init:
         return {}
-    found = {m.name: _score(job, m, share, entry) for m, entry in zip(job.metrics, state, strict=True)}
+    found = {m.name: _score(spec, m, shard, entry) for m, entry in zip(spec.metrics, state, strict=True)}
     return {name: score for name, score in found.items() if score is not None}
 
 
@@ -69,39 +68,40 @@ def _call(name: str, span: range, hook: Callable[..., Any], *arguments: Any) -> 
     try:
         return hook(*arguments)
     except (Exception, SystemExit) as error:
-        raise blame(name, span, error) from error
+        raise user_code_error(name, span, error) from error
 
 
-def _entry(metric: Metric, share: range, score: Column | Total | None) -> dict[str, Any]:
+def _initial_state(metric: Metric, shard: range, score: Column | Total | None) -> dict[str, Any]:
     """A metric's part of the state that hooks get when there is no `custom_map_init`."""
     if isinstance(score, Total):
         total = score.array().reshape(score.shape)
-        roomy = total.astype(np.int64) if total.itemsize < 8 else total
-        return {"metric_value": torch.from_numpy(roomy)}
+        widened = total.astype(np.int64) if total.itemsize < 8 else total
+        return {"metric_value": torch.from_numpy(widened)}
     if not metric.per_sample:
         return {"metric_value": None}
     builder, ids_by_value = Builder(), defaultdict(list)
     if score is not None:
         values = score.values.array()
         builder.add_item(values)
-        ids = share if score.ids is None else score.ids.array().tolist()
+        ids = shard if score.ids is None else score.ids.array().tolist()
         for value, sample in zip(values.tolist(), ids, strict=True):
             ids_by_value[value].append(sample)
     return {"sample_to_metric_builder": builder, "metric_to_sample_dict": ids_by_value}
 
 
-def _score(job: Job, metric: Metric, share: range, entry: dict[str, Any]) -> Column | Total | None:
+def _score(spec: AnalysisSpec, metric: Metric, shard: range, entry: dict[str, Any]) -> Column | Total | None:
     if not metric.per_sample:
         total = entry["metric_value"]
-        return None if total is None else Total.of(metric.name, numbers(metric, share, total))
+        return None if total is None else Total.of(metric.name, numbers(metric, shard, total))
     if not (pieces := entry["sample_to_metric_builder"].pieces):
         return None
     whole = np.concatenate(pieces)
-    rounded = whole.dtype.kind == "f" and all(piece.dtype.kind != "f" for piece in pieces)  # int64 and uint64
+    # Concatenating int64 and uint64 gives floats, so such pieces go through Python integers instead.
+    rounded = whole.dtype.kind == "f" and all(piece.dtype.kind != "f" for piece in pieces)
     given = np.concatenate(pieces, dtype=object).tolist() if rounded else whole
-    values = column(metric, share, numbers(metric, share, given), None).values.array()
-    ids = None if job.sample_ids is None else job.sample_ids[share.start : share.stop]
+    values = column(metric, shard, numbers(metric, shard, given), None).values.array()
+    ids = spec.ids(shard)
     if ids_by_value := entry["metric_to_sample_dict"]:
-        source = f"The metric_to_sample_dict of metric {metric.name!r} for {samples(share)}"
+        source = f"The metric_to_sample_dict of metric {metric.name!r} for {samples(shard)}"
         ids = ids_by_position(values, ids_by_value, source)
     return Column(metric.name, values, ids)

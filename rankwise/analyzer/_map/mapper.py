@@ -10,34 +10,31 @@ from rankwise._errors import InputError
 from rankwise.analyzer._distributed.progress import Report
 from rankwise.analyzer._map import batches
 from rankwise.analyzer._model.arrays import Array, as_numbers
-from rankwise.analyzer._model.errors import blame, samples
-from rankwise.analyzer._model.scores import Column, Scores, Total, extend
-from rankwise.analyzer._model.spec import TOTAL, Job, Metric
+from rankwise.analyzer._model.errors import samples, user_code_error
+from rankwise.analyzer._model.scores import Column, Scores, Total, merge
+from rankwise.analyzer._model.spec import TOTAL, AnalysisSpec, Metric
 
 
 class Mapper:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._read = batches.reader(job.dataset, job.collate_fn)
-        self._needs_ids = any(metric.per_sample for metric in job.metrics)
+    def __init__(self, spec: AnalysisSpec) -> None:
+        self._spec = spec
+        self._read = batches.reader(spec.dataset, spec.collate_fn)
+        self._needs_ids = any(metric.per_sample for metric in spec.metrics)
 
-    def run(self, share: range, report: Report) -> Scores:
-        scores: Scores = {}
-        for span, batch in self.batches(share, report):
-            extend(scores, self.score(span, batch))
-        return scores
+    def run(self, shard: range, report: Report) -> Scores:
+        return merge(self.score(span, batch) for span, batch in self.batches(shard, report))
 
-    def batches(self, share: range, report: Report) -> Iterator[tuple[range, Any]]:
-        size = self._job.batch_size
-        for first in range(0, len(share), size):
-            span = share[first : first + size]
+    def batches(self, shard: range, report: Report) -> Iterator[tuple[range, Any]]:
+        size = self._spec.batch_size
+        for first in range(0, len(shard), size):
+            span = shard[first : first + size]
             yield span, self._batch(span)
             report(first + len(span))
 
     def score(self, span: range, batch: Any) -> Scores:
         ids = self._ids(span, batch) if self._needs_ids else None
         scores: Scores = {}
-        for metric in self._job.metrics:
+        for metric in self._spec.metrics:
             result = evaluate(metric, span, batch)
             if metric.per_sample:
                 scores[metric.name] = column(metric, span, result, ids)
@@ -53,16 +50,16 @@ class Mapper:
         try:
             return self._read(span)
         except (Exception, SystemExit) as error:
-            failure = blame("Reading the dataset", span, error)
-            if self._job.collate_fn is None and "equal size" in str(error):
+            failure = user_code_error("Reading the dataset", span, error)
+            if self._spec.collate_fn is None and "equal size" in str(error):
                 failure.args = (f"{failure}\nSamples of unequal length need a collate_fn, such as `list`.",)
             raise failure from error
 
     def _ids(self, span: range, batch: Any) -> Array | None:
         if not (isinstance(batch, dict) and "index" in batch):
-            return None if self._job.sample_ids is None else self._job.sample_ids[span.start : span.stop]
+            return self._spec.ids(span)
         field = batch["index"]
-        if self._job.collate_fn is None and isinstance(field, list) and isinstance(field[0], torch.Tensor):
+        if self._spec.collate_fn is None and isinstance(field, list) and isinstance(field[0], torch.Tensor):
             field = field[0]  # torch collates lists by column
         try:
             ids = as_numbers(field)
@@ -76,7 +73,7 @@ class Mapper:
         return ids.reshape(len(span), -1)[:, 0].copy()
 
     def _find_nan(self, metric: Metric, span: range) -> range:
-        """A total does not tell which sample spoilt it, so try each alone."""
+        """A total does not show which sample made it NaN, so evaluate each sample alone."""
         for at in span:
             alone = range(at, at + 1)
             if np.isnan(evaluate(metric, alone, self._batch(alone))).any():
@@ -90,7 +87,7 @@ def evaluate(metric: Metric, span: range, batch: Any) -> Array:
         if isinstance(result, torch.Tensor):
             result = result.detach().cpu()  # a device reports its errors here
     except (Exception, SystemExit) as error:
-        raise blame(f"Metric {metric.name!r}", span, error) from error
+        raise user_code_error(f"Metric {metric.name!r}", span, error) from error
     return numbers(metric, span, result)
 
 
@@ -119,10 +116,10 @@ def column(metric: Metric, span: range, result: Array, ids: Array | None) -> Col
         )
     values = result.reshape(count)
     if values.dtype.kind == "f":
-        if (spoilt := np.isnan(values)).any():
-            at = span[int(spoilt.argmax())]
+        if (is_nan := np.isnan(values)).any():
+            at = span[int(is_nan.argmax())]
             raise _not_a_number(metric, range(at, at + 1))
-        values += 0.0  # turns -0.0 into 0.0, with which it ties
+        values += 0.0  # turns -0.0 into 0.0, so that equal values are stored alike
     return Column(metric.name, values, ids)
 
 

@@ -14,57 +14,54 @@ from rankwise.analyzer._map.mapper import column
 from rankwise.analyzer._model.arrays import Array, DType
 from rankwise.analyzer._model.errors import samples
 from rankwise.analyzer._model.scores import Column, Scores, Total, merge
-from rankwise.analyzer._model.spec import Job, Metric
-from rankwise.analyzer._storage.names import BY_SAMPLE, ID_LISTS, IDS, SUM, is_part, prefix
+from rankwise.analyzer._model.spec import AnalysisSpec, Metric
+from rankwise.analyzer._storage.format import sync, write_rows
+from rankwise.analyzer._storage.names import BY_SAMPLE, ID_LISTS, IDS, SUM, index_file, is_part, prefix
 from rankwise.analyzer._storage.staging import replacing
-from rankwise.analyzer._storage.writer import sync, write_rows
 
 _VERSION = 1
-_LABEL = "part.json"
+_MANIFEST = "part.json"
 
 
-def save(job: Job, by_thread: Mapping[int, Scores]) -> None:
-    """Write the parts of these threads of the job's own worker."""
-    shares = job.shares(job.worker)
+def save(spec: AnalysisSpec, by_thread: Mapping[int, Scores]) -> None:
+    """Write a part for each of this worker's given threads."""
+    shards = spec.shards(spec.worker)
     parts = [
         (metric, thread, scores[metric.name])
         for thread, scores in by_thread.items()
-        for metric in job.metrics
+        for metric in spec.metrics
         if metric.name in scores
     ]
-    with replacing(
-        [_folder(job, metric, job.worker, thread) for metric, thread, _ in parts], is_part
-    ) as drafts:
-        for (metric, thread, score), draft in zip(parts, drafts, strict=True):
+    folders = [_folder(spec, metric, spec.worker, thread) for metric, thread, _ in parts]
+    with replacing(folders, is_part) as staged:
+        for (metric, thread, score), staging in zip(parts, staged, strict=True):
             if isinstance(score, Total):
                 rows = score.words if score.words.dtype.kind == "f" else score.array()[None]
-                write_rows(prefix(draft, metric.name, SUM), rows, _stored_type(metric, rows))
+                write_rows(prefix(staging, metric.name, SUM), rows, _stored_type(metric, rows))
             else:
                 values = score.values.array()
-                write_rows(prefix(draft, metric.name, BY_SAMPLE), values, _stored_type(metric, values))
+                write_rows(prefix(staging, metric.name, BY_SAMPLE), values, _stored_type(metric, values))
                 if score.ids is not None:
-                    write_rows(prefix(draft, metric.name, IDS), score.ids.array(), score.ids.array().dtype)
-            (draft / _LABEL).write_text(json.dumps(_label(job, shares[thread])) + "\n")
-            sync(draft / _LABEL)
+                    write_rows(prefix(staging, metric.name, IDS), score.ids.array(), score.ids.array().dtype)
+            (staging / _MANIFEST).write_text(json.dumps(_manifest(spec, shards[thread])) + "\n")
+            sync(staging / _MANIFEST)
 
 
-def check(job: Job) -> None:
-    """Raise unless every part is there and was made for this job, and warn if some look left over."""
-    for metric in job.metrics:
+def check(spec: AnalysisSpec) -> None:
+    """Raise unless every part exists and was made for this analysis. Warn if some look stale."""
+    for metric in spec.metrics:
         kind = BY_SAMPLE if metric.per_sample else SUM
-        indexes = {
-            folder: Path(f"{prefix(folder, metric.name, kind)}.idx") for folder, _ in _parts(job, metric)
-        }
+        indexes = {folder: index_file(folder, metric.name, kind) for folder, _ in _parts(spec, metric)}
         if missing := [folder for folder, index in indexes.items() if not index.exists()]:
             raise SetupError(
                 f"Metric {metric.name!r} lacks {len(missing)} of its {len(indexes)} parts in "
-                f"{job.folder(metric)}: {_some(missing)}. Finish run_map() on those workers, with the same "
+                f"{spec.folder(metric)}: {_listing(missing)}. Finish run_map() on those workers, with the same "
                 "num_workers, num_threads and save_path. A custom map must write the parts, or come with a "
                 "custom_reduce."
             )
-        for folder, share in _parts(job, metric):
-            _check_label(job, folder, share)
-        output = Path(f"{prefix(job.folder(metric), metric.name, kind)}.idx")
+        for folder, shard in _parts(spec, metric):
+            _check_manifest(spec, folder, shard)
+        output = index_file(spec.folder(metric), metric.name, kind)
         reduced = output.stat().st_mtime_ns if output.exists() else 0
         old = [folder for folder, index in indexes.items() if index.stat().st_mtime_ns <= reduced]
         if 0 < len(old) < len(indexes):
@@ -72,23 +69,23 @@ def check(job: Job) -> None:
                 "rankwise: some parts of metric %r are new since the last reduce, but not %s. "
                 "If the dataset or the metric has changed, map those again.",
                 metric.name,
-                _some(old),
+                _listing(old),
             )
 
 
-def load(job: Job, metric: Metric) -> Column | Total:
+def load(spec: AnalysisSpec, metric: Metric) -> Column | Total:
     """A metric's scores, from the parts of all workers."""
-    found = (score for folder, share in _parts(job, metric) for score in _read(job, metric, folder, share))
+    found = (score for folder, shard in _parts(spec, metric) for score in _read(spec, metric, folder, shard))
     return merge({metric.name: score} for score in found)[metric.name]
 
 
-def _read(job: Job, metric: Metric, folder: Path, share: range) -> Iterator[Column | Total]:
+def _read(spec: AnalysisSpec, metric: Metric, folder: Path, shard: range) -> Iterator[Column | Total]:
     if not metric.per_sample:
         yield from (Total.of(metric.name, row) for row in IndexedDataset(prefix(folder, metric.name, SUM)))
         return
-    values = _vector(prefix(folder, metric.name, BY_SAMPLE), share)
+    values = _vector(prefix(folder, metric.name, BY_SAMPLE), shard)
     lists = f"{metric.name}_{ID_LISTS}"
-    ids = None if job.sample_ids is None else job.sample_ids[share.start : share.stop]
+    ids = spec.ids(shard)
     if files := [path for path in folder.glob("*.csv") if path.name.startswith(lists)]:
         try:  # DeepSpeed's map, and hooks that follow it, write a file of ids for each value
             by_value = {
@@ -98,30 +95,30 @@ def _read(job: Job, metric: Metric, folder: Path, share: range) -> Iterator[Colu
         except ValueError as error:
             raise InputError(f"A CSV file in {folder} is not a list of sample ids: {error}.") from None
         ids = ids_by_position(values, by_value, f"The CSV files in {folder}")
-    elif Path(f"{prefix(folder, metric.name, IDS)}.idx").exists():
-        ids = _vector(prefix(folder, metric.name, IDS), share)
-    yield column(metric, share, values, ids)
+    elif index_file(folder, metric.name, IDS).exists():
+        ids = _vector(prefix(folder, metric.name, IDS), shard)
+    yield column(metric, shard, values, ids)
 
 
-def _vector(pair: Path, share: range) -> Array:
+def _vector(pair: Path, shard: range) -> Array:
     matrix = np.array(IndexedDataset(pair))
-    if matrix.shape != (len(share), 1):
+    if matrix.shape != (len(shard), 1):
         raise InputError(
             f"{pair} has shape {matrix.shape}, but should have a row of one number for each of "
-            f"{samples(share)}. Run that worker's run_map() again."
+            f"{samples(shard)}. Run that worker's run_map() again."
         )
     return matrix[:, 0]
 
 
-def _parts(job: Job, metric: Metric) -> Iterator[tuple[Path, range]]:
-    for worker in range(job.workers):
-        for thread, share in enumerate(job.shares(worker)):
-            if share:
-                yield _folder(job, metric, worker, thread), share
+def _parts(spec: AnalysisSpec, metric: Metric) -> Iterator[tuple[Path, range]]:
+    for worker in range(spec.workers):
+        for thread, shard in enumerate(spec.shards(worker)):
+            if shard:
+                yield _folder(spec, metric, worker, thread), shard
 
 
-def _folder(job: Job, metric: Metric, worker: int, thread: int) -> Path:
-    return job.folder(metric) / f"worker{worker}_thread{thread}"
+def _folder(spec: AnalysisSpec, metric: Metric, worker: int, thread: int) -> Path:
+    return spec.folder(metric) / f"worker{worker}_thread{thread}"
 
 
 def _stored_type(metric: Metric, array: Array) -> DType:
@@ -133,12 +130,12 @@ def _stored_type(metric: Metric, array: Array) -> DType:
     return np.dtype("<i8") if array.itemsize < 8 else array.dtype
 
 
-def _label(job: Job, share: range) -> dict[str, int]:
-    return {"version": _VERSION, "samples": job.size, "start": share.start, "stop": share.stop}
+def _manifest(spec: AnalysisSpec, shard: range) -> dict[str, int]:
+    return {"version": _VERSION, "samples": spec.size, "start": shard.start, "stop": shard.stop}
 
 
-def _check_label(job: Job, folder: Path, share: range) -> None:
-    path, expected = folder / _LABEL, _label(job, share)
+def _check_manifest(spec: AnalysisSpec, folder: Path, shard: range) -> None:
+    path, expected = folder / _MANIFEST, _manifest(spec, shard)
     if not path.exists():  # a custom map need not write one
         return
     try:
@@ -152,5 +149,5 @@ def _check_label(job: Job, folder: Path, share: range) -> None:
         )
 
 
-def _some(folders: list[Path]) -> str:
+def _listing(folders: list[Path]) -> str:
     return ", ".join(folder.name for folder in folders[:8]) + (" and others" if len(folders) > 8 else "")

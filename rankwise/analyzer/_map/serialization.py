@@ -1,4 +1,4 @@
-"""Sending a job to processes that were not forked, without a copy of the dataset for each."""
+"""Sending an analysis to spawned processes, without making a copy of the dataset for each."""
 
 import mmap
 import pickle
@@ -11,25 +11,22 @@ import numpy as np
 
 from rankwise._errors import InputError
 from rankwise.analyzer._model.arrays import Array
-from rankwise.analyzer._model.spec import Job
+from rankwise.analyzer._model.spec import AnalysisSpec
 
 _LARGE_BYTES = 1 << 20
 
 
-def pack(job: Job, paths: Iterable[Path], method: str) -> None:
-    """Write the job to each path: a pickled handle to a tensor's shared memory opens only once."""
-    saved: dict[int, tuple[Array, Path]] = {}  # holding each array keeps its id its own
+def pack(spec: AnalysisSpec, paths: Iterable[Path], method: str) -> None:
+    """Pickle the spec once for each path, since a handle to a tensor's shared memory opens only once."""
+    saved: dict[int, tuple[Array, Path]] = {}  # keeps each array alive, so that its id() is not reused
 
     class Pickler(ForkingPickler):
         def reducer_override(self, value: Any) -> Any:
             if type(value) is np.memmap and isinstance(value.base, mmap.mmap) and _on_disk(value):
                 order = "C" if value.flags.c_contiguous else "F"
                 return np.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
-            if (
-                type(value) in (np.ndarray, np.memmap)
-                and value.nbytes >= _LARGE_BYTES
-                and not value.dtype.hasobject
-            ):
+            is_array = type(value) in (np.ndarray, np.memmap)
+            if is_array and value.nbytes >= _LARGE_BYTES and not value.dtype.hasobject:
                 if id(value) not in saved:
                     saved[id(value)] = value, path.with_name(f"{len(saved)}.npy")
                     np.save(saved[id(value)][1], value)
@@ -39,20 +36,20 @@ def pack(job: Job, paths: Iterable[Path], method: str) -> None:
     for path in paths:
         with path.open("wb") as file:
             try:
-                Pickler(file, pickle.HIGHEST_PROTOCOL).dump(job)
+                Pickler(file, pickle.HIGHEST_PROTOCOL).dump(spec)
             except OSError:
                 raise
             except Exception as error:
-                raise _unsendable(method, error) from error
+                raise _pickling_error(method, error) from error
 
 
-def unpack(path: Path, method: str) -> Job:
+def unpack(path: Path, method: str) -> AnalysisSpec:
     try:
         with path.open("rb") as file:
-            job: Job = pickle.load(file)
+            spec: AnalysisSpec = pickle.load(file)
     except Exception as error:
-        raise _unsendable(method, error) from error
-    return job
+        raise _pickling_error(method, error) from error
+    return spec
 
 
 def _on_disk(array: "np.memmap[Any, Any]") -> bool:
@@ -64,7 +61,7 @@ def _map_array(path: Path) -> Array:
     return np.asarray(np.load(path, mmap_mode="c"))
 
 
-def _unsendable(method: str, error: Exception) -> InputError:
+def _pickling_error(method: str, error: Exception) -> InputError:
     return InputError(
         f"Worker processes started by {method} get the dataset and the functions by pickle, which failed: "
         f"{error}. Define the functions at the top level of a module, or use num_threads=1."

@@ -26,9 +26,9 @@ from rankwise.accelerator._selection import accelerator_for
 from rankwise.analyzer._distributed.progress import Report
 from rankwise.analyzer._map import serialization
 from rankwise.analyzer._map.hooks import map_thread
-from rankwise.analyzer._model.errors import AnalysisError, Failure, samples
+from rankwise.analyzer._model.errors import AnalysisError, ErrorInfo, samples
 from rankwise.analyzer._model.scores import Scores
-from rankwise.analyzer._model.spec import Job
+from rankwise.analyzer._model.spec import AnalysisSpec
 
 _POLL_SECONDS, _NAP_SECONDS = 0.05, 0.005
 # A child can be born holding the lock of a thread that it lacks, and then never leaves fork(). On some
@@ -38,15 +38,15 @@ _FORK_SECONDS, _FORK_TRIES = 10.0, 3
 _BAD_FORK = re.compile(r"in (a )?forked subprocess|error: initialization error")
 
 
-def map_threads(job: Job, threads: Sequence[int], report: Report) -> list[Scores]:
+def map_threads(spec: AnalysisSpec, threads: Sequence[int], report: Report) -> list[Scores]:
     """The scores of each of these threads of the job's own worker."""
-    if job.threads == 1:
-        return [map_thread(job, 0, report)]
+    if spec.threads == 1:
+        return [map_thread(spec, 0, report)]
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     warn = logging.getLogger("rankwise").warning
     for _ in range(_FORK_TRIES):
         try:
-            return _map_in_pool(job, threads, report, method)
+            return _map_in_pool(spec, threads, report, method)
         except _StuckFork:
             warn("rankwise: a forked process did not start within %g s, and was ended.", _FORK_SECONDS)
         except _BadFork:
@@ -54,7 +54,7 @@ def map_threads(job: Job, threads: Sequence[int], report: Report) -> list[Scores
                 "rankwise: a forked process cannot use the device, so the map starts again in spawned ones. "
                 "Call multiprocessing.set_start_method('spawn') first to save that step."
             )
-            return _map_in_pool(job, threads, report, "spawn")
+            return _map_in_pool(spec, threads, report, "spawn")
     raise AnalysisError(
         f"Forked processes were stuck before they started, {_FORK_TRIES} times over, so nothing was written. "
         "Call multiprocessing.set_start_method('spawn') first, or use num_threads=1."
@@ -69,21 +69,21 @@ class _StuckFork(Exception):
     """A forked process never reached its initializer."""
 
 
-def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) -> list[Scores]:
-    shares = job.shares(job.worker)
-    busy = [thread for thread in threads if shares[thread] or job.hooks]
+def _map_in_pool(spec: AnalysisSpec, threads: Sequence[int], report: Report, method: str) -> list[Scores]:
+    shards = spec.shards(spec.worker)
+    busy = [thread for thread in threads if shards[thread] or spec.hooks]
     if not busy:
         return [{} for _ in threads]
     context = multiprocessing.get_context(method)
-    done, pids = context.RawArray("q", job.threads), context.RawArray("q", job.threads)
+    done, pids = context.RawArray("q", spec.threads), context.RawArray("q", spec.threads)
     # Jobs and scores travel as files: a pool hangs if a process dies in the middle of a long message.
     with tempfile.TemporaryDirectory(prefix="rankwise-map-") as scratch:
         folder = Path(scratch)
         if method == "fork":
             time.sleep(_NAP_SECONDS)  # stuck forks are rare once the last collective's thread is idle
         else:
-            serialization.pack(job, [folder / f"{thread}.job" for thread in busy], method)
-        setup = (job if method == "fork" else None, folder, done, pids)
+            serialization.pack(spec, [folder / f"{thread}.job" for thread in busy], method)
+        setup = (spec if method == "fork" else None, folder, done, pids)
         device = None if method == "fork" else _device()
         watched = _Watched(context)
         with futures.ProcessPoolExecutor(
@@ -98,7 +98,7 @@ def _map_in_pool(job: Job, threads: Sequence[int], report: Report, method: str) 
                 ended = watched.ended()
                 watched.kill()
                 pool.shutdown()
-                raise _died(ended, dict(zip(pids, shares, strict=True)), method) from None
+                raise _died(ended, dict(zip(pids, shards, strict=True)), method) from None
             except BaseException:
                 watched.kill()
                 raise
@@ -141,7 +141,7 @@ def _await_start(watched: _Watched, folder: Path) -> None:
 
 
 def _await(
-    tasks: Sequence["futures.Future[Failure | None]"],
+    tasks: Sequence["futures.Future[ErrorInfo | None]"],
     watched: _Watched,
     tick: Callable[[], None],
     method: str,
@@ -158,12 +158,12 @@ def _await(
         tick()
 
 
-def _died(ended: list[BaseProcess], shares: dict[int | None, range], method: str) -> AnalysisError:
+def _died(ended: list[BaseProcess], shards: dict[int | None, range], method: str) -> AnalysisError:
     if len(ended) > 1:  # the pool had begun to stop the others
         ended = [process for process in ended if process.exitcode != -signal.SIGTERM]
     if not ended:
         return AnalysisError("A worker process was killed, so nothing was written.")
-    code, share = ended[0].exitcode or 0, shares.get(ended[0].pid)
+    code, shard = ended[0].exitcode or 0, shards.get(ended[0].pid)
     end = (
         f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if code < 0
@@ -172,9 +172,9 @@ def _died(ended: list[BaseProcess], shares: dict[int | None, range], method: str
     hint = ""
     if code == -signal.SIGKILL:
         hint = " If memory ran out, lower num_threads or batch_size."
-    elif share is None and method != "fork":
+    elif shard is None and method != "fork":
         hint = f" With the {method} start method, the script needs an `if __name__ == '__main__':` guard."
-    task = "" if share is None else f" while it mapped {samples(share)}"
+    task = "" if shard is None else f" while it mapped {samples(shard)}"
     return AnalysisError(f"A worker process {end}{task}, so nothing was written.{hint}")
 
 
@@ -193,14 +193,14 @@ def _device() -> tuple[str, int] | None:
 class _Process:
     """What runs in a pool's process. The attributes are set only there, as its initializer's state."""
 
-    job: ClassVar[Job | None]
+    spec: ClassVar[AnalysisSpec | None]
     folder: ClassVar[Path]
     done: ClassVar[MutableSequence[int]]
     pids: ClassVar[MutableSequence[int]]
 
     @classmethod
-    def start(cls, job: Job | None, folder: Path, done: Any, pids: Any) -> None:
-        cls.job, cls.folder, cls.done, cls.pids = job, folder, done, pids
+    def start(cls, spec: AnalysisSpec | None, folder: Path, done: Any, pids: Any) -> None:
+        cls.spec, cls.folder, cls.done, cls.pids = spec, folder, done, pids
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops us
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the script's handler
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and the cores are taken
@@ -215,7 +215,7 @@ class _Process:
             os._exit(1)
 
     @classmethod
-    def run(cls, thread: int, device: tuple[str, int] | None) -> Failure | None:
+    def run(cls, thread: int, device: tuple[str, int] | None) -> ErrorInfo | None:
         def report(count: int) -> None:
             cls.done[thread] = count
 
@@ -224,14 +224,14 @@ class _Process:
             if device is not None:  # lazily, since most metrics never start the device
                 accelerator, index = accelerator_for(device[0]), device[1]
                 accelerator.lazy_call(lambda: accelerator.set_device(index))
-            job = cls.job or serialization.unpack(
+            spec = cls.spec or serialization.unpack(
                 cls.folder / f"{thread}.job", multiprocessing.get_start_method()
             )
-            scores = map_thread(job, thread, report)
+            scores = map_thread(spec, thread, report)
             with (cls.folder / f"{thread}.scores").open("wb") as file:
                 pickle.dump(scores, file, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
-            return Failure.of(error)
+            return ErrorInfo.of(error)
         finally:
             cls.pids[thread] = 0
         return None

@@ -1,4 +1,4 @@
-"""Users' tensors, arrays, lists and numbers as arrays that hold exactly the same values."""
+"""Converting users' tensors, lists and numbers to numpy arrays without changing any value."""
 
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def as_array(given: Any) -> Array:
-    """An array on the host, copied only if need be. Else a TypeError, whose text says what was given."""
+    """An array on the host, copied only if necessary. The text of a TypeError describes what was given."""
     if isinstance(given, torch.Tensor):
         given = given.detach().cpu().to_dense()
         given = (given.float() if given.is_floating_point() and given.itemsize < 4 else given).numpy()
@@ -24,11 +24,11 @@ def as_array(given: Any) -> Array:
     except ValueError:
         raise TypeError("rows of unequal length") from None
     inferred = isinstance(given, int | list | tuple) and array.dtype.kind in "fO" and array.size
-    return _integers_kept(given, array) if inferred else array
+    return _keep_integers_exact(given, array) if inferred else array
 
 
 def as_numbers(given: Any) -> Array:
-    """The same as a copy, in a dtype that the files have. It must be real numbers."""
+    """Like `as_array`, but always a copy, in a dtype that the files support. It takes only real numbers."""
     array = as_array(given)
     kind, size = array.dtype.kind, array.dtype.itemsize
     if kind not in "biuf" or size > 8:
@@ -36,7 +36,7 @@ def as_numbers(given: Any) -> Array:
     return array.astype("<u1" if kind == "b" else f"<{kind}{max(size, 4) if kind == 'f' else size}")
 
 
-def _integers_kept(given: Any, array: Array) -> Array:
+def _keep_integers_exact(given: Any, array: Array) -> Array:
     """numpy rounds a list to floats if only some of its integers are 2**63 or more, as 64-bit hashes are."""
     entries = np.array(given, object)
     if not all(isinstance(entry, int | np.integer) for entry in entries.flat):
@@ -57,7 +57,7 @@ def _describe(given: Any, array: Array) -> str:
 
 
 def narrowest(least: int, most: int, what: str) -> DType:
-    """The first integer type that holds both ends, unsigned unless one is negative."""
+    """The smallest integer dtype that holds both values, unsigned unless one is negative."""
     for size in (1, 2, 4, 8):
         dtype = np.dtype(f"<{'i' if least < 0 else 'u'}{size}")
         if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:

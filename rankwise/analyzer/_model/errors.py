@@ -1,4 +1,4 @@
-"""Failures of an analysis, in a form that can cross to another process and be raised there."""
+"""The errors of an analysis, and a form of them that can be sent to another process and raised there."""
 
 import traceback
 from typing import NamedTuple
@@ -10,15 +10,15 @@ class AnalysisError(RankwiseError, RuntimeError):
     """The user's code raised, or a worker process died."""
 
 
-class Failure(NamedTuple):
-    """An exception as plain data. The exception itself may not survive pickling."""
+class ErrorInfo(NamedTuple):
+    """An exception as plain data, since the exception itself may not survive pickling."""
 
     kind: str
     message: str
     errno: int | None = None
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "ErrorInfo":
         if isinstance(error, InputError):
             return cls("input", str(error))
         if isinstance(error, RankwiseError):
@@ -34,16 +34,16 @@ class Failure(NamedTuple):
         return InputError(message) if self.kind == "input" else AnalysisError(message)
 
 
-def blame(culprit: str, span: range, error: BaseException) -> AnalysisError:
+def user_code_error(source: str, span: range, error: BaseException) -> AnalysisError:
     """The error for user code that raised. The traceback is in the message, so that every rank shows it."""
-    return AnalysisError(f"{culprit} failed on {samples(span)}:\n{_traceback(error)}")
+    return AnalysisError(f"{source} failed on {samples(span)}:\n{_traceback(error)}")
 
 
 def samples(span: range) -> str:
     """Positions in the dataset, as messages name them."""
     if len(span) > 1:
         return f"samples {span[0]} to {span[-1]}"
-    return f"sample {span[0]}" if span else "an empty share"
+    return f"sample {span[0]}" if span else "an empty shard"
 
 
 def _traceback(error: BaseException) -> str:

@@ -1,8 +1,7 @@
-"""What the map computes for consecutive samples, and how two such results become one."""
+"""Scores: what the map computes for a run of consecutive samples, and how such results are merged."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,30 +10,28 @@ from rankwise.analyzer._model.arrays import Array, DType, narrowest
 
 _LOW_BITS = 32
 _LOW_MASK = (1 << _LOW_BITS) - 1
-_LOOSE_PIECES = 256
+_MAX_PENDING = 256
 
 
-@dataclass(frozen=True)
-class Extent:
-    """Enough about some numbers to choose their dtype."""
+class ValueRange(NamedTuple):
+    """What must be known about an array to choose the narrowest dtype for it."""
 
     least: int = 0
     most: int = 0
-    float_bytes: int = 0
-    """0 for integers."""
+    float_bytes: int = 0  # 0 for integers
 
     @classmethod
-    def of(cls, array: Array) -> "Extent":
+    def of(cls, array: Array) -> "ValueRange":
         if array.dtype.kind == "f":
             return cls(float_bytes=array.itemsize)
         return cls(int(array.min()), int(array.max()))
 
 
-def fit(extents: Sequence[Extent], what: str) -> DType:
+def common_dtype(ranges: Sequence[ValueRange], what: str) -> DType:
     """The narrowest dtype for all of the numbers."""
-    widths = {extent.float_bytes for extent in extents}
+    widths = {r.float_bytes for r in ranges}
     if widths == {0}:
-        return narrowest(min(e.least for e in extents), max(e.most for e in extents), what)
+        return narrowest(min(r.least for r in ranges), max(r.most for r in ranges), what)
     if 0 in widths:
         raise mixed_kinds(what)
     return np.dtype(f"<f{max(widths)}")
@@ -59,18 +56,18 @@ def mixed_ids() -> InputError:
     )
 
 
-class Numbers:
-    """A growing vector that stays in the narrowest dtype, however small the pieces that it is given."""
+class GrowingArray:
+    """A growing vector. Small pieces are packed together in the narrowest dtype to save memory."""
 
     def __init__(self, what: str, first: Array) -> None:
         self._what = what
         self._packed: list[Array] = []
-        self._loose = [first]
+        self._pending = [first]
 
     def append(self, piece: Array) -> None:
-        if len(self._loose) == _LOOSE_PIECES or (self._loose and piece.dtype != self._loose[0].dtype):
+        if len(self._pending) == _MAX_PENDING or (self._pending and piece.dtype != self._pending[0].dtype):
             self._pack()
-        self._loose.append(piece)
+        self._pending.append(piece)
 
     def array(self) -> Array:
         self._pack()
@@ -79,20 +76,20 @@ class Numbers:
         return self._packed[0]
 
     def take(self) -> Array:
-        """The array, which is forgotten here so that the caller can free it."""
+        """Return the array and drop our reference to it, so that the caller can free it."""
         self.array()
         return self._packed.pop()
 
     def pieces(self) -> list[Array]:
-        return self._packed + self._loose
+        return self._packed + self._pending
 
     def _pack(self) -> None:
-        if self._loose:
-            self._packed.append(self._join([np.concatenate(self._loose)]))
-            self._loose = []
+        if self._pending:
+            self._packed.append(self._join([np.concatenate(self._pending)]))
+            self._pending = []
 
     def _join(self, pieces: list[Array]) -> Array:
-        dtype = fit([Extent.of(piece) for piece in pieces], self._what)
+        dtype = common_dtype([ValueRange.of(piece) for piece in pieces], self._what)
         return np.concatenate(pieces, dtype=dtype, casting="unsafe")
 
 
@@ -100,8 +97,8 @@ class Column:
     """One value for each sample, and the samples' ids unless those are their positions."""
 
     def __init__(self, name: str, values: Array, ids: Array | None) -> None:
-        self.values = Numbers(f"the values of metric {name!r}", values)
-        self.ids = None if ids is None else Numbers("the sample ids", ids)
+        self.values = GrowingArray(f"the values of metric {name!r}", values)
+        self.ids = None if ids is None else GrowingArray("the sample ids", ids)
 
     def add(self, later: "Column") -> None:
         if (self.ids is None) != (later.ids is None):
@@ -113,10 +110,10 @@ class Column:
 
 
 class Total:
-    """A running sum in two words an element, so that the order of adding does not matter.
+    """A running sum that keeps two words for each element, so that the order of adding does not matter.
 
-    An integer is `high * 2**32 + low`, which cannot overflow. A float is `high + low`, where `low` gathers
-    what rounding took from `high`.
+    An integer is `high * 2**32 + low`, which cannot overflow. A float is `high + low`, where `low` collects
+    the rounding errors of `high`.
     """
 
     def __init__(self, name: str, shape: Sequence[int], words: Array) -> None:
@@ -169,26 +166,14 @@ class Total:
         return np.asarray((high << _LOW_BITS) | low).astype(dtype)
 
 
-Scores: TypeAlias = dict[str, Column | Total]
-"""By metric name. It is empty for a share without samples."""
+Scores: TypeAlias = dict[str, Column | Total]  # by metric name; empty for a shard without samples
 
 
-def extend(scores: Scores, later: Scores) -> None:
-    """Add the scores of the samples that follow."""
-    for name, new in later.items():
-        own = scores.setdefault(name, new)
-        if own is new:
-            continue
-        if isinstance(own, Column):
-            assert isinstance(new, Column)
-            own.add(new)
-        else:
-            assert isinstance(new, Total)
-            own.add(new)
-
-
-def merge(shares: Iterable[Scores]) -> Scores:
-    merged: Scores = {}
-    for scores in shares:
-        extend(merged, scores)
+def merge(consecutive: Iterable[Scores]) -> Scores:
+    """Combine the scores of consecutive runs of samples, in order. The first is modified in place."""
+    merged: dict[str, Any] = {}
+    for scores in consecutive:
+        for name, score in scores.items():
+            if merged.setdefault(name, score) is not score:
+                merged[name].add(score)
     return merged

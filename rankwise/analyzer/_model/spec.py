@@ -18,10 +18,8 @@ class Metric:
     name: str
     function: Callable[[Any], Any]
     type: str
-    declared: Any = None
-    """The entry of `metric_dtypes`, as the user gave it."""
-    dtype: DType | None = None
-    """The same as a numpy dtype."""
+    declared: Any = None  # the entry of `metric_dtypes`, as the user gave it
+    dtype: DType | None = None  # the same as a numpy dtype
 
     @property
     def per_sample(self) -> bool:
@@ -30,7 +28,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Hooks:
-    """What takes the place of the three stages of the map."""
+    """The user's replacements for the three stages of the map."""
 
     init: Callable[..., Any] | None = None
     update: Callable[..., Any] | None = None
@@ -41,7 +39,9 @@ class Hooks:
 
 
 @dataclass(frozen=True)
-class Job:
+class AnalysisSpec:
+    """The checked arguments. As in DeepSpeed, a worker is a rank, and a thread is one of its processes."""
+
     dataset: Any
     size: int
     metrics: tuple[Metric, ...]
@@ -57,12 +57,15 @@ class Job:
     def folder(self, metric: Metric) -> Path:
         return Path(self.save_path, metric.name)
 
-    def shares(self, worker: int) -> list[range]:
-        """The samples of each of a worker's threads."""
+    def shards(self, worker: int) -> list[range]:
+        """The positions of the samples that each of a worker's threads maps."""
         return _split(_split(range(self.size), self.workers)[worker], self.threads)
+
+    def ids(self, span: range) -> Array | None:
+        return None if self.sample_ids is None else self.sample_ids[span.start : span.stop]
 
 
 def _split(span: range, count: int) -> list[range]:
-    # Through floats, because that is where DeepSpeed cuts, and hooks and part files can tell.
+    # The edges are computed in floats, as DeepSpeed does, because hooks and part files depend on them.
     edges = np.linspace(span.start, span.stop, count + 1, dtype=np.int64).tolist()
     return list(map(range, edges, edges[1:]))

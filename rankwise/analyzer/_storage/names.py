@@ -1,4 +1,4 @@
-"""What the files of a metric are called, in the output and in the parts."""
+"""The names of a metric's files, in the output and in the part files."""
 
 from pathlib import Path
 
@@ -10,6 +10,10 @@ IDS, ID_LISTS = "sample_ids", "metric_to_sample_"
 def prefix(folder: Path, metric: str, kind: str) -> Path:
     """The path of a pair, without its `.bin` or `.idx`."""
     return folder / f"{metric}_{kind}"
+
+
+def index_file(folder: Path, metric: str, kind: str) -> Path:
+    return folder / f"{metric}_{kind}.idx"
 
 
 def is_output(path: Path) -> bool:

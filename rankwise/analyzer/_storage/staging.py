@@ -1,4 +1,4 @@
-"""Replacing folders so that each is seen either as it was or complete, whatever ends the process."""
+"""Replacing folders atomically: however the process ends, each is either wholly old or wholly new."""
 
 import contextlib
 import ctypes
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rankwise._errors import InputError
-from rankwise.analyzer._storage.writer import sync
+from rankwise.analyzer._storage.format import sync
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def check_writable(folder: Path) -> None:
-    """Refuse now, and not after hours of mapping, a folder that `replacing` could not replace."""
+    """Check that `replacing` will be able to replace the folder, before hours are spent on the map."""
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a metric's folder must go there. Move it, or the output.")
@@ -29,37 +29,37 @@ def check_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(folders: Sequence[Path], outdated: Callable[[Path], bool]) -> Iterator[list[Path]]:
-    """Give an empty draft for each folder, and put the drafts in their places if the block succeeds.
+    """Yield an empty staging folder for each folder, and swap them in if the block succeeds.
 
-    Whatever else a folder holds is kept, apart from the entries that are `outdated`.
+    A folder's other entries are kept, unless they are `outdated`.
     """
     targets = [folder.resolve() for folder in folders]
-    drafts = [_beside(target, "new") for target in targets]
+    staged = [_hidden_sibling(target, "new") for target in targets]
     with contextlib.ExitStack() as stack:
         for parent in sorted({target.parent for target in targets}):
             parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_locked(parent))
-        for target, draft in zip(targets, drafts, strict=True):
-            _tidy(target)
-            stack.callback(_tidy, target)
-            draft.mkdir()
+        for target, staging in zip(targets, staged, strict=True):
+            _clean_up(target)
+            stack.callback(_clean_up, target)
+            staging.mkdir()
             if target.exists():
                 with contextlib.suppress(OSError):  # some file systems have no modes
-                    shutil.copymode(target, draft)
-        yield drafts
-        for folder, draft in zip(folders, drafts, strict=True):
-            _carry_over(folder, draft, outdated)
-            sync(draft)
+                    shutil.copymode(target, staging)
+        yield staged
+        for folder, staging in zip(folders, staged, strict=True):
+            _carry_over(folder, staging, outdated)
+            sync(staging)
         with contextlib.ExitStack() as undo:
-            for target, draft in zip(targets, drafts, strict=True):
-                _swap(draft, target)
-                undo.callback(_swap, draft, target)
+            for target, staging in zip(targets, staged, strict=True):
+                _swap(staging, target)
+                undo.callback(_swap, staging, target)
             for parent in {target.parent for target in targets}:
                 sync(parent)
             undo.pop_all()
 
 
-def _beside(target: Path, suffix: str) -> Path:
+def _hidden_sibling(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.rankwise-{suffix}")
 
 
@@ -75,18 +75,18 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _tidy(target: Path) -> None:
-    """Clear up after this run, or after one that was killed."""
-    aside = _beside(target, "old")
+def _clean_up(target: Path) -> None:
+    """Remove what this run, or one that was killed, left behind. An interrupted swap is rolled back."""
+    aside = _hidden_sibling(target, "old")
     if aside.exists() and not target.exists():
         aside.rename(target)
-    for leftover in (aside, _beside(target, "new")):
+    for leftover in (aside, _hidden_sibling(target, "new")):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _carry_over(folder: Path, draft: Path, outdated: Callable[[Path], bool]) -> None:
+def _carry_over(folder: Path, staging: Path, outdated: Callable[[Path], bool]) -> None:
     for entry in folder.iterdir() if folder.exists() else ():
-        copy = draft / entry.name
+        copy = staging / entry.name
         if outdated(entry) or copy.exists():
             continue
         if entry.is_symlink():
@@ -104,17 +104,17 @@ def _link(source: str, copy: str) -> None:
         shutil.copy2(source, copy)
 
 
-def _swap(draft: Path, target: Path) -> None:
-    """Make the two change places, where either may be absent. A second call undoes the first."""
+def _swap(staging: Path, target: Path) -> None:
+    """Swap the two folders, either of which may be absent. A second call undoes the first."""
     if not target.exists():
-        draft.rename(target)
-    elif not draft.exists():
-        target.rename(draft)
-    elif not _exchange(draft, target):
-        aside = _beside(target, "old")
+        staging.rename(target)
+    elif not staging.exists():
+        target.rename(staging)
+    elif not _exchange(staging, target):
+        aside = _hidden_sibling(target, "old")
         target.rename(aside)
-        draft.rename(target)
-        aside.rename(draft)
+        staging.rename(target)
+        aside.rename(staging)
 
 
 def _exchange(first: Path, second: Path) -> bool:

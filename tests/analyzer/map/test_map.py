@@ -149,7 +149,7 @@ def test_a_metric_that_cannot_use_its_device_after_a_fork_is_run_by_spawned_work
 )
 def test_workers_that_are_not_forked_share_a_large_array(tmp_path, view, copies):
     np.save(tmp_path / "table.npy", np.asfortranarray(np.arange(300_000).reshape(-1, 3)))
-    dataset, folder = view(tmp_path / "table.npy"), tmp_path / "parcels"
+    dataset, folder = view(tmp_path / "table.npy"), tmp_path / "pickles"
     folder.mkdir()
     paths = [folder / name for name in "abc"]
     serialization.pack(DataAnalyzer(dataset, **metrics(m=same))._plan(0, 1), paths, "spawn")

@@ -99,7 +99,7 @@ def test_any_values_and_ids_are_sorted_over_three_ranks(ranks, tmp_path_factory,
 def test_rows_are_merged_across_ranks_and_pieces(ranks, tmp_path, distinct):
     def in_small_pieces(*arguments):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(communicator, "_FUNNEL_BYTES", 500)
+            patch.setattr(communicator, "_CHUNK_BYTES", 500)
             analyze(*arguments)
 
     values = np.random.default_rng(distinct).permutation(1000) % distinct - 5
@@ -107,11 +107,11 @@ def test_rows_are_merged_across_ranks_and_pieces(ranks, tmp_path, distinct):
     assert tree(tmp_path) == expected_index("m", values.tolist(), distributed=True)
 
 
-def test_the_sort_deals_evenly_even_when_all_values_tie(ranks):
+def test_the_sort_splits_evenly_even_when_all_values_tie(ranks):
     def size_after_sorting():
         start = dist.get_rank() * 1000
         own = sort.Samples(np.zeros(1000, np.uint8), np.arange(start, start + 1000), start, renumbered=False)
-        return len(sort.sort(communicator.Team(dist.get_rank(), 3), own, ties_by_id=False).ids)
+        return len(sort.sort(communicator.Communicator(dist.get_rank(), 3), own, ties_by_id=False).ids)
 
     assert ranks(3).run(size_after_sorting) == pytest.approx([1000] * 3, abs=30)
 
