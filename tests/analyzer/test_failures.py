@@ -102,7 +102,7 @@ def test_a_failure_stops_ranks_and_workers_that_have_hours_to_go(ranks, tmp_path
             lambda: os.kill(os.getpid(), signal.SIGKILL),
             "killed by signal 9 (Killed) while it mapped samples 12 to 15",
         ),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "was killed"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), "killed by signal 15 (Terminated)"),
         (lambda: os._exit(0), "exited with status 0 while it mapped samples 12 to 15"),
         (lambda: sys.exit(3), "SystemExit: 3"),
     ],
@@ -129,9 +129,9 @@ def analyze_with_stuck_forks(folder, stuck):
     """The first `stuck` children never leave fork(). Only they are given up on, not a slow one."""
     forks, await_start = [], workers._await_start
 
-    def impatient(watched, scratch):
-        workers._FORK_SECONDS = 0.05 if len(forks) - len(watched.pids()) < stuck else 60
-        await_start(watched, scratch)
+    def impatient(processes):
+        workers._FORK_SECONDS = 0.05 if len(forks) - len(processes) < stuck else 60
+        await_start(processes)
 
     workers._await_start = impatient
     os.register_at_fork(

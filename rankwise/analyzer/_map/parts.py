@@ -55,9 +55,9 @@ def check(spec: AnalysisSpec) -> None:
         if missing := [folder for folder, index in indexes.items() if not index.exists()]:
             raise SetupError(
                 f"Metric {metric.name!r} lacks {len(missing)} of its {len(indexes)} parts in "
-                f"{spec.folder(metric)}: {_listing(missing)}. Finish run_map() on those workers, with the same "
-                "num_workers, num_threads and save_path. A custom map must write the parts, or come with a "
-                "custom_reduce."
+                f"{spec.folder(metric)}: {_listing(missing)}. Finish run_map() on those workers, with the "
+                "same num_workers, num_threads and save_path. A custom map must write the parts, or come "
+                "with a custom_reduce."
             )
         for folder, shard in _parts(spec, metric):
             _check_manifest(spec, folder, shard)
