@@ -1,4 +1,4 @@
-"""Checking the analyzers' arguments, and turning each into the form that a job holds."""
+"""Checking the analyzers' arguments, and converting each to the form that `AnalysisSpec` holds."""
 
 import operator
 import os
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise._errors import InputError, suggest
-from rankwise.analyzer._conversion import as_array, as_numbers
-from rankwise.analyzer._format import Array, DType
-from rankwise.analyzer._job import PER_SAMPLE, TOTAL, Metric
+from rankwise._errors import InputError
+from rankwise._words import suggest
+from rankwise.analyzer._model.arrays import Array, DType, as_array, as_numbers
+from rankwise.analyzer._model.spec import PER_SAMPLE, TOTAL, Metric
 
 _MAX_NAME_BYTES = 200  # a file name has 255, and the longest suffix takes 38
 

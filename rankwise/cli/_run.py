@@ -1,15 +1,15 @@
 """`rankwise run`: DeepSpeed's flags, with hyphens or underscores."""
 
 import argparse
-import difflib
 import shlex
 from collections.abc import Callable
 from typing import Any
 
-from rankwise.launcher._hostfile import MAX_SLOTS
-from rankwise.launcher._launch import launch
-from rankwise.launcher._options import LEVELS, Options
-from rankwise.launcher._starters import NAMES
+from rankwise._words import nearest
+from rankwise.launcher._common.hostfile import MAX_SLOTS
+from rankwise.launcher._controller.main import launch
+from rankwise.launcher._plan.commands import LAUNCHERS
+from rankwise.launcher._plan.options import LEVELS, Options
 
 
 def _whole(least: int, most: int) -> Callable[[str], int | None]:
@@ -68,7 +68,7 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "--master_port": _value("PORT", "their port (default: a free one)", _PORT),
     },
     "how other hosts are reached": {
-        "--launcher": _value("NAME", f"{', '.join(NAMES)} (default: ssh)", str.lower, choices=NAMES),
+        "--launcher": _value("NAME", f"{', '.join(LAUNCHERS)} (default: ssh)", str.lower, choices=LAUNCHERS),
         "--launcher_args": _value("TEXT", "more arguments for that tool", _words),
         "--ssh_port": _value("PORT", "the port for ssh and pdsh", _PORT),
         "--venv_script": _value("FILE", "a script that bash sources first on each host"),
@@ -156,8 +156,8 @@ def _split(argv: list[str], parser: argparse.ArgumentParser) -> tuple[list[str],
         if len({id(known[match]) for match in matches}) > 1:
             parser.error(f"{typed} could mean {' or '.join(matches)}")
         if not matches:
-            nearest = difflib.get_close_matches(_TORCHRUN.get(name, name), known, n=1)
-            parser.error(f"{typed} is not a flag." + "".join(f" Did you mean {each}?" for each in nearest))
+            guess = nearest(_TORCHRUN.get(name, name), known, cutoff=0.6)
+            parser.error(f"{typed} is not a flag." + (f" Did you mean {guess}?" if guess else ""))
         if "type" in known[matches[0]] and not equals:
             if not rest or (rest[0].startswith("--") and matches[0] != "--launcher_args"):
                 parser.error(f"{typed} needs a value")
