@@ -19,7 +19,7 @@ import torch.distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import rankwise.comm
-from rankwise.logging._settings import DEFAULT_WINDOW
+from rankwise.logging._model.settings import DEFAULT_WINDOW
 
 HAS_PEER = importlib.util.find_spec("deepspeed") is not None
 ROUNDS, CALLS = 11, 20_000

@@ -31,7 +31,7 @@ def microseconds(all_reduce, tensor, asynchronous):
 
 def reading_microseconds():
     """The lock keeps the background thread from doing it first."""
-    with rankwise.comm._logger.tracker.devices[0]._polling:
+    with rankwise.comm._session.logger.tracker.devices[0]._polling:
         torch.cuda.synchronize()
     began = time.perf_counter()
     rankwise.comm.has_comm_data()

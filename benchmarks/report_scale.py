@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.made_up import Plan, simulate, write_run
+from support.synthetic import Plan, simulate, write_run
 
 LATE, CALLS_PER_STEP = 613, 4
 

@@ -15,9 +15,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from rankwise.logging._analysis import analyse
-from rankwise.logging._job import Job
-from support.made_up import random_plan, simulate
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._model.job import Job
+from support.synthetic import random_plan, simulate
 
 JOBS = {2: 400, 3: 200, 4: 400, 8: 400, 16: 300, 32: 150, 64: 100, 256: 35, 1024: 15}
 

@@ -1,7 +1,5 @@
 """Errors that a user can mend. The command line prints them as one message, without a traceback."""
 
-from rankwise._words import suggest as suggest
-
 
 class RankwiseError(Exception):
     """The base of every error whose message names a cause and a fix."""

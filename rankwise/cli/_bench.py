@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from rankwise._errors import InputError, suggest
+from rankwise._errors import InputError
+from rankwise._words import suggest
 from rankwise.cli._ranks import start_ranks
 
 _MAX_RANKS = 256
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 
 def _is_a_rank() -> bool:
-    from rankwise.comm._discovery import discover
+    from rankwise.comm._bootstrap.discovery import discover
 
     return discover(os.environ).launcher is not None
 

@@ -13,7 +13,7 @@ from rankwise._errors import InputError, RankwiseError
 from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.cli._bench_cases import DTYPE, Case, prepare
-from rankwise.logging._operations import CODES, OPERATIONS
+from rankwise.logging._model.operations import CODES, OPERATIONS
 
 _COUNTS = [4**power for power in range(13)]  # 4 bytes to 64 MiB
 _SECONDS_PER_SIZE = 0.1

@@ -29,7 +29,7 @@ def diagnose() -> dict[str, Any]:
             f"torch cannot be imported: {summarize(error)}. If a vendor's package is at fault, "
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from loading it."
         ) from error
-    from rankwise.comm._discovery import describe
+    from rankwise.comm._bootstrap.discovery import describe
     from rankwise.comm.backends._installed import availability, clash
 
     findings = list(SELECTOR.survey())
@@ -98,7 +98,7 @@ def _torchs_backends() -> list[dict[str, Any]]:
 
 
 def _placement() -> str:
-    from rankwise.comm._discovery import discover
+    from rankwise.comm._bootstrap.discovery import discover
 
     try:
         found = discover()

@@ -20,9 +20,10 @@ def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None
     if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
         return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
     if backend is not None:  # likewise
-        from rankwise.comm import _startup, backends
+        from rankwise.comm import backends
+        from rankwise.comm._bootstrap import startup
 
-        backends.require(_startup.torch_name(backend))
+        backends.require(startup.torch_name(backend))
     from rankwise.cli import _run
 
     here = ["--hostfile=", "--num_gpus", str(ranks)]  # a cluster's default hostfile would add its other hosts

@@ -6,12 +6,12 @@ import math
 import sys
 from pathlib import Path
 
-from rankwise.logging._analysis import analyse
-from rankwise.logging._output import write_whole
-from rankwise.logging._reader import read_run
-from rankwise.logging._report import summary_of
-from rankwise.logging._stuck import STUCK_AFTER_SECONDS
-from rankwise.logging._tables import print_summary
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
+from rankwise.logging._render.output import write_whole
+from rankwise.logging._render.terminal import print_summary
+from rankwise.logging._storage.reader import read_run
 
 
 def _seconds(text: str) -> float:
@@ -50,20 +50,20 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     run = read_run(options.log_dir, options.stuck_after)
-    findings = analyse(run.job, options.stuck_after)
-    summary = summary_of(run, findings)
+    analysis = analyse(run.job, options.stuck_after)
+    summary = summary_of(run, analysis)
     if options.json:
         print(json.dumps(summary, indent=2, allow_nan=False), flush=True)
     else:
         print_summary(summary)
     if options.perfetto:
-        from rankwise.logging._perfetto import trace_lines
+        from rankwise.logging._render.perfetto import trace_lines
 
-        write_whole(options.perfetto, trace_lines(findings))
+        write_whole(options.perfetto, trace_lines(analysis))
         print(f"Trace: {options.perfetto}", file=sys.stderr if options.json else sys.stdout)
     if options.html:
-        from rankwise.logging._page import render_page
+        from rankwise.logging._render.page import render_page
 
-        write_whole(options.html, [render_page(summary, findings)])
+        write_whole(options.html, [render_page(summary, analysis)])
         print(f"Page: {options.html}", file=sys.stderr if options.json else sys.stdout)
     return 0

@@ -5,8 +5,30 @@ import typing as _typing
 import torch.distributed as _torch_distributed
 from torch.distributed import ReduceOp
 
-from rankwise.comm import _logger, backends
-from rankwise.comm._collectives import (
+from rankwise.comm import backends
+from rankwise.comm._bootstrap.discovery import (
+    get_local_rank_from_launcher,
+    get_world_rank_from_launcher,
+    get_world_size_from_launcher,
+)
+from rankwise.comm._bootstrap.groups import (
+    get_all_ranks_from_group,
+    get_global_rank,
+    get_local_rank,
+    get_rank,
+    get_world_group,
+    get_world_size,
+    initialize_mesh_device,
+    new_group,
+)
+from rankwise.comm._bootstrap.startup import (
+    destroy_process_group,
+    get_backend,
+    init_distributed,
+    is_available,
+    is_initialized,
+)
+from rankwise.comm._ops.collectives import (
     all_gather,
     all_gather_coalesced,
     all_gather_into_tensor,
@@ -28,22 +50,15 @@ from rankwise.comm._collectives import (
     reduce_scatter_tensor,
     scatter,
 )
-from rankwise.comm._discovery import (
-    get_local_rank_from_launcher,
-    get_world_rank_from_launcher,
-    get_world_size_from_launcher,
+from rankwise.comm._ops.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from rankwise.comm._ops.probes import (
+    has_all_gather_into_tensor,
+    has_all_reduce_coalesced,
+    has_coalescing_manager,
+    has_reduce_scatter_tensor,
 )
-from rankwise.comm._groups import (
-    get_all_ranks_from_group,
-    get_global_rank,
-    get_local_rank,
-    get_rank,
-    get_world_group,
-    get_world_size,
-    initialize_mesh_device,
-    new_group,
-)
-from rankwise.comm._logger import (
+from rankwise.comm._session import logger
+from rankwise.comm._session.logger import (
     comms_logger,
     configure,
     get_comm_operation_count,
@@ -53,20 +68,6 @@ from rankwise.comm._logger import (
     log_summary,
     reset_log,
     step,
-)
-from rankwise.comm._point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
-from rankwise.comm._probes import (
-    has_all_gather_into_tensor,
-    has_all_reduce_coalesced,
-    has_coalescing_manager,
-    has_reduce_scatter_tensor,
-)
-from rankwise.comm._startup import (
-    destroy_process_group,
-    get_backend,
-    init_distributed,
-    is_available,
-    is_initialized,
 )
 
 __all__ = [
@@ -129,7 +130,7 @@ __all__ = [
 ]
 
 backends.register()
-_logger.follow_environment()
+logger.follow_environment()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -6,31 +6,35 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
-from rankwise.logging._recorder import Recorder
-from rankwise.logging._records import RankLog
-from rankwise.logging._runtime import Alone, Runtime
-from rankwise.logging._settings import DEFAULT_WINDOW, Settings
-from rankwise.logging._steps import per_step
-from rankwise.logging._summary import Row, rows_of, summarize
-from rankwise.logging._tables import print_summary
+from rankwise.logging._analysis.rows import Row, rows_of, summarize
+from rankwise.logging._analysis.steps import per_step
+from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.runtime import Alone, Runtime
+from rankwise.logging._model.settings import DEFAULT_WINDOW, Settings
+from rankwise.logging._recording.recorder import Recorder
+from rankwise.logging._render.terminal import print_summary
 
 
 class CommsLogger:
     """One process's communication log. The one in use is `rankwise.comm.comms_logger`."""
 
     # Without slots, `comms_logger.enabled = True` would be accepted and do nothing.
-    __slots__ = ("_recorder", "_runtime", "_settings", "_tally")
+    __slots__ = ("_accumulator", "_recorder", "_runtime", "_settings")
 
     def __init__(self) -> None:
         self._settings = Settings()
         self._recorder = Recorder(DEFAULT_WINDOW)
         self._runtime: Runtime = Alone()
-        self._tally = self._recorder.open_tally()
+        self._accumulator = self._recorder.open_accumulator()
 
     @classmethod
     def _attached(cls, recorder: Recorder, runtime: Runtime) -> "CommsLogger":
         logger = cls()
-        logger._recorder, logger._runtime, logger._tally = recorder, runtime, recorder.open_tally()
+        logger._recorder, logger._runtime, logger._accumulator = (
+            recorder,
+            runtime,
+            recorder.open_accumulator(),
+        )
         return logger
 
     def _apply(self, settings: Settings) -> None:
@@ -48,23 +52,23 @@ class CommsLogger:
 
     def start_profiling_op(self, names: str | Iterable[str]) -> None:
         """Add operations or `log_name`s to `prof_ops`."""
-        from rankwise.logging import _config
+        from rankwise.logging._model import config
 
-        wanted = self._settings.prof_ops | _config.names(names, "start_profiling_op()")
+        wanted = self._settings.prof_ops | config.names(names, "start_profiling_op()")
         self._apply(dataclasses.replace(self._settings, prof_ops=wanted))
 
     def stop_profiling_op(self, names: str | Iterable[str]) -> None:
         """Take operations or `log_name`s out of `prof_ops`."""
-        from rankwise.logging import _config
+        from rankwise.logging._model import config
 
-        wanted = self._settings.prof_ops - _config.names(names, "stop_profiling_op()")
+        wanted = self._settings.prof_ops - config.names(names, "stop_profiling_op()")
         self._apply(dataclasses.replace(self._settings, prof_ops=wanted))
 
     def reset_data(self) -> None:
         """Start the summary afresh. Log files keep the whole run."""
         with self._recorder.lock:
-            self._recorder.close_tally(self._tally)
-            self._tally = self._recorder.open_tally()
+            self._recorder.close_accumulator(self._accumulator)
+            self._accumulator = self._recorder.open_accumulator()
 
     def has_data(self) -> bool:
         """Whether any call has been logged since the last reset."""
@@ -73,7 +77,7 @@ class CommsLogger:
     def get_total_operations(self) -> int:
         """How many calls have been logged since the last reset, unfinished ones included."""
         log = self._snapshot(window=False)
-        return int(log.cells["count"].sum()) + len(log.calls)
+        return int(log.bins["count"].sum()) + len(log.calls)
 
     def get_operation_names(self) -> list[str]:
         """The names of the summary's rows."""
@@ -118,9 +122,9 @@ class CommsLogger:
         return summary if return_dict else None
 
     def _snapshot(self, window: bool = True) -> RankLog:
-        self._runtime.settle()
-        return self._recorder.snapshot(self._tally, self._runtime.identity(), window=window)
+        self._runtime.poll()
+        return self._recorder.snapshot(self._accumulator, self._runtime.identity(), window=window)
 
 
 def _rows(log: RankLog) -> Iterator[Row]:
-    return rows_of(log.cells, log.calls, log.names, log.groups)
+    return rows_of(log.bins, log.calls, log.names, log.groups)

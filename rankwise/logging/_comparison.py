@@ -11,12 +11,12 @@ import numpy as np
 
 from rankwise import _words
 from rankwise._process import reraise_if_from_signal
-from rankwise.logging._analysis import analyse
-from rankwise.logging._format import encode_state
-from rankwise.logging._job import Job
-from rankwise.logging._operations import RECV, SEND
-from rankwise.logging._records import RECORD, RankLog
-from rankwise.logging._runtime import Runtime
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import RECV, SEND
+from rankwise.logging._model.records import RECORD, RankLog
+from rankwise.logging._model.runtime import Runtime
+from rankwise.logging._storage.format import encode_state
 
 MAX_EXCHANGED_CALLS = 4_000_000
 """Of all ranks together: 288 MB on rank 0's device. In a very large job each rank sends only its latest."""
@@ -27,7 +27,7 @@ def compare(runtime: Runtime, snapshot: Callable[..., RankLog]) -> tuple[RankLog
     """This rank's log, and the parts of its summary that need the other ranks'. It never raises."""
     before, has_peers = snapshot(window=False), runtime.has_peers()
     try:
-        absent = runtime.meet() if has_peers else None
+        absent = runtime.rendezvous() if has_peers else None
         if absent is not None:
             who = _words.ranks(absent) if absent else "some ranks"
             reason = f"{who} did not call log_summary(show_straggler=True) in time, and every rank must"
@@ -67,7 +67,7 @@ def _encode(log: RankLog, before: RankLog) -> bytes:
 def _answer(payloads: list[bytes]) -> bytes:
     """The other ranks are waiting for this, so there must be an answer whatever happens."""
     try:
-        from rankwise.logging._decoding import decode_state
+        from rankwise.logging._storage.decoding import decode_state
 
         logs, quiet = [], {}
         for payload in payloads:
@@ -77,14 +77,14 @@ def _answer(payloads: list[bytes]) -> bytes:
             quiet[state.identity.rank] = {
                 (state.groups[code].name, state.groups[code].ranks) for code in state.quiet
             }
-        findings = analyse(_aligned(Job.of(logs), quiet))
+        analysis = analyse(_aligned(Job.of(logs), quiet))
         by_rank = {
-            log.identity.rank: {"rows": findings.straggler_rows([at], log.cells), "steps": findings.steps(at)}
-            for at, log in enumerate(findings.job.logs)
+            log.identity.rank: {"rows": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}
+            for at, log in enumerate(analysis.job.logs)
         }
         answer = {
-            "stragglers": findings.stragglers(),
-            "problems": findings.problem_dicts(),
+            "stragglers": analysis.stragglers(),
+            "problems": analysis.problem_dicts(),
             "by_rank": by_rank,
         }
         return json.dumps(answer, allow_nan=False).encode()

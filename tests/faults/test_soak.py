@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise.logging._analysis import analyse
-from rankwise.logging._reader import read_run
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._storage.reader import read_run
 from support.backend_jobs import BACKENDS, unstarted
 
 ROUNDS = 4000 if os.environ.get("RANKWISE_THOROUGH") else 120
@@ -117,5 +117,5 @@ def test_values_and_counts_stay_right(backend, tmp_path):
     finally:
         job.close()
     run = read_run(tmp_path)
-    assert [log.cells["count"].sum() for log in run.job.logs] == made
+    assert [log.bins["count"].sum() for log in run.job.logs] == made
     assert (analyse(run.job).problems, run.faults, run.remarks) == ([], [], [])

@@ -17,7 +17,7 @@ PROBE = """
 import dataclasses, json, os, sys, types, rankwise
 sys.modules["rankwise.comm"] = package = types.ModuleType("rankwise.comm")
 package.__path__ = [os.path.join(rankwise.__path__[0], "comm")]
-from rankwise.comm._discovery import discover, find_master
+from rankwise.comm._bootstrap.discovery import discover, find_master
 try:
     place = discover()
     found = [*dataclasses.astuple(place), *find_master(place), "mpi4py" in sys.modules]

@@ -8,9 +8,9 @@ import torch
 
 from rankwise._errors import InputError
 from rankwise.logging import load
-from rankwise.logging._analysis import analyse
-from rankwise.logging._reader import read_run
-from rankwise.logging._report import summary_of
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._storage.reader import read_run
 from support import fake_cuda
 
 FAKE = fake_cuda.is_loaded()

@@ -3,10 +3,10 @@
 import time
 
 from rankwise.logging import CommsLogger
-from rankwise.logging._operations import CODES
-from rankwise.logging._recorder import Recorder
-from rankwise.logging._records import Call, Group, Timing
-from rankwise.logging._runtime import Alone
+from rankwise.logging._model.operations import CODES
+from rankwise.logging._model.records import Call, Group, Timing
+from rankwise.logging._model.runtime import Alone
+from rankwise.logging._recording.recorder import Recorder
 
 
 class Feed:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.accelerator import _limits, get_accelerator
-from rankwise.comm import _portable
+from rankwise.comm._ops import routing
 
 _BOTH = {
     torch.uint8,
@@ -103,10 +103,10 @@ def behaving_like(name):
     }[name]
     library = route(kernel)
     get_accelerator()._limits = limits
-    _portable._native.clear()
+    routing._native.clear()
     try:
         yield
     finally:
         del get_accelerator()._limits
-        _portable._native.clear()
+        routing._native.clear()
         library._destroy()

@@ -8,15 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.comm._names import OUR_NAMES
 from rankwise.comm.backends._torch import exempt_from_flight_recorder
 
 __all__: list[str] = []
-
-# Our name for each backend, and torch's: it keeps `mpi` for its own build, and Intel's bindings take `ccl`.
-TORCH_NAMES = {"mpi": "rankwise_mpi", "ccl": "rankwise_ccl", "shm": "rankwise_shm"}
-# gloo behind our process group, for a device whose tensors torch's own gloo group refuses.
-STAGED_GLOO = "rankwise_gloo"
-OUR_NAMES = {torch_name: name for name, torch_name in TORCH_NAMES.items()} | {STAGED_GLOO: "gloo"}
 
 
 def register() -> None:

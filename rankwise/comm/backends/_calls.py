@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.comm._logger import tracker
+from rankwise.comm._session.logger import tracker
 from rankwise.comm.backends._threads import Crew, Lane
 from rankwise.comm.backends._transport import Transport
 from rankwise.comm.backends._work import Task, Work

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise._errors import InputError
-from rankwise.comm._logger import observer, tracker
+from rankwise.comm._session.logger import observer, tracker
 from rankwise.comm._torch import sparse_bytes
 from rankwise.comm.backends import _messages, _operations
 from rankwise.comm.backends._calls import Calls

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._errors import InputError
-from rankwise.comm._logger import tracker
+from rankwise.comm._session.logger import tracker
 from rankwise.comm.backends._calls import Calls
 from rankwise.comm.backends._staging import Staging, host_empty
 from rankwise.comm.backends._transport import FIRST_USER_TAG, MONITOR_TAG, Transport

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankwise._errors import SetupError
 from rankwise._process import pid_space
-from rankwise.comm._logger import observer, tracker
+from rankwise.comm._session.logger import observer, tracker
 from rankwise.comm.backends import _operations, _torch
 from rankwise.comm.backends._calls import Calls
 from rankwise.comm.backends._group import HostGroup

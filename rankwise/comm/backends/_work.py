@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.comm._logger import tracker
+from rankwise.comm._session.logger import tracker
 
 if TYPE_CHECKING:
     from rankwise.comm.backends._calls import Calls

@@ -12,7 +12,7 @@ import torch.distributed as torch_dist
 import rankwise.comm as dist
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
-from rankwise.comm._startup import torch_name
+from rankwise.comm._bootstrap.startup import torch_name
 from support import backend_jobs
 
 

@@ -1,0 +1,1 @@
+"""Starts a job: rank discovery, rendezvous, start-up and groups."""

@@ -1,0 +1,1 @@
+"""Observes every collective in the process, and finds out when each one ends."""

@@ -1,0 +1,371 @@
+"""Times calls on an asynchronous device, without changing what the device does.
+
+It only records events on the program's own streams, and reads them once they have fired. It makes no stream
+wait, takes no future from the device's backend and never blocks the host.
+
+- A call can begin when its stream reaches it, and the call before it on the same communicator has ended.
+- It ends at an event after it: on the caller's stream if it blocks, and otherwise on the backend's stream.
+- Where that stream is not known, a wait that blocked gives the end, and one that did not gives only a bound.
+- Its exposed time is the part of its run during which the computing stream stood waiting.
+"""
+
+import ctypes
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter_ns as now
+from typing import Any
+
+from torch import device as Device
+from torch.distributed import ProcessGroup, Work
+
+from rankwise.accelerator import Accelerator
+from rankwise.comm import _torch
+from rankwise.comm._capture.device.backend_stream import BackendStream, StreamPool
+from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
+from rankwise.comm._capture.device.stalls import Stalls, StreamWait
+from rankwise.comm._capture.host_timer import MIN_POLL_SECONDS, poll_interval
+from rankwise.comm._capture.observer import Observer, timing_after
+from rankwise.comm._capture.pending import Unwaited, flatten, storages_of
+from rankwise.logging._model.operations import RECV, SEND
+from rankwise.logging._model.records import Call, Timing
+
+_MAX_PENDING = 8192
+_POLL_SECONDS = 0.05
+_LOCK_SECONDS = 1.0
+_WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
+_POOL_USERS = ("nccl", "xccl")
+_LONG_AGO = -(2**62)
+
+
+@dataclass(eq=False, slots=True)
+class _Channel:
+    """A group's collectives, or its messages to and from one peer: calls that a backend runs in order."""
+
+    group: "weakref.ref[ProcessGroup]"
+    backend: str
+    in_order: bool
+    """False for gloo, which works on the host's threads."""
+    pending: deque["DeviceCall"]
+    stream: BackendStream | None = None
+    overlaps: bool = False
+    """Whether it has had calls that run beside the computing stream."""
+    free_from: int = _LONG_AGO
+    free_by: int = _LONG_AGO
+    """The last finished call ended between these two."""
+
+
+@dataclass(eq=False, slots=True)
+class DeviceCall:
+    timer: "DeviceTimer"
+    channel: _Channel
+    calls: list[Call]
+    stream: Any
+    ready: Timestamp
+    """When the work queued ahead of the call was done."""
+    blocking: bool
+    work: Work | None = None
+    outputs: Any = None
+    """These two are held only until the call is waited for or ends, which is as long as the backend does."""
+    is_complete: Callable[[], bool] | None = None
+    wait: StreamWait | None = None
+    waited_alone: bool = True
+    done: Timestamp | None = None
+    backend_stream: Any = None
+    previous: Timestamp | None = None
+    """The end of the call before it on the backend's stream, which may be another channel's."""
+    completed_by: int | None = None
+    """When it was first seen to be complete, on the host's clock."""
+    outcome: Timing | None = None
+    """Set when it has ended in a way that gives no time."""
+
+    def begin_wait(self, alone: bool = True) -> None:
+        self.timer.begin_wait(self, alone)
+
+    def end_wait(self, error: BaseException | None = None) -> None:
+        # A wait that times out says nothing of the end of a call on a stream.
+        if error is not None and (self.done is None or not self.channel.in_order):
+            self.outcome = timing_after(error)
+        if (wait := self.wait) is not None and wait.after is None:
+            wait.after = self.timer.clock.stamp(wait.stream)
+
+    def writes(self, storages: set[int]) -> bool:
+        return not storages.isdisjoint(storages_of(self.outputs))
+
+
+class DeviceTimer:
+    """The calls on one device."""
+
+    def __init__(
+        self, accelerator: Accelerator, device: Device, observer: Observer, unwaited: Unwaited
+    ) -> None:
+        self.clock = DeviceClock(lambda: accelerator._timing_event(device.index))
+        self.current_stream = accelerator._stream_finder(device.index)
+        self.stalls = Stalls(accelerator, device.index, self.clock, self.current_stream())
+        self.trusts_handles = accelerator._futures_follow_device
+        self.pending = 0
+        self._accelerator, self._device, self._observer = accelerator, device, observer
+        self._is_capturing = accelerator._capture_probe()
+        self._unwaited = unwaited
+        self._channels: dict[tuple[int, int], _Channel] = {}
+        self._pool = StreamPool(lambda: accelerator._pooled_streams(device.index))
+        self._last_done: dict[int, Timestamp] = {}
+        self._polling = threading.Lock()
+        self._polls_in_background: bool | None = None
+        # Never freed: destroying an event aborts a forked child, and can hang a stuck process as it exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    # On the program's threads
+
+    def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall | None:
+        """Just before a call is issued. None if it cannot be timed."""
+        if self._is_capturing():
+            return None
+        if self._polls_in_background is False:
+            self.poll(background=False)
+        if self.pending >= _MAX_PENDING:
+            return None
+        key = call.group, call.peer + 1 if call.op in (SEND, RECV) and not batched else 0
+        channel = self._channels.get(key)
+        if channel is None or channel.group() is not group:
+            backend, left = _torch.backend_name(group, self._device), channel.pending if channel else deque()
+            channel = self._channels[key] = _Channel(weakref.ref(group), backend, backend != "gloo", left)
+        stream = self.current_stream()
+        return DeviceCall(self, channel, [call], stream, self.clock.stamp(stream), blocking)
+
+    def follow(self, pending: DeviceCall, work: Work | None, outputs: Any) -> float:
+        """Just after it has been issued. Returns the seconds until the next poll."""
+        channel, interval = pending.channel, _POLL_SECONDS
+        if not self.trusts_handles:
+            event = self._accelerator._event_after(flatten(outputs), pending.calls[0].group)
+            if event is None:  # with no data to follow, the backend has done its work on the host
+                self._observer.finish(pending.calls[0], Timing.HOST)
+                return math.inf
+            pending.done = self.clock.adopt(event, pending.calls[0].issued, channel)
+        elif work is None or (pending.blocking and channel.backend == "nccl2"):  # it runs on this stream
+            pending.done = self.clock.stamp(pending.stream)
+        elif not channel.in_order:
+            pending.is_complete, interval = _torch.future_probe(work), MIN_POLL_SECONDS
+        else:
+            pending.is_complete = work.is_completed
+            if not pending.blocking:
+                self._stamp_end(pending, work)
+        if not pending.blocking or pending.stream is not self.stalls.computing:
+            channel.overlaps = True
+        if pending.blocking and pending.done is not None:
+            if channel.overlaps:  # it may wait behind those, and expose them
+                self.stalls.open.append(StreamWait(pending.stream, pending.ready, pending.done))
+        elif work is not None:
+            pending.work, pending.outputs = work, outputs
+            self._unwaited[id(work)] = pending
+        self.pending += 1
+        channel.pending.append(pending)
+        return interval
+
+    def _stamp_end(self, pending: DeviceCall, work: Work) -> None:
+        channel = pending.channel
+        if (finder := channel.stream) is None:
+            pool = self._pool if channel.backend.startswith(_POOL_USERS) else StreamPool(list)
+            finder = channel.stream = BackendStream(pool, pending.calls[0].group)
+        if (stream := finder.found) is not None or (stream := finder.narrow(work)) is not None:
+            pending.backend_stream, pending.previous = stream, self._last_done.get(id(stream))
+            pending.done = self._last_done[id(stream)] = self.clock.stamp(stream)
+        elif work.is_completed():  # so the caller's stream is idle, and an event there fires at once
+            pending.done = self.clock.stamp(pending.stream)
+
+    def begin_wait(self, pending: DeviceCall, alone: bool) -> None:
+        if pending.blocking:
+            pending.wait = StreamWait(pending.stream, pending.ready)
+        elif not self._is_capturing():
+            stream = self.current_stream()
+            pending.wait = StreamWait(stream, self.clock.stamp(stream), pending.done)
+        elif pending.done is None:
+            pending.outcome = Timing.UNTIMED
+        if pending.wait is not None:
+            pending.waited_alone = alone
+            self.stalls.open.append(pending.wait)
+        self._release(pending)
+
+    def begin_stall(self, stream: Any = None) -> StreamWait | None:
+        """Just before `stream`, or else the host, waits for work that may include calls."""
+        computing = self.stalls.computing
+        if stream is not None:
+            if stream != computing:
+                self._pool.users.setdefault(stream.stream_id, None)
+                return None
+            self.stalls.note_join(computing)
+        if not self.pending or self._is_capturing():
+            return None
+        self.stalls.open.append(wait := StreamWait(computing, self.clock.stamp(computing)))
+        return wait
+
+    def end_stall(self, wait: StreamWait) -> None:
+        for channel in self._channels.copy().values():
+            if not channel.in_order:  # the host has waited for these, and can tell that they ended by now
+                self._probe_all(channel)
+        wait.after = self.clock.stamp(wait.stream)
+
+    def note_backward_end(self) -> None:
+        """Autograd has just joined all streams to the one on which `backward()` was called."""
+        if not self._is_capturing():
+            self.stalls.note_join(self.current_stream())
+
+    # On any thread
+
+    def poll(self, *, background: bool) -> float:
+        """Finish the calls that have ended. Returns the seconds until the next poll."""
+        if not self.pending:
+            return math.inf
+        if background and self._polls_in_background is None:
+            self._polls_in_background = self._accelerator._allow_background_queries(self._device.index)
+        if background and not self._polls_in_background:
+            return math.inf
+        if not self._polling.acquire(timeout=_LOCK_SECONDS):
+            return _POLL_SECONDS
+        try:
+            if background:
+                return self._poll(background)
+            with self._accelerator.device(self._device.index):
+                return _POLL_SECONDS if self._is_capturing() else self._poll(background)
+        except Exception as error:
+            self._observer.warn_once("some calls on the device are not timed", error)
+            for channel in self._channels.copy().values():
+                self._abandon(channel, Timing.UNTIMED)
+            return math.inf
+        finally:
+            self._polling.release()
+
+    def release_works(self) -> None:
+        """At exit, while the backends still exist."""
+        for channel in self._channels.copy().values():
+            for pending in channel.pending.copy():
+                self._release(pending)
+
+    def _poll(self, background: bool) -> float:
+        """A call is seen to have ended before the stalls are read, so that none around its end is missed."""
+        channels = [(channel, channel.group()) for channel in self._channels.copy().values()]
+        for channel, group in channels:
+            if channel.pending and not self._has_failed(channel, group):
+                self._probe_all(channel)
+        self.clock.read(last=self.stalls.computing)
+        self.stalls.update()
+        interval = math.inf
+        for channel, group in channels:
+            if channel.pending and not self._has_failed(channel, group):
+                interval = min(interval, self._advance(channel, background))
+        for key, channel in self._channels.copy().items():
+            if not channel.pending and channel.group() is None:
+                del self._channels[key]
+        return interval
+
+    def _has_failed(self, channel: _Channel, group: ProcessGroup | None) -> bool:
+        """An abort ends the stuck kernels, whose events then fire as if the calls had succeeded."""
+        if failed := group is not None and channel.in_order and _torch.has_failed(group, self._device):
+            self._abandon(channel, Timing.FAILED)
+        return failed
+
+    def _abandon(self, channel: _Channel, timing: Timing) -> None:
+        while channel.pending:
+            self._finish(channel.pending.popleft(), timing, now())
+
+    def _probe_all(self, channel: _Channel) -> None:
+        for pending in channel.pending.copy():
+            if pending.done is None:
+                self._probe(pending)
+
+    def _probe(self, pending: DeviceCall) -> bool | None:
+        """Whether the backend says that the call is complete; None if it can no longer be asked."""
+        is_complete, group = pending.is_complete, pending.channel.group()
+        if is_complete is None or (pending.blocking and now() - pending.calls[0].issued < _WAIT_EXPECTED_NS):
+            return None
+        if group is None:  # a `Work` must not be used once its backend has gone
+            pending.outcome = Timing.UNTIMED if pending.done is None else None
+            return None
+        if complete := is_complete():
+            pending.completed_by = now()
+            self._release(pending)
+        return complete
+
+    def _release(self, pending: DeviceCall) -> None:
+        if (work := pending.work) is not None:
+            self._unwaited.pop(id(work), None)
+        pending.work = pending.outputs = pending.is_complete = None
+
+    def _advance(self, channel: _Channel, background: bool) -> float:
+        in_turn, youngest = True, None
+        for pending in channel.pending.copy():
+            if in_turn and self._try_to_finish(pending):
+                channel.pending.remove(pending)
+                continue
+            in_turn, youngest = not channel.in_order, pending.calls[0]
+            for call in pending.calls:
+                if pending.wait is not None:
+                    call.mark_wait(0)  # so that a hang in it is seen; the true time follows at its end
+                if pending.ready.at is not None:
+                    call.mark_started(max(pending.ready.at, channel.free_from) + self.clock.offset)
+                elif background:  # otherwise the mark could outlast the fact, in a hang
+                    call.mark_queued()
+        if youngest is None:
+            return math.inf
+        return _POLL_SECONDS if channel.in_order else poll_interval(youngest.issued)
+
+    def _try_to_finish(self, pending: DeviceCall) -> bool:
+        if pending.outcome is not None:
+            self._finish(pending, pending.outcome, now())
+            return True
+        if (ready := pending.ready.at) is None or (found := self._end_of(pending)) is None:
+            return False
+        (end, timing), channel, wait = found, pending.channel, pending.wait
+        previous = pending.previous.at if pending.previous else None
+        start = min(max(ready, channel.free_from, ready if previous is None else previous), end - 1)
+        is_bound = timing == Timing.BOUNDED
+        if channel.free_by > start + 1:  # the call before it may have run for longer, and this one waited
+            timing = Timing.BOUNDED
+        if channel.in_order:
+            channel.free_from, channel.free_by = start if is_bound else end, end
+
+        since: int | None
+        if pending.blocking:
+            since, stream = ready, pending.stream
+        else:
+            since, stream = (None, None) if wait is None else (wait.before.at, wait.stream)
+        if since is None or since >= end or not self.stalls.counts(stream):
+            since = self.stalls.began_before(end)
+        elif is_bound and wait is not None and not wait.blocked:
+            since = None
+        offset = self.clock.offset
+        for call in pending.calls:
+            call.mark_started(start + offset)
+            call.mark_wait(None if since is None else since + offset)
+        self._finish(pending, timing, pending.calls[-1].start + end - start)
+        return True
+
+    def _end_of(self, pending: DeviceCall) -> tuple[int, Timing] | None:
+        """The call's end on the device's clock, or the best bound on it; None if it may still be running."""
+        if pending.done is not None:
+            if pending.done.at is None:
+                return None
+            if pending.work is None or pending.backend_stream is None or self._probe(pending) is not False:
+                return pending.done.at, Timing.DEVICE
+            # The event has fired while the call goes on, so it was on the wrong stream.
+            if pending.channel.stream is not None:
+                pending.channel.stream.rule_out(pending.backend_stream)
+            pending.done = pending.backend_stream = pending.previous = None
+        if (wait := pending.wait) is not None and wait.ended is not None:
+            is_exact = pending.blocking or (wait.blocked and pending.waited_alone)
+            inexact = Timing.BOUNDED if pending.channel.in_order else Timing.WAIT
+            return wait.ended, Timing.DEVICE if is_exact else inexact
+        if pending.completed_by is not None:
+            timing = Timing.BOUNDED if pending.channel.in_order else Timing.FUTURE
+            return pending.completed_by - self.clock.offset, timing
+        return None
+
+    def _finish(self, pending: DeviceCall, timing: Timing, end: int) -> None:
+        self.pending -= 1
+        if pending.work is not None:
+            self._release(pending)
+        for call in pending.calls:
+            self._observer.finish(call, timing, max(end, call.start + 1))

@@ -1,0 +1,168 @@
+"""One result on every vendor: torch's own function where the library is right, else a substitute.
+
+The substitutes are in `fallbacks.py`. Choosing is on the path of every call, so the answer is kept.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup, ReduceOp
+
+from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._limits import GLOO, Limits
+from rankwise.accelerator._selection import accelerator_for
+from rankwise.accelerator._torch import GLOO_LACKS_ALL_TO_ALL, GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
+from rankwise.comm._bootstrap.groups import get_world_group
+from rankwise.comm._capture.scopes import Scope
+from rankwise.comm._ops import fallbacks
+from rankwise.comm._ops.fallbacks import dtype_name, op_name
+from rankwise.comm._session.logger import observer
+
+Function = Callable[..., Any]
+
+_SUM, _MIN, _MAX = ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX
+_REDUCED_BY_ALL = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_MOVED_BY_ALL = _REDUCED_BY_ALL | {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
+_OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
+_LASTING = {id(kind) for _, kind in _OPS} | {id(None)}
+_WORLD = dist.group
+
+_native: set[tuple[int, int, object, object]] = set()
+"""(group, operation, dtype, on the CPU) of the calls that have been found to need no help."""
+
+
+def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
+    """`function`, one of torch's reductions, or what must be called with its arguments instead."""
+    dtype = getattr(tensor, "dtype", None)
+    if dtype in _REDUCED_BY_ALL and (op is _SUM or op is _MAX or op is _MIN):
+        return function
+    if not is_dynamo_compiling():
+        whole = _WORLD.WORLD if group is None else group
+        if (id(whole), id(op), dtype, getattr(tensor, "is_cpu", None)) in _native:
+            return function
+    return _choose(function, tensor, op, group, 0)
+
+
+def scattering(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
+    """The same for a reduce-scatter."""
+    if op is _SUM or not GLOO_SCATTERS_SUMS_ONLY:
+        return reducing(function, tensor, op, group)
+    return _choose(function, tensor, op, group, 0, True)
+
+
+def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
+    """The same for a call that only moves data. `writes` is the place of the argument that it fills."""
+    if getattr(tensor, "dtype", None) in _MOVED_BY_ALL:
+        return function
+    return _choose(function, tensor, None, group, writes)
+
+
+def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Function:
+    """The same for `all_to_all` of lists."""
+    first, whole = inputs[0] if inputs else None, group or _WORLD.WORLD
+    may_lack = GLOO_LACKS_ALL_TO_ALL and not is_dynamo_compiling() and isinstance(first, torch.Tensor)
+    if may_lack and isinstance(whole, ProcessGroup) and _library_of(whole, inputs[0].device.type) == "gloo":
+        return _as_one_exchange
+    return moving(dist.all_to_all, first, group)
+
+
+def _as_one_exchange(*args: Any) -> Any:
+    return observer.scopes.run(Scope("all_to_all"), fallbacks.all_to_all, *args)
+
+
+def alike(output: Any, tensor: Any) -> tuple[Any, Any]:
+    """Both as vectors if one is a stack of the other's shape, or flat: NCCL takes that, and gloo does not."""
+    try:
+        if output.ndim == tensor.ndim or not output.is_contiguous():
+            return output, tensor
+        return output.view(-1), tensor.reshape(-1)
+    except AttributeError:
+        return output, tensor  # torch has the words for that
+
+
+def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
+    """The tensor, or a view of its bytes, for `batch_isend_irecv`, in which nothing can be copied back."""
+    if is_dynamo_compiling() or moving(dist.isend, tensor, group) is dist.isend:
+        return tensor
+    limits = _limits_of(group or get_world_group(), tensor.device.type)
+    if limits is None or dtype_name(tensor.dtype) in limits.host_only:
+        return tensor  # the library sends these unchanged; only its collectives round them
+    return fallbacks.as_bytes(limits, tensor)
+
+
+def _choose(
+    function: Function, tensor: Any, op: Any, group: Any, writes: int | None, gloo_only_sums: bool = False
+) -> Function:
+    if not isinstance(tensor, torch.Tensor):
+        return function  # torch has the words for that
+    if is_dynamo_compiling():
+        names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler hands on plain values
+        if _is_native_in_the_job(tensor.device.type, tensor.dtype, names[0], gloo_only_sums):
+            return function
+        return _outside_the_graph(function, tensor, op, group, writes, gloo_only_sums)
+    if group is None:
+        group = _WORLD.WORLD
+    key = id(group), id(op), tensor.dtype, tensor.is_cpu
+    known = key in _native and not gloo_only_sums
+    if known or not isinstance(group, ProcessGroup) or tensor.is_sparse or tensor.is_meta:
+        return function
+    limits = _limits_of(group, tensor.device.type, gloo_only_sums)
+    if limits is None or _is_native(limits, tensor.dtype, op_name(op)):
+        if id(op) in _LASTING and key not in _native:
+            _native.add(key)
+            weakref.finalize(group, _native.discard, key)  # the next group may get its id
+        return function
+    if op is None:
+        return functools.partial(fallbacks.move, limits, function, writes)
+    return functools.partial(_reduce_as, function.__name__.replace("_single", "_tensor"), limits)
+
+
+def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
+    """It is logged as `name`, whichever collective the substitute makes."""
+    return observer.scopes.run(Scope(name), fallbacks.REDUCTIONS[name], limits, *args)
+
+
+def _outside_the_graph(*question: Any) -> Function:
+    """A substitute cannot be traced, so the compiled graph is broken around it."""
+    function: Function = torch.compiler.disable(lambda *args: _choose(*question)(*args))
+    return function
+
+
+def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
+    if name is None:
+        return dtype_name(dtype) in limits.moves
+    if (name == "AVG" and not dtype.is_floating_point) or (name.startswith("B") and dtype.is_floating_point):
+        return False
+    return name in limits.ops and dtype_name(dtype) in limits.reduces
+
+
+@constant_when_compiled
+def _is_native_in_the_job(
+    device_type: str, dtype: torch.dtype, name: str | None, gloo_only_sums: bool
+) -> bool:
+    """The compiler cannot look into a group, so this asks of the library that the whole job uses."""
+    limits = None if _WORLD.WORLD is None else _limits_of(_WORLD.WORLD, device_type, gloo_only_sums)
+    return limits is None or _is_native(limits, dtype, name)
+
+
+def _limits_of(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
+    """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
+    if (library := _library_of(group, device_type)) is None:
+        return None
+    if gloo_only_sums and library == "gloo":
+        return GLOO._replace(ops=frozenset({"SUM"}))
+    return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)
+
+
+def _library_of(group: ProcessGroup, device_type: str) -> str | None:
+    try:
+        config = dist.get_backend_config(group)
+    except (ValueError, RuntimeError, KeyError):
+        return None  # a group that torch did not make
+    libraries = {device: library for device, _, library in (p.partition(":") for p in config.split(","))}
+    return libraries.get(device_type) or str(dist.get_backend(group))

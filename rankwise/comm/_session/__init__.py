@@ -1,0 +1,1 @@
+"""The process's comms logger, and its link to the running job."""

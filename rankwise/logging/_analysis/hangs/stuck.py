@@ -1,0 +1,186 @@
+"""Which calls are stuck, and which ranks each of them is waiting for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import RECV, SEND
+from rankwise.logging._model.records import NEVER, PAUSED, RankLog, Timing, placed
+
+_BRIEF_NS = 250_000_000
+"""When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
+LAG_NS = 1_000_000_000  # how far behind a rank's log may be
+
+_COUNTERPARTS = {SEND: RECV, RECV: SEND}
+
+_Key = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class StuckCollective:
+    """One call, and the ranks that are stuck in it."""
+
+    job: Job
+    calls: dict[int, Any]
+    """Each of those ranks' record."""
+
+    @property
+    def call(self) -> Any:
+        return next(iter(self.calls.values()))
+
+    @property
+    def failed(self) -> bool:
+        return any(call["timing"] == Timing.FAILED for call in self.calls.values())
+
+    @cached_property
+    def began(self) -> int:
+        """In nanoseconds since 1970."""
+        return min(int(call["start"]) + self._log(rank).clock_origin for rank, call in self.calls.items())
+
+    @cached_property
+    def waited(self) -> int:
+        return max(
+            int(call["end"] or self._log(rank).taken_at) - int(call["start"])
+            for rank, call in self.calls.items()
+        )
+
+    @cached_property
+    def parties(self) -> list[int]:
+        """The other ranks that the call needs."""
+        is_pair = self.call["op"] in (SEND, RECV) and self.call["peer"] >= 0
+        needed = [int(self.call["peer"])] if is_pair else self.job.groups[self.call["group"]].ranks
+        return [rank for rank in needed if rank not in self.calls]
+
+    @cached_property
+    def awaited(self) -> list[int]:
+        """Those whose host or device never reached the call or, if all did, those that stopped inside it."""
+        begun = any(not call["queued"] for call in self.calls.values())
+        suspects = sorted({*self.queued, *(self._suspects() if begun else ())})
+        return [rank for rank in suspects if not self._just_interrupted(rank)]
+
+    @cached_property
+    def queued(self) -> list[int]:
+        """The ranks whose host has issued the call, and whose device has not begun it."""
+        known = [rank for rank in (*self.calls, *self.parties) if rank in self.job.positions]
+        return [rank for rank in known if self._is_queued(rank)]
+
+    def _is_queued(self, rank: int) -> bool:
+        log, call = self._log(rank), self.calls.get(rank)
+        if call is None:
+            op, theirs = _COUNTERPARTS.get(int(self.call["op"])), log.calls[log.calls["queued"] != 0]
+            same = (theirs["group"] == self.call["group"]) & (theirs["number"] == self.call["number"])
+            if op is None:
+                same &= ~np.isin(theirs["op"], (SEND, RECV))
+            else:
+                same &= (theirs["op"] == op) & (theirs["peer"] == next(iter(self.calls)))
+            call = next(iter(theirs[same]), None)
+        if call is None or not call["queued"]:
+            return False
+        # A rank that died with calls in its queue is missing, and its device is not to blame.
+        seen_for = int(call["end"] or log.taken_at) - int(call["issued"])
+        return seen_for >= (LAG_NS if log.status == "running" else max(LAG_NS, self.waited // 2))
+
+    def _just_interrupted(self, rank: int) -> bool:
+        """Ctrl-C reaches the ranks one after another, and the first to stop is not at fault."""
+        interrupted = rank in self.job.positions and self._log(rank).error.startswith("KeyboardInterrupt")
+        return interrupted and self._last_heard(rank) - self.began < LAG_NS
+
+    def _suspects(self) -> list[int]:
+        absent = [rank for rank in self.parties if not self.reached(rank)]
+        if absent:
+            return [rank for rank in self._ended(absent) or absent if self._long_enough(rank)]
+        if not self.failed and self.waited < LAG_NS:
+            return []
+        involved = [*self.calls, *self.parties]
+        stopped = [rank for rank in involved if self._stopped_inside(rank)]
+        return stopped if len(stopped) < len(involved) else []
+
+    def _ended(self, absent: list[int]) -> list[int]:
+        """A call fails at once when a party has ended. Those still alive had no time to come."""
+        if not self.failed or self.waited >= LAG_NS:
+            return []
+        known = self.job.positions
+        return [rank for rank in absent if rank not in known or self._log(rank).status in ("exited", "died")]
+
+    def _log(self, rank: int) -> RankLog:
+        return self.job.logs[self.job.positions[rank]]
+
+    def _last_heard(self, rank: int) -> int:
+        return self._log(rank).taken_at + self._log(rank).clock_origin
+
+    def reached(self, rank: int) -> bool:
+        if rank in self.calls:
+            return True
+        call, job = self.call, self.job
+        group = job.progress[job.positions[rank]].get(int(call["group"])) if rank in job.positions else None
+        if group is None or call["number"] < 0:
+            return False
+        if self._log(rank).resumed_at == PAUSED:
+            return True  # it has stopped counting, so nothing can be held against it
+        theirs = self._log(rank).calls
+        theirs = theirs[theirs["end"] == 0]
+        if call["op"] == SEND and ((theirs["op"] == RECV) & (theirs["peer"] < 0)).any():
+            return True  # it is receiving from any rank
+        counterpart = _COUNTERPARTS.get(int(call["op"]), int(call["op"]))
+        return bool(group.issued(counterpart, next(iter(self.calls))) > call["number"])
+
+    def _long_enough(self, rank: int) -> bool:
+        if self.failed or rank not in self.job.positions or self._log(rank).status in ("exited", "frozen"):
+            return True
+        return max(self.waited, self._last_heard(rank) - self.began) >= _BRIEF_NS
+
+    def _stopped_inside(self, rank: int) -> bool:
+        log, call = self._log(rank), self.calls.get(rank)
+        if log.status == "running" or (call is not None and call["timing"] == Timing.FAILED):
+            return False
+        return self.failed or self._last_heard(rank) < self.began + self.waited - LAG_NS
+
+
+def stuck_collectives(job: Job, stuck_after: float) -> list[StuckCollective]:
+    """The stuck calls, and the younger ones in which the ranks that they need are waiting in turn."""
+    found: dict[_Key, StuckCollective] = {}
+    followed: set[int] = set()
+    ranks, timeout = set(job.positions), int(stuck_after * 1e9)
+    while ranks:
+        grown: dict[_Key, dict[int, Any]] = {}
+        for rank in sorted(ranks):
+            for call in _stuck_calls(job.logs[job.positions[rank]], timeout):
+                if job.groups[call["group"]].shared:
+                    grown.setdefault(_key(rank, call), {})[rank] = call
+        for key, calls in grown.items():
+            found[key] = StuckCollective(job, found[key].calls | calls if key in found else calls)
+        ranks = {rank for key in grown for rank in found[key].awaited if rank in job.positions} - followed
+        followed |= ranks
+        # A call as old as a stuck one looks younger in a log that is further behind.
+        timeout = min(LAG_NS, int(stuck_after * 1e9) - LAG_NS)
+    return sorted(found.values(), key=lambda stuck: stuck.began)
+
+
+def _key(rank: int, call: Any) -> _Key:
+    pair = (rank, int(call["op"]), int(call["peer"])) if call["op"] in (SEND, RECV) else ()
+    return (int(call["group"]), int(call["number"]), *pair)
+
+
+def _stuck_calls(log: RankLog, stuck_after_ns: int) -> Iterator[Any]:
+    """The first stuck call in each group. Later ones only queue behind it."""
+    calls = log.calls
+    last_success, last_end = (calls[column][placed(calls)].max(initial=0) for column in ("issued", "end"))
+    seen = set()
+    for call in calls[calls["timing"] >= Timing.FAILED]:
+        went_on, is_pair = call["issued"] < last_success, call["op"] in (SEND, RECV)
+        if call["timing"] == Timing.FAILED:
+            is_stuck = not went_on
+        elif is_pair and call["lead_us"] == NEVER and (went_on or log.status == "exited"):
+            is_stuck = False  # a receive posted ahead, for which nobody is waiting yet
+        elif call["queued"]:  # a host may be far ahead of a device that is making progress
+            is_stuck = log.taken_at - max(call["issued"], last_end) >= stuck_after_ns
+        else:
+            is_stuck = log.status != "running" or log.taken_at - call["start"] >= stuck_after_ns
+        channel = (int(call["group"]), int(call["op"]), int(call["peer"])) if is_pair else int(call["group"])
+        if is_stuck and channel not in seen:
+            seen.add(channel)
+            yield call

@@ -1,0 +1,1 @@
+"""Finds the ranks that hold the others up, and what that costs."""

@@ -1,0 +1,107 @@
+"""Each rank's wait, suffered and caused. Blame passes through a rank that was held up elsewhere."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._analysis.arrivals import Arrivals, Lengths
+from rankwise.logging._analysis.spans import disjoint
+from rankwise.logging._analysis.steps import start_up_steps
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import PATTERNS, Pattern
+from rankwise.logging._model.records import RankLog, Table
+
+Amounts = NDArray[np.float64]
+_MAX_HOPS = 200
+
+
+@dataclass(frozen=True)
+class WaitAttribution:
+    """Nanoseconds over the window and after start-up, for each log of the job."""
+
+    waited: Amounts
+    caused: Amounts
+    transfer: Amounts
+    """Time held in calls that was not waiting."""
+    collecting: Amounts
+    """Time in garbage collection."""
+    waits: Lengths
+    """The wait in every call of the job, placed by `Job.offsets`."""
+
+    @classmethod
+    def of(cls, job: Job, arrivals: Arrivals) -> "WaitAttribution":
+        count = len(job.logs)
+        waited, transfer, collecting = np.zeros((3, count))
+        waits, elsewhere = np.zeros_like(arrivals.early), np.zeros_like(arrivals.early)
+        members = functools.cache(lambda code: frozenset(job.groups[code].ranks))
+        contains = functools.cache(lambda outer, inner: members(outer) >= members(inner))
+        for position, log in enumerate(job.logs):
+            begins, ends = arrivals.waiting(job, position)
+            steady = slice(_start_up(log), None)
+            waits[job.part(position)][steady] = (ends - begins)[steady]
+            collecting[position] = log.calls["gc_us"][max(steady.start, 1) :].sum() * 1e3
+            waited[position] = (ends - begins)[steady].sum()
+            elsewhere[job.part(position)] = _waited_elsewhere(log.calls, ends - begins, contains)
+            begins, ends = disjoint(*arrivals.held(job, position))
+            transfer[position] = max((ends - begins)[steady].sum() - waited[position], 0)
+        return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, collecting, waits)
+
+
+def _start_up(log: RankLog) -> int:
+    """How many calls to pass over. Some rank is always the last to load, and that would outweigh the rest."""
+    calls = log.calls
+    if len(calls) < 40 or log.bins["count"].sum() > len(calls):  # too short to spare any, or long past it
+        return 0
+    if steps := start_up_steps(log):
+        return int(np.count_nonzero(calls["step"] < log.first_step + steps))
+    return min(len(calls) // 20, 200)
+
+
+def _waited_elsewhere(
+    calls: Table, waits: NDArray[np.int64], contains: Callable[[int, int], bool]
+) -> Amounts:
+    """For each call, the rank's wait in other calls since it last met the same ranks."""
+    through = np.concatenate([[0], np.cumsum(waits)])
+    patterns, groups = PATTERNS[calls["op"]], calls["group"].astype(np.int64)
+    parties = groups << 32 | np.where(patterns == Pattern.PAIR, calls["peer"].astype(np.int64) + 1, 0)
+    known, group_of = np.unique(groups, return_inverse=True)
+    result = np.zeros(len(calls))
+    for party in np.unique(parties).tolist():
+        own = parties == party
+        wider = np.array([contains(outer, party >> 32) for outer in known.tolist()])
+        meetings = np.flatnonzero(own | (wider[group_of] & (patterns == Pattern.ALL)))
+        since = through[meetings] - through[np.concatenate([[0], meetings[:-1] + 1])]
+        result[own] = since[own[meetings]]
+    return result
+
+
+def _caused(job: Job, arrivals: Arrivals, waits: Lengths, elsewhere: Lengths) -> Amounts:
+    count = len(job.logs)
+    owner = np.repeat(np.arange(count, dtype=np.int32), np.diff(job.offsets))
+    edges = []
+    for position in range(count):
+        part = job.part(position)
+        known = arrivals.awaited[part] >= 0
+        awaited, wait = arrivals.awaited[part][known], waits[part][known]
+        passed = np.clip(elsewhere[awaited] - elsewhere[part][known], 0, wait)
+        totals = np.bincount(owner[awaited], wait, count)
+        late = np.flatnonzero(totals)
+        passed_on = np.bincount(owner[awaited], passed, count)[late]
+        edges.append((np.full(len(late), position), late, totals[late], passed_on))
+    waiter, late, total, passed = (np.concatenate(column) for column in zip(*edges, strict=True))
+
+    # What a rank passes on is shared among those it waited for, who keep or pass it on in their turn.
+    suffered = np.bincount(waiter, total, count)
+    caused, load = np.zeros(count), np.ones(len(waiter))
+    for _ in range(_MAX_HOPS):
+        caused += np.bincount(late, load * (total - passed), count)
+        handed = np.bincount(late, load * passed, count).astype(np.float64)
+        caused += np.where(suffered == 0, handed, 0)
+        handed[suffered == 0] = 0
+        if handed.sum() <= 1e-6 * suffered.sum():
+            break
+        load = handed[waiter] / suffered[waiter]
+    return caused + handed

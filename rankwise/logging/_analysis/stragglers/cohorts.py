@@ -1,0 +1,134 @@
+"""Lines up ranks that work together, with the time that each spent outside communication, slice by slice.
+
+Ranks that share a group advance at one pace, so the one that holds the others up is the one with the most
+time of its own. A rank that is late because it waited in another group has no more than its peers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._analysis.arrivals import Arrivals
+from rankwise.logging._analysis.matching import Match
+from rankwise.logging._analysis.spans import Times, covered
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.records import NEVER
+
+MIN_INTERVALS = 3
+_MAX_INTERVALS = 1024
+_MAX_PIPELINE_INTERVALS = 24
+_START_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The arrays are members by slices, in nanoseconds."""
+
+    members: list[int]
+    edges: Times
+    """Where the slices begin and end, on each member's own clock."""
+    own: NDArray[np.float64]
+    gc: NDArray[np.float64]
+    is_pipeline: bool
+
+    @property
+    def lengths(self) -> NDArray[np.float64]:
+        lengths: NDArray[np.float64] = np.diff(self.edges).mean(axis=0)
+        return lengths
+
+
+def cohorts_of(job: Job, matches: list[Match], arrivals: Arrivals) -> list[Cohort]:
+    collectives = [found for found in matches if not found.channel.is_pair]
+    plans = [
+        (found.channel.members, edges, False)
+        for found in collectives
+        for edges in _edges_at_calls(job, found)
+    ]
+    plans += [(members, edges, True) for members, edges in _pipelines(job, matches)]
+    cohorts = [
+        Cohort(members, edges, np.diff(edges).astype(float), np.zeros(np.diff(edges).shape), is_pipeline)
+        for members, edges, is_pipeline in plans
+    ]
+    rows: list[list[tuple[Cohort, int]]] = [[] for _ in job.logs]
+    for cohort in cohorts:
+        for row, member in enumerate(cohort.members):
+            rows[member].append((cohort, row))
+    for position, own_rows in enumerate(rows):
+        if own_rows:
+            _measure(job, arrivals, position, own_rows)
+    for cohort in cohorts:
+        if cohort.is_pipeline:  # its members' slices differ in length
+            cohort.own[:] *= cohort.lengths / np.maximum(np.diff(cohort.edges), 1)
+    return cohorts
+
+
+def _measure(job: Job, arrivals: Arrivals, position: int, rows: list[tuple[Cohort, int]]) -> None:
+    calls = job.logs[position].calls
+    moments = np.concatenate([cohort.edges[row] for cohort, row in rows])
+    held = covered(*arrivals.held(job, position), moments)
+    collected = np.concatenate([[0], np.cumsum(calls["gc_us"] * 1e3)])[
+        np.searchsorted(calls["start"], moments)
+    ]
+    at = 0
+    for cohort, row in rows:
+        part = slice(at, at := at + cohort.edges.shape[1])
+        cohort.own[row] -= np.diff(held[part])
+        cohort.gc[row] = np.diff(collected[part])
+
+
+def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
+    """Slices end with the group's last call in each step.
+
+    Where steps are not marked, the job is looked at twice: call by call, and by what seems to be a step.
+    """
+    first = job.logs[found.channel.members[0]].calls.take(found.index[0])
+    choices = [np.flatnonzero(np.diff(first["step"].astype(np.int64), append=-1))]
+    if len(choices[0]) <= MIN_INTERVALS + 1:
+        blocking = np.flatnonzero((found.column(job, "lead_us") != NEVER).any(axis=0))
+        if len(blocking) <= MIN_INTERVALS + 1:  # computing hides them all
+            blocking = np.arange(len(first))
+        beats = _step_boundaries(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
+        choices = [blocking, beats] if len(beats) < len(blocking) else [blocking]
+    for chosen in map(_after_start_up, choices):
+        if len(chosen) > MIN_INTERVALS:
+            chosen = chosen[:: -(-len(chosen) // _MAX_INTERVALS)]
+            yield np.maximum.accumulate(
+                Match(found.channel, found.index[:, chosen]).column(job, "end"), axis=1
+            )
+
+
+def _step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The positions of the rarest kind of blocking call that recurs at a steady interval.
+
+    The interval is counted in blocking calls or in all calls, since either number may vary from step to step.
+    """
+    values, counts = np.unique(kinds, return_counts=True)
+    for kind in values[np.argsort(counts)][np.sort(counts) > MIN_INTERVALS + 1][:16]:
+        places = np.flatnonzero(kinds == kind)
+        if any(np.mean(gaps == np.median(gaps)) >= 0.8 for gaps in np.diff([places, positions[places]])):
+            return positions[places]
+    return np.arange(0)
+
+
+def _after_start_up(items: NDArray[np.int64]) -> NDArray[np.int64]:
+    return items[int(len(items) * _START_UP) :]
+
+
+def _pipelines(job: Job, matches: list[Match]) -> Iterator[tuple[list[int], Times]]:
+    """Ranks joined by send and receive. They share no call to cut at, so each one's time is cut evenly."""
+    chains: dict[int, set[int]] = {}
+    ends: dict[int, list[Times]] = {}
+    for found in matches:
+        if found.channel.is_pair:
+            joined = set().union(*(chains.get(member, {member}) for member in found.channel.members))
+            chains |= dict.fromkeys(joined, joined)
+            for member, times in zip(found.channel.members, found.column(job, "end"), strict=True):
+                ends.setdefault(member, []).append(_after_start_up(times))
+    for members in (sorted(chain) for member, chain in chains.items() if member == min(chain)):
+        times = [np.concatenate(ends[member]) for member in members]
+        slices = min(_MAX_PIPELINE_INTERVALS, min(map(len, times)) - 1)
+        if slices >= MIN_INTERVALS:
+            shares = np.linspace(0, 1, slices + 1)
+            yield members, np.stack([own.min() + (np.ptp(own) * shares).astype(np.int64) for own in times])

@@ -1,0 +1,105 @@
+"""Several ranks' logs, brought to one set of names, dtypes and groups so that they can be compared."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise import _words
+from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
+from rankwise.logging._model.records import Group, RankLog
+
+_MAX_NAMES = 2**16 - 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A rank whose log is missing is left out, so a log's position in `logs` need not be its rank."""
+
+    logs: tuple[RankLog, ...]
+    names: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    groups: tuple[Group, ...]
+    """For their names and members. How far each rank has got is in `progress`."""
+    progress: tuple[dict[int, Group], ...]
+
+    @classmethod
+    def of(cls, logs: Iterable[RankLog]) -> "Job":
+        """The logs' records are changed in place, since they may fill much of the memory."""
+        ordered = sorted(logs, key=lambda log: log.identity.rank)
+        names: dict[str, int] = {}
+        dtypes: dict[str, int] = {}
+        keys: dict[Hashable, int] = {}
+        groups: dict[int, Group] = {}
+        progress = []
+        for index, log in enumerate(ordered):
+            name_codes = np.minimum(_codes(names, log.names), _MAX_NAMES)
+            own = [(group.name, group.ranks, None if group.shared else index) for group in log.groups]
+            group_codes = _codes(keys, own)
+            progress.append(dict(zip(group_codes.tolist(), log.groups, strict=True)))
+            groups |= progress[-1]
+            tables = {"name": name_codes, "dtype": _codes(dtypes, log.dtypes), "group": group_codes}
+            for column, codes in tables.items():
+                if not np.array_equal(codes, np.arange(len(codes))):
+                    log.calls[column] = codes[log.calls[column]]
+            bins = log.bins.copy()
+            bins["name"] = name_codes[bins["name"]]
+            ordered[index] = dataclasses.replace(log, bins=bins)
+        shared: dict[str, Any] = {
+            "names": tuple(names),
+            "dtypes": tuple(dtypes),
+            "groups": tuple(groups[code] for code in range(len(groups))),
+        }
+        return cls(
+            tuple(dataclasses.replace(log, **shared) for log in ordered), **shared, progress=tuple(progress)
+        )
+
+    @property
+    def world_size(self) -> int:
+        return self.logs[0].identity.world_size
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """Each rank's position in `logs`."""
+        return {log.identity.rank: position for position, log in enumerate(self.logs)}
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each log's calls begin in an array that has an entry for every call of the job."""
+        return np.cumsum([0, *(len(log.calls) for log in self.logs)], dtype=np.int64)
+
+    def part(self, position: int) -> slice:
+        return slice(int(self.offsets[position]), int(self.offsets[position + 1]))
+
+    def name_ranks(self, ranks: Iterable[int]) -> str:
+        """`rank 2 (node-b)`; the hosts are left out when there are many."""
+        ranks = sorted(ranks)
+        known = [self.logs[self.positions[rank]].identity.host for rank in ranks if rank in self.positions]
+        hosts = list(dict.fromkeys(known))
+        return _words.ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 3 else "")
+
+    def name_group(self, code: int) -> str:
+        group = self.groups[code]
+        if len(group.ranks) == self.world_size and group.name == "0":
+            return "the world group"
+        return f"group {group.name} ({_words.ranks(group.ranks)})"
+
+    def name_call(self, call: Any) -> str:
+        """`all_reduce #12 (4.0 KB of float32) in the world group`. Calls are counted from 0."""
+        op, name, peer = OPERATIONS[call["op"]].name, self.names[call["name"]], int(call["peer"])
+        text = op if name == op else f"{op} {name!r}"
+        text += f" #{call['number']}" if call["number"] >= 0 else ""
+        if call["op"] in (SEND, RECV):
+            text += f" {'to' if call['op'] == SEND else 'from'} {f'rank {peer}' if peer >= 0 else 'any rank'}"
+        text += (
+            f" ({_words.size(int(call['bytes']))} of {self.dtypes[call['dtype']]})" if call["dtype"] else ""
+        )
+        return f"{text} in {self.name_group(call['group'])}"
+
+
+def _codes(table: dict[Any, int], keys: Iterable[Hashable]) -> NDArray[np.int64]:
+    return np.array([table.setdefault(key, len(table)) for key in keys], np.int64)

@@ -1,0 +1,217 @@
+"""The data that everything else passes around: one record per call, and one log per rank."""
+
+import enum
+import itertools
+import operator
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwise.logging._model.operations import RECV, SEND
+
+Table = NDArray[Any]
+"""A structured array: of `RECORD`, or of `BIN`."""
+
+
+class Timing(enum.IntEnum):
+    """How a call's end was found. The first four give a latency."""
+
+    HOST = 0  # the call returned
+    FUTURE = 1  # it was seen to be complete
+    WAIT = 2  # the caller's wait() returned
+    DEVICE = 3  # events on the device
+    BOUNDED = 4  # it ran on the device at some time between its start and its end
+    UNTIMED = 5
+    FAILED = 6
+    UNFINISHED = 7
+
+
+NEVER = 2**32 - 1
+"""The `lead_us` of a call that held nothing up."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The record of one call, from its beginning until it is packed into a table.
+
+    The fields, with their `struct` codes, are also the stored layout. Times are nanoseconds on the host's
+    monotonic clock. Once made, a call is changed only through its methods.
+    """
+
+    issued: Annotated[int, "q"]
+    """When the host made the call."""
+    start: Annotated[int, "q"]
+    """When it began to run: on a device, after the work that was queued ahead of it."""
+    number: Annotated[int, "q"]
+    """The sequence number within the group; for send and recv, within the direction and peer."""
+    bytes: Annotated[int, "q"]
+    group: Annotated[int, "I"]
+    peer: Annotated[int, "i"]
+    """The root or peer as a global rank; -1 for none."""
+    tag: Annotated[int, "i"]
+    step: Annotated[int, "I"]
+    gc_us: Annotated[int, "I"]
+    """Garbage collection since this rank's previous call."""
+    lead_us: Annotated[int, "I"]
+    """From the start until its caller, or the computing stream, began to wait. The rest is exposed time."""
+    name: Annotated[int, "H"]
+    dtype: Annotated[int, "H"]
+    op: Annotated[int, "B"]
+    uneven: Annotated[int, "B"]
+    """1 when ranks may pass different sizes."""
+    timing: Annotated[int, "B"] = int(Timing.UNFINISHED)
+    queued: Annotated[int, "B"] = 0
+    """1 when the device was last seen not to have begun the call."""
+    end: Annotated[int, "q"] = 0
+    """0 while unfinished. It is set last, so a thread that sees it has the final value of every field."""
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.lead_us != NEVER
+
+    def renumber(self, number: int, peer: int) -> None:
+        self.number, self.peer = number, peer
+
+    def mark_queued(self) -> None:
+        self.queued = 1
+
+    def mark_started(self, start: int) -> None:
+        self.start, self.queued = max(start, self.issued), 0
+
+    def mark_wait(self, since: int | None) -> None:
+        """Something has been waiting for the call since then; with None, nothing is."""
+        if not self.end:
+            self.lead_us = NEVER if since is None else min(max(since - self.start, 0) // 1000, NEVER - 1)
+
+    def finish(self, timing: int, end: int) -> None:
+        self.timing = timing
+        self.end = end
+
+
+_LAYOUT = {name: kind.__metadata__[0] for name, kind in Call.__annotations__.items()}
+_STRUCT = struct.Struct("<" + "".join(_LAYOUT.values()))
+_values = operator.attrgetter(*_LAYOUT)
+RECORD = np.dtype([(name, f"<{code}") for name, code in _LAYOUT.items()])
+
+
+def encode_call(call: Call) -> bytes:
+    return _STRUCT.pack(*_values(call))
+
+
+def pack(calls: Iterable[Call]) -> Table:
+    return np.frombuffer(bytearray().join(itertools.starmap(_STRUCT.pack, map(_values, calls))), RECORD)
+
+
+PAUSED = 2**60
+"""The `resumed_at` of a log whose logging is off."""
+
+BIN = np.dtype(
+    [
+        ("name", "<i8"),
+        ("size", "<i8"),  # the row's key in the summary
+        ("bucket", "<i8"),  # of latency; -1 for calls without one
+        ("count", "<i8"),
+        ("bytes", "<f8"),  # this field and the next three are sums
+        ("latency", "<f8"),
+        ("tput", "<f8"),
+        ("busbw", "<f8"),
+        ("smallest", "<i8"),
+        ("largest", "<i8"),
+    ]
+)
+
+
+def timed(calls: Table) -> NDArray[np.bool_]:
+    has_latency: NDArray[np.bool_] = calls["timing"] <= Timing.DEVICE
+    return has_latency
+
+
+def placed(calls: Table) -> NDArray[np.bool_]:
+    """Which calls are known to have run between their start and their end."""
+    has_span: NDArray[np.bool_] = calls["timing"] <= Timing.BOUNDED
+    return has_span
+
+
+def exposed_from(calls: Table) -> NDArray[np.int64]:
+    """When each call began to hold up its caller or the computing stream; its end if it never did."""
+    known = placed(calls) & (calls["lead_us"] != NEVER)
+    waited_from = calls["start"] + calls["lead_us"].astype(np.int64) * 1000
+    return np.where(known, np.minimum(waited_from, calls["end"]), calls["end"])
+
+
+@dataclass(slots=True)
+class Group:
+    """A process group, and how many calls this rank has made in it, logged or not."""
+
+    name: str
+    ranks: tuple[int, ...]
+    collectives: int = 0
+    sent: dict[int, int] = field(default_factory=dict)
+    received: dict[int, int] = field(default_factory=dict)
+    shared: bool = True
+    """False when other ranks cannot be asked about it: torch does not know it, or its job has ended."""
+
+    def issued(self, op: int, peer: int) -> int:
+        """How many calls share their numbering with one of this operation and peer."""
+        if op in (SEND, RECV):
+            return (self.sent if op == SEND else self.received).get(peer, 0)
+        return self.collectives
+
+    def set_issued(self, op: int, peer: int, count: int) -> None:
+        if op in (SEND, RECV):
+            (self.sent if op == SEND else self.received)[peer] = count
+        else:
+            self.collectives = count
+
+    def copy(self) -> "Group":
+        return Group(
+            self.name, self.ranks, self.collectives, self.sent.copy(), self.received.copy(), self.shared
+        )
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which process a log belongs to."""
+
+    rank: int = 0
+    world_size: int = 1
+    host: str = ""
+    accelerator: str | None = None
+    backend: str | None = None
+
+
+Status = Literal["running", "exited", "died", "frozen"]
+
+
+@dataclass(frozen=True)
+class RankLog:
+    """One rank's log at one moment. Records name their label, dtype and group by position in its tables."""
+
+    identity: Identity
+    calls: Table
+    """The window of recent calls and the unfinished ones, by start time."""
+    bins: Table
+    """Totals of all finished calls, those that have left the window too."""
+    names: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    groups: tuple[Group, ...]
+    taken_at: int
+    """On the records' clock."""
+    clock_origin: int
+    """What turns the records' clock into nanoseconds since 1970."""
+    resumed_at: int = 0
+    """When logging was last switched on. Calls made while it was off are not counted."""
+    steps: int = 0
+    """How many were marked, after the `first_step` that came before this log began."""
+    first_step: int = 0
+    status: Status = "running"
+    stack: tuple[str, ...] = ()
+    """Where a quiet rank was, or where an exception ended it; innermost last."""
+    error: str = ""
+    """The exception that ended the process."""
+    version: int = 2
+    """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""

@@ -1,0 +1,1 @@
+"""Keeps what a running process does, in bounded memory."""

@@ -1,0 +1,202 @@
+"""Keeps one process's calls in bounded memory: totals of all of them, and records of the latest."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.records import (
+    PAUSED,
+    RECORD,
+    Call,
+    Group,
+    Identity,
+    RankLog,
+    Table,
+    Timing,
+    pack,
+)
+from rankwise.logging._model.totals import Totals, bins_of
+
+MAX_NAMES = 512
+MAX_NAME_LENGTH = 200
+BATCH = 2048
+"""Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
+_MAX_UNFINISHED = 16384
+
+
+@dataclass(eq=False)
+class Accumulator:
+    """The totals of the calls that began at or after `since`. The summary has one, and a log file its own."""
+
+    since: int
+    first_step: int
+    totals: Totals = field(default_factory=Totals)
+
+
+class Recorder:
+    """A caller adds its call and later finishes it in place, without a lock. `flush` does the rest."""
+
+    def __init__(self, window: int) -> None:
+        self._fresh: deque[Call] = deque()
+        self.names = [operation.name for operation in OPERATIONS]
+        self.dtypes = [""]
+        self.groups: list[Group] = []
+        self.step = 0
+        self.resumed_at = 0
+        self.finished = 0
+        """How many calls have entered the window."""
+        self.lock = threading.RLock()
+        self._codes = {name: code for code, name in enumerate(self.names)}
+        self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._unfinished: list[Call] = []
+        self._ring: Table = np.zeros(window, RECORD)
+        self._held = 0
+        self._accumulators: list[Accumulator] = []
+        self._untallied = b""
+        self._flushing = False
+
+    def add(self, call: Call) -> None:
+        self._fresh.append(call)
+        if len(self._fresh) > BATCH:
+            self.flush()
+
+    def switch(self, enabled: bool) -> None:
+        self.resumed_at = time.perf_counter_ns() if enabled else PAUSED
+
+    def group_code(self, group: Group) -> int:
+        """The position in `groups` of the group with this name and these members, which is added if new."""
+        with self.lock:
+            code = self._group_codes.setdefault((group.name, group.ranks), len(self.groups))
+            if code == len(self.groups):
+                self.groups.append(group)
+            return code
+
+    def retire_groups(self) -> None:
+        """The job has ended. The next one uses the same names and counts from zero."""
+        self._group_codes.clear()
+        for group in self.groups:
+            group.shared = False
+
+    def dtype_code(self, name: str) -> int:
+        with self.lock:
+            if name not in self.dtypes:
+                self.dtypes.append(name)
+            return self.dtypes.index(name)
+
+    def name_code(self, name: str, op: int) -> int:
+        """The code of a row's name. Once there are too many, new ones share one name per operation."""
+        code = self._codes.get(name := name[:MAX_NAME_LENGTH])
+        if code is not None:
+            return code
+        with self.lock:
+            if len(self.names) >= MAX_NAMES:
+                name = f"{OPERATIONS[op].name} (other names)"
+            if name not in self._codes:
+                self.names.append(name.encode(errors="backslashreplace").decode())
+                self._codes[name] = len(self.names) - 1
+            return self._codes[name]
+
+    def open_accumulator(self) -> Accumulator:
+        with self.lock:
+            self._accumulators.append(Accumulator(time.perf_counter_ns(), self.step))
+            return self._accumulators[-1]
+
+    def close_accumulator(self, accumulator: Accumulator) -> None:
+        with self.lock:
+            self._accumulators.remove(accumulator)
+
+    def resize(self, window: int) -> None:
+        with self.lock:
+            if window != len(self._ring):
+                kept = self.latest(window)
+                self._ring, self._held = np.zeros(window, RECORD), 0
+                self.finished -= len(kept)
+                self._remember(kept)
+
+    def flush(self, spare: int = 0) -> None:
+        """Move finished calls into the window, and into the totals unless at most `spare` wait for that."""
+        with self.lock:
+            if self._flushing:  # a signal handler or a finalizer made a call in the middle of a flush
+                return
+            self._flushing = True
+            try:
+                self._gather()
+                if len(self._untallied) > spare * RECORD.itemsize:
+                    self._accumulate()
+            finally:
+                self._flushing = False
+
+    def _gather(self) -> None:
+        calls = self._unfinished + [self._fresh.popleft() for _ in range(len(self._fresh))]
+        records = pack(calls)
+        self._unfinished = [calls[index] for index in np.flatnonzero(records["end"] == 0).tolist()]
+        for call in self._unfinished[:-_MAX_UNFINISHED]:
+            call.finish(Timing.UNTIMED, time.perf_counter_ns())
+        if self._unfinished:
+            records = records.compress(records["end"] != 0)
+        if len(records):
+            self._remember(records)
+            self._untallied += records.tobytes()
+
+    def untallied(self) -> Table:
+        """The calls of the window that the totals have yet to count."""
+        return np.frombuffer(self._untallied, RECORD)
+
+    def _accumulate(self) -> None:
+        records, self._untallied = self.untallied(), b""
+        bins = bins_of(records, self.groups)
+        for accumulator in self._accumulators:
+            wanted = records["issued"] >= accumulator.since
+            accumulator.totals.add(bins if wanted.all() else bins[wanted])
+
+    def _remember(self, records: Table) -> None:
+        self.finished += len(records)
+        kept = records[-len(self._ring) :]
+        first = (self.finished - len(kept)) % len(self._ring)
+        head = kept[: len(self._ring) - first]
+        self._ring[first : first + len(head)] = head
+        self._ring[: len(kept) - len(head)] = kept[len(head) :]
+        self._held = min(self._held + len(kept), len(self._ring))
+
+    def latest(self, count: int) -> Table:
+        """Up to `count` of the calls that entered the window last, in that order."""
+        with self.lock:
+            slots = np.arange(self.finished - min(count, self._held), self.finished)
+            return self._ring.take(slots % len(self._ring))
+
+    def snapshot(
+        self, accumulator: Accumulator, identity: Identity, *, window: bool = True, spare: int = 0
+    ) -> RankLog:
+        """The log as it stands, but for up to `spare` calls that stay `untallied`.
+
+        Without `window` its calls are the unfinished ones alone.
+        """
+        with self.lock:
+            self.flush(spare)
+            calls = pack(self._unfinished)
+            calls["end"], calls["timing"] = 0, Timing.UNFINISHED  # one may have ended since the flush
+            if window:
+                calls = np.concatenate([self.latest(self._held), calls])
+            calls = calls[calls["issued"] >= accumulator.since]
+            now = time.perf_counter_ns()
+            return RankLog(
+                identity=identity,
+                clock_origin=time.time_ns() - now,
+                taken_at=now,
+                resumed_at=self.resumed_at,
+                calls=calls[np.argsort(calls["start"], kind="stable")],
+                bins=accumulator.totals.bins,
+                names=tuple(self.names),
+                dtypes=tuple(self.dtypes),
+                groups=tuple(group.copy() for group in self.groups),
+                steps=self.step - accumulator.first_step,
+                first_step=accumulator.first_step,
+            )
+
+    def after_fork(self) -> None:
+        """In a child, the thread that may have held the lock does not exist."""
+        self.lock, self._flushing = threading.RLock(), False

@@ -1,0 +1,1 @@
+"""Shows a `Summary`: in a terminal, as a page, as a trace and as scalars."""

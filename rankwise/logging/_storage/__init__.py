@@ -1,0 +1,1 @@
+"""The log format, its writer and its reader. A reader's only product is a `Job`."""

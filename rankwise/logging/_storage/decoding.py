@@ -1,0 +1,139 @@
+"""Reads a rank's stored state back, trusting nothing in it."""
+
+import base64
+import binascii
+import json
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.records import BIN, RECORD, Group, Identity, RankLog, Status, Table, Timing
+from rankwise.logging._model.totals import Totals, bins_of
+from rankwise.logging._storage import format1
+from rankwise.logging._storage.format import FORMAT, VERSION
+
+MAX_WORLD_SIZE = 2**20
+_MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
+_MAX_BYTES = 2**50
+_Count = Annotated[int, Field(ge=0, lt=_MAX_TIME)]
+
+
+class Damaged(Exception):
+    """The text says how."""
+
+
+class Newer(Exception):
+    """The text is the format's version."""
+
+
+class Process(BaseModel):
+    pid: Annotated[int, Field(gt=0, lt=2**31)]
+    began: float
+    space: str
+
+
+class State(BaseModel):
+    version: Annotated[int, Field(ge=1)]
+    identity: Identity
+    status: Status
+    taken_at: _Count
+    clock_origin: Annotated[int, Field(gt=-_MAX_TIME, lt=2 * _MAX_TIME)]
+    resumed_at: _Count
+    steps: _Count
+    first_step: _Count
+    stack: tuple[str, ...]
+    error: str
+    names: Annotated[tuple[str, ...], Field(min_length=len(OPERATIONS), max_length=2**16)]
+    dtypes: Annotated[tuple[str, ...], Field(min_length=1, max_length=256)]
+    groups: tuple[Group, ...]
+    unfinished: str
+    totals: str
+    untallied: str = ""
+    written: _Count = 0
+    process: Process | None = None
+    quiet: tuple[int, ...] = ()
+
+    @property
+    def stored_record(self) -> np.dtype[Any]:
+        return format1.RECORD_1 if self.version == 1 else RECORD
+
+    def upgraded(self, stored: Table) -> Table:
+        return format1.upgrade(stored) if self.version == 1 else stored
+
+    def sound(self, calls: Table) -> Any:
+        """Which records refer only to what the tables hold, and have possible values."""
+        start, end, timing = calls["start"], calls["end"], calls["timing"]
+        good = (calls["name"] < len(self.names)) & (calls["dtype"] < len(self.dtypes))
+        good &= (calls["group"] < len(self.groups)) & (calls["op"] < len(OPERATIONS))
+        good &= (calls["issued"] > 0) & (start >= calls["issued"]) & (start < _MAX_TIME) & (end < _MAX_TIME)
+        good &= np.where(end == 0, timing == Timing.UNFINISHED, (end >= start) & (timing < Timing.UNFINISHED))
+        good &= (
+            (calls["bytes"].view(np.uint64) < _MAX_BYTES)
+            & (calls["number"] >= -1)
+            & (calls["number"] < _MAX_TIME)
+        )
+        return good & (calls["peer"] >= -1) & (calls["peer"] < self.identity.world_size)
+
+    def log(self, finished: Table) -> RankLog:
+        unfinished, bins = self._records(self.unfinished), self._bins()
+        calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
+        if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
+            calls = calls.take(np.argsort(calls["start"], kind="stable"))
+        plain = {
+            name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "bins"}
+        }
+        return RankLog(calls=calls, bins=bins, **plain)
+
+    def _records(self, text: str) -> Table:
+        records = self.upgraded(_table(text, self.stored_record))
+        if not self.sound(records).all():
+            raise Damaged("some of its calls are not valid")
+        return records
+
+    def _bins(self) -> Table:
+        bins = _table(self.totals, BIN)
+        sums = np.stack([bins[name] for name in ("bytes", "latency", "tput", "busbw")])
+        sizes = np.stack([bins[name] for name in ("size", "smallest", "largest", "count")]).view(np.uint64)
+        plausible = ((sums >= 0) & (sums < 1e30)).all() and (sizes <= _MAX_BYTES).all()
+        named = (bins["name"].view(np.uint64) < len(self.names)).all()
+        if not (plausible and named and bins["count"].all()):
+            raise Damaged("its totals are not valid")
+        if not self.untallied:
+            return bins
+        totals = Totals()
+        totals.restore(bins)
+        totals.add(bins_of(self._records(self.untallied), self.groups))
+        return totals.bins
+
+
+def decode_state(data: bytes) -> State:
+    try:
+        found = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Damaged("it is cut short, or not JSON") from None
+    if (
+        not isinstance(found, dict)
+        or found.get("format") != FORMAT
+        or not isinstance(found.get("version"), int)
+    ):
+        raise Damaged("it is not a rankwise log")
+    if found["version"] > VERSION:
+        raise Newer(found["version"])
+    try:
+        state = State.model_validate(found)
+    except ValidationError as error:
+        raise Damaged(f"its field {'.'.join(map(str, error.errors()[0]['loc']))} is not valid") from None
+    size = state.identity.world_size
+    in_job = all(g.ranks and (not g.shared or 0 <= min(g.ranks) <= max(g.ranks) < size) for g in state.groups)
+    if not (0 <= state.identity.rank < size <= MAX_WORLD_SIZE and in_job):
+        raise Damaged("its ranks do not fit its world size")
+    return state
+
+
+def _table(text: str, dtype: np.dtype[Any]) -> Table:
+    try:
+        return np.frombuffer(base64.b64decode(text, validate=True), dtype)
+    except (binascii.Error, ValueError):
+        raise Damaged("its totals or calls are cut short") from None

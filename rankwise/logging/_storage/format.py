@@ -1,0 +1,56 @@
+"""The stored form of a rank's log, which docs/log-files.md describes. Ranks exchange the same form."""
+
+import base64
+import json
+import re
+import secrets
+import struct
+from datetime import datetime, timezone
+from typing import Any
+
+from rankwise.logging._model.records import RankLog, Table
+
+VERSION = 2
+FORMAT = "rankwise-log"
+
+RUN_NAME = re.compile(r"run-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
+
+# A `.calls` file is this header, the call that began last, and from RING_AT a ring of records.
+MAGIC = b"RWCALLS\0"
+HEADER = struct.Struct("<8sIIQQ")  # magic, version, rank, the ring's capacity, records written or under way
+LATEST_AT = HEADER.size
+RING_AT = 128
+
+
+def new_run_name() -> str:
+    """Names sort by the time at which the run began."""
+    return f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+
+
+def encode_state(log: RankLog, **extra: Any) -> bytes:
+    """All of a log but its finished calls, as JSON."""
+    state = {
+        "format": FORMAT,
+        "version": VERSION,
+        "identity": vars(log.identity),
+        "status": log.status,
+        "taken_at": log.taken_at,
+        "clock_origin": log.clock_origin,
+        "resumed_at": log.resumed_at,
+        "steps": log.steps,
+        "first_step": log.first_step,
+        "stack": log.stack,
+        "error": log.error,
+        **extra,
+        "names": log.names,
+        "dtypes": log.dtypes,
+        "groups": [{field: getattr(group, field) for field in group.__slots__} for group in log.groups],
+        "unfinished": table_text(log.calls[log.calls["end"] == 0]),
+        "totals": table_text(log.bins),
+    }
+    return json.dumps(state, separators=(",", ":")).encode()
+
+
+def table_text(table: Table) -> str:
+    return base64.b64encode(table.tobytes()).decode()

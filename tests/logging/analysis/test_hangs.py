@@ -1,0 +1,263 @@
+"""Root causes, from made-up logs."""
+
+import numpy as np
+import pytest
+
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import CODES, OPERATIONS
+from rankwise.logging._model.records import NEVER, RECORD, Group, Timing
+from support.synthetic import rank_log
+
+SECOND = 10**9
+WORLD = (0, 1, 2, 3)
+
+
+def call(op="all_reduce", group=WORLD, state="done", **fields):
+    return op, group, state, fields
+
+
+def stuck(op="all_reduce", group=WORLD, **fields):
+    return call(op, group, "open", **fields)
+
+
+def log(rank, *calls, status="running", age=60, **fields):
+    """One finished call in the world group, then `calls`. The log was written `age` seconds later."""
+    groups, records, counts = [], np.zeros(len(calls) + 1, RECORD), {}
+    for at, (op, members, state, own) in enumerate([call(), *calls]):
+        if members not in groups:
+            groups.append(members)
+        channel = (members, op, own["peer"]) if op in ("send", "recv") else members
+        counts[channel] = counts.get(channel, -1) + 1
+        start = SECOND + at * 1000
+        timing = {"done": Timing.HOST, "open": Timing.UNFINISHED, "failed": Timing.FAILED}[state]
+        values = {"start": start, "end": 0 if state == "open" else start + 500, "timing": timing, "peer": -1}
+        values |= {
+            "op": CODES[op],
+            "name": CODES[op],
+            "group": groups.index(members),
+            "number": counts[channel],
+        }
+        for name, value in {
+            **values,
+            "bytes": 16,
+            "dtype": 1,
+            "uneven": OPERATIONS[CODES[op]].uneven,
+            **own,
+        }.items():
+            records[name][at] = value
+    tables = [Group("0" if members == WORLD else str(members), members) for members in groups]
+    return rank_log(rank, 4, records, tables, status=status, taken_at=int((1 + age) * SECOND), **fields)
+
+
+def problems(*logs):
+    return analyse(Job.of(logs)).problems
+
+
+def causes(*logs):
+    return [(problem.kind, list(problem.ranks)) for problem in problems(*logs)]
+
+
+def test_the_absent_rank_is_named_with_its_own_line_of_code():
+    stack = ("train.py:40 in main: next(loader)", "/env/lib/python3.11/site-packages/torch/data.py:9 in get")
+    [problem] = problems(log(0, stuck()), log(1, stuck()), log(2, stack=stack), log(3, stuck()))
+    assert problem.message == (
+        "Rank 2 (node-0) never reached all_reduce #1 (16.0 B of float32) in the world group; ranks 0, 1 "
+        "and 3 waited 60 s. Rank 2: is at train.py:40 in main: next(loader)."
+    )
+
+
+def test_a_young_call_is_not_stuck_unless_its_process_has_died():
+    assert causes(log(0, stuck(), age=3), *(log(rank, age=3) for rank in (1, 2, 3))) == []
+    assert causes(log(0, stuck(), age=3, status="died"), *(log(r, age=3) for r in (1, 2, 3))) == [
+        ("missing", [1, 2, 3])
+    ]
+
+
+def test_a_healthy_job_that_was_killed_blames_nobody():
+    logs = [log(rank, *[stuck()] * (rank < 2), age=0.01, status="died") for rank in WORLD]
+    assert causes(*logs) == []
+
+
+def test_a_chain_of_waits_has_one_root():
+    logs = log(0, stuck()), log(1, stuck(group=(1, 2))), log(2, stuck("recv", peer=3)), log(3)
+    assert causes(*logs) == [("missing", [3])]
+
+
+@pytest.mark.parametrize("age", [1.5, 9.5])
+def test_a_chain_is_followed_through_calls_too_young_to_be_stuck(age):
+    between = log(1, stuck(group=(1, 2)), age=age), log(2, stuck("recv", peer=3), age=age)
+    assert causes(log(0, stuck(), age=10.2), *between, log(3, age=10.2)) == [("missing", [3])]
+
+
+def test_a_chain_is_followed_when_stuck_means_less_than_a_logs_lag():
+    logs = log(0, stuck(), age=1.4), log(1, stuck(group=(1, 2)), age=0.7), log(2, age=1.4), log(3, stuck())
+    assert [problem.ranks for problem in analyse(Job.of(logs), 1.0).problems] == [(2,)]
+
+
+def test_a_cycle_is_a_deadlock_as_soon_as_one_of_its_calls_is_stuck():
+    logs = log(0, stuck("recv", peer=1), age=10.2), log(1, stuck("recv", peer=0), age=9.5), log(2), log(3)
+    assert causes(*logs) == [("deadlock", [0, 1])]
+
+
+def test_a_rank_that_is_busy_in_another_group_is_itself_the_absent_one():
+    logs = log(0, stuck(group=(0, 1))), log(1, stuck(group=(1, 2)), age=0.5), log(2), log(3)
+    assert causes(*logs) == [("missing", [1])]
+
+
+def test_a_young_call_that_holds_up_no_stuck_one_is_no_problem():
+    logs = log(0, stuck(group=(0, 1))), log(1), log(2, stuck(group=(2, 3)), age=5), log(3)
+    assert causes(*logs) == [("missing", [1])]
+
+
+@pytest.mark.parametrize("age", [-0.5, 5])
+def test_a_death_explains_a_quick_failure_though_a_living_rank_had_yet_to_come(age):
+    failed = call(state="failed")
+    logs = log(0, failed), log(1, status="died", age=0), log(2, age=age), log(3, failed)
+    assert causes(*logs) == [("missing", [1])]
+
+
+def test_a_living_rank_that_let_a_call_time_out_is_named_beside_a_dead_one():
+    failed = call(state="failed", end=31 * SECOND)
+    assert causes(log(0, failed), log(1, status="died"), log(2), log(3, failed)) == [("missing", [1, 2])]
+
+
+def test_two_separate_faults_are_two_problems():
+    logs = log(0, stuck(group=(0, 1))), log(1), log(2, stuck("recv", peer=3)), log(3, stuck("recv", peer=2))
+    assert causes(*logs) == [("missing", [1]), ("deadlock", [2, 3])]
+
+
+def test_a_rank_with_no_file_is_a_suspect():
+    [problem] = problems(log(0, stuck()), log(1, stuck()), log(3, stuck()))
+    assert problem.ranks == (2,)
+    assert "left no log" in problem.message
+
+
+def test_ranks_behind_a_deadlock_are_not_blamed():
+    logs = log(0, stuck("send", peer=1)), log(1, stuck("send", peer=0)), log(2, stuck()), log(3, stuck())
+    assert causes(*logs) == [("deadlock", [0, 1])]
+
+
+def test_calls_queued_on_a_device_in_opposite_orders_are_a_deadlock():
+    one, other = stuck(group=(0, 1)), stuck(group=(0, 1, 2))
+    [problem] = problems(log(0, one, other), log(1, other, one), log(2, other), log(3))
+    assert (problem.kind, problem.ranks) == ("deadlock", (0, 1))
+
+
+def test_a_device_that_never_starts_a_call_is_named():
+    others = [log(rank, stuck()) for rank in (0, 1, 3)]
+    [problem] = problems(*others, log(2, stuck(queued=1)))
+    assert (problem.kind, problem.ranks) == ("device", (2,))
+    assert problem.message.startswith(
+        "Rank 2 (node-0) issued all_reduce #1 (16.0 B of float32) in the world group, but the device never "
+        "started it; ranks 0, 1 and 3 waited 60 s."
+    )
+
+
+def test_a_stopped_device_and_a_stopped_host_are_both_named():
+    logs = log(0, stuck()), log(1), log(2, stuck(queued=1)), log(3, stuck())
+    assert causes(*logs) == [("device", [2]), ("missing", [1])]
+
+
+def test_a_call_that_is_queued_behind_a_stuck_one_blames_neither_the_device_nor_its_peers():
+    behind = log(0, stuck(group=(0, 1)), stuck(group=(0, 2), queued=1), stuck(group=(0, 3), queued=1))
+    assert causes(behind, log(1), log(2, stuck(group=(0, 2))), log(3)) == [("missing", [1])]
+
+
+def test_when_no_device_starts_a_call_the_network_is_not_suspected():
+    assert causes(*(log(rank, stuck(queued=1)) for rank in WORLD)) == [("device", [0, 1, 2, 3])]
+
+
+def test_a_rank_that_was_killed_with_calls_in_its_queue_is_missing():
+    others = [log(rank, stuck()) for rank in (0, 1, 3)]
+    assert causes(*others, log(2, stuck(queued=1), status="died", age=2)) == [("missing", [2])]
+
+
+def test_a_healthy_job_that_was_killed_ahead_of_its_devices_blames_nobody():
+    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == []
+
+
+def test_a_rank_that_stopped_inside_the_call_is_found():
+    others = [log(rank, stuck()) for rank in (0, 1, 2)]
+    [problem] = problems(*others, log(3, stuck(), status="frozen", age=0.1))
+    assert problem.ranks == (3,)
+    assert "stopped inside" in problem.message
+
+
+def test_when_all_came_and_agree_the_network_is_suspected():
+    [problem] = problems(*(log(rank, stuck()) for rank in WORLD))
+    assert "Suspect the network" in problem.message
+
+
+def test_an_exception_on_one_rank_explains_the_failures_that_follow():
+    failed = call(state="failed")
+    culprit = log(1, status="exited", error="KeyError: 'label'", stack=("train.py:7 in step",))
+    [problem] = problems(culprit, *(log(rank, failed, status="exited") for rank in (0, 2, 3)))
+    assert problem.message.endswith("Rank 1: ended with KeyError: 'label' at train.py:7 in step.")
+
+
+def test_a_receive_posted_ahead_is_no_hang():
+    ahead = stuck("recv", peer=1, lead_us=NEVER)
+    assert causes(log(0, ahead, call()), *(log(rank, call()) for rank in (1, 2, 3))) == []
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "aspect"),
+    [
+        (stuck(), stuck("barrier", dtype=0, bytes=0), "operation"),
+        (stuck(), stuck(bytes=32), "size"),
+        (stuck(), stuck(dtype=2), "dtype"),
+        (stuck("broadcast", peer=0), stuck("broadcast", peer=1), "root"),
+        (stuck("all_gather", uneven=0), stuck("all_gather", uneven=0, bytes=8), "size"),
+    ],
+)
+def test_a_mismatch_names_the_minority(usual, odd, aspect):
+    [problem] = problems(log(0, usual), log(1, odd), log(2, usual), log(3, usual))
+    assert (problem.kind, problem.ranks) == ("mismatch", (1,))
+    assert f"disagree on the {aspect} of call #1" in problem.message
+
+
+def test_only_the_first_mismatch_is_reported_not_its_consequences():
+    usual = call("broadcast", peer=0), call(), stuck("barrier")
+    assert causes(log(0, call(), call("barrier"), status="exited"), *(log(r, *usual) for r in (1, 2, 3))) == [
+        ("mismatch", [0])
+    ]
+
+
+def test_between_equal_camps_the_one_that_breaks_the_pattern_is_at_fault():
+    assert causes(*(log(rank, stuck(bytes=16 if rank > 1 else 8)) for rank in WORLD)) == [
+        ("mismatch", [0, 1])
+    ]
+
+
+@pytest.mark.parametrize("op", ["all_to_all_single", "all_to_all", "all_gather"])
+def test_sizes_that_may_differ_are_no_mismatch(op):
+    assert causes(*(log(rank, call(op, bytes=rank * 4)) for rank in WORLD)) == []
+
+
+def test_a_send_and_a_receive_with_different_tags_are_a_mismatch():
+    logs = log(0, stuck("send", peer=1, tag=1)), log(1, stuck("recv", peer=0, tag=2)), log(2, stuck()), log(3)
+    assert causes(*logs) == [("mismatch", [0, 1]), ("missing", [3])]
+
+
+def test_a_receive_too_small_for_a_send_that_finished_is_a_mismatch():
+    sender, receiver = (
+        log(0, call("send", peer=1, bytes=800), stuck()),
+        log(1, stuck("recv", peer=0), status="died"),
+    )
+    assert causes(sender, receiver, log(2, stuck()), log(3, stuck())) == [("mismatch", [0, 1])]
+
+
+def test_a_crash_is_named_though_the_others_were_stopped_before_they_waited():
+    crashed = log(1, status="exited", error="ValueError: bad batch", stack=("train.py:7 in step",))
+    [problem] = problems(crashed, *(log(rank, status="died") for rank in (0, 2, 3)))
+    assert problem.message == "Rank 1 (node-0) ended with ValueError: bad batch at train.py:7 in step."
+
+
+@pytest.mark.parametrize(("seconds_before_ctrl_c", "expected"), [(0.01, []), (30, [("missing", [1])])])
+def test_ctrl_c_blames_a_rank_only_if_the_others_had_long_been_waiting(seconds_before_ctrl_c, expected):
+    ending = {"status": "exited", "error": "KeyboardInterrupt", "age": seconds_before_ctrl_c}
+    assert (
+        causes(log(1, **ending), *(log(rank, call(state="failed"), **ending) for rank in (0, 2, 3)))
+        == expected
+    )
