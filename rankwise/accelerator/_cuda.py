@@ -56,15 +56,15 @@ class CudaAccelerator(Accelerator):
     def export_envs(self) -> list[str]:
         return ["NCCL", "TORCH_NCCL", *(["RCCL"] if built_for("hip") else [])]
 
-    def _bind(self, local_rank: int, local_size: int | None) -> None:
+    def bind_device(self, local_rank: int, local_size: int | None) -> None:
         instances = _mig_instances()
         if len(instances) > 1 and not self._module.is_initialized():
             # The driver shows a process only the first instance of a GPU, so each rank lists its own alone.
             self._check_enough(len(instances), local_rank, local_size)
             os.environ["CUDA_VISIBLE_DEVICES"] = instances[local_rank]
-        super()._bind(local_rank, local_size)
+        super().bind_device(local_rank, local_size)
 
-    def _process_group_options(self) -> dict[str, Any]:
+    def process_group_options(self) -> dict[str, Any]:
         import torch
 
         return {"device_id": torch.device(self.current_device_name())}  # or barrier() guesses the device

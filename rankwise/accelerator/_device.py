@@ -208,7 +208,7 @@ class Device(ABC):
         """Narrow `current_env` to these devices. Where it has a list already, a number is a place in it."""
         narrow(current_env, self.visible_devices_envs(), local_accelerator_ids)
 
-    def _bind(self, local_rank: int, local_size: int | None) -> None:
+    def bind_device(self, local_rank: int, local_size: int | None) -> None:
         """Give this process its device, before the first collective."""
         self._require()
         if self.name == "cpu":
@@ -242,16 +242,16 @@ class Device(ABC):
                 f"Start at most {count} per host, make more devices visible, or set DS_ACCELERATOR=cpu."
             )
 
-    def _communication_device(self) -> str:
+    def communication_device_name(self) -> str:
         """Where the tensors that rankwise makes for communication live."""
         return self.current_device_name()
 
-    def _limits_of(self, library: str) -> Limits | None:
-        if library == "gloo":
+    def backend_limits(self, backend: str) -> Limits | None:
+        if backend == "gloo":
             return GLOO
-        return self._limits if self._limits and library == self.communication_backend_name() else None
+        return self._limits if self._limits and backend == self.communication_backend_name() else None
 
-    def _process_group_options(self) -> dict[str, Any]:
+    def process_group_options(self) -> dict[str, Any]:
         """Extra keywords for `init_process_group`, when it starts this accelerator's own library."""
         return {}
 

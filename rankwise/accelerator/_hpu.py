@@ -43,11 +43,11 @@ class HpuAccelerator(Accelerator):
     def _modules(self) -> list[str]:
         return bridge.inherited() or [str(index) for index in range(self.device_count())]
 
-    def _bind(self, local_rank: int, local_size: int | None) -> None:
+    def bind_device(self, local_rank: int, local_size: int | None) -> None:
         self._require()
         alone = not (local_rank or (local_size or 1) > 1 or bridge.chosen() or bridge.inherited())
         if not alone and not bridge.given_by_user(local_rank):  # a lone process takes any free card
-            super()._bind(local_rank, local_size)
+            super().bind_device(local_rank, local_size)
 
     def set_device(self, device_index: int) -> None:
         initialized, modules = self._module.is_initialized(), self._modules()

@@ -28,7 +28,7 @@ class MpsAccelerator(Accelerator):
     def communication_backend_name(self) -> str:
         return "gloo"
 
-    def _communication_device(self) -> str:
+    def communication_device_name(self) -> str:
         return "cpu"
 
     def _why_passed_over(self) -> str:
@@ -41,7 +41,7 @@ class MpsAccelerator(Accelerator):
     def _slots(self) -> int | None:
         return super()._slots() if self._requested_by else None  # several ranks will pick cpu
 
-    def _bind(self, local_rank: int, local_size: int | None) -> None:
+    def bind_device(self, local_rank: int, local_size: int | None) -> None:
         self._require()
         if local_rank or (local_size or 1) > 1 or self._why_passed_over():
             raise AcceleratorError(f"mps is for one process: {_ONE_PROCESS}. Set DS_ACCELERATOR=cpu.")

@@ -67,7 +67,7 @@ class XpuAccelerator(Accelerator):
         has_xccl = torch.distributed.is_xccl_available()
         return "xccl" if has_xccl or not self.is_available() or self._why_no_ccl else "ccl"
 
-    def _process_group_options(self) -> dict[str, Any]:
+    def process_group_options(self) -> dict[str, Any]:
         import torch.distributed
 
         if torch.distributed.is_xccl_available():

@@ -56,7 +56,7 @@ class DistributedDataAnalyzer:
         _make_spec(self, 0, 1)  # check the arguments now
         if not dist.is_initialized():
             dist.init_distributed()
-        self.device = get_accelerator()._communication_device() if device is None else device
+        self.device = get_accelerator().communication_device_name() if device is None else device
         comm = _communicator(comm_group, self.device)
         overridden = comm_group is not None
         self.worker_id = comm.rank if overridden or worker_id is None else worker_id
@@ -129,7 +129,7 @@ class DataAnalyzer:
             dist.init_distributed()
         comm = Communicator()
         if dist.is_initialized():
-            comm = _communicator(comm_group, get_accelerator()._communication_device())
+            comm = _communicator(comm_group, get_accelerator().communication_device_name())
         with comm.propagate_errors():
             spec = self._plan(*self._place(comm.rank, comm.size))
         customized = bool(spec.hooks) or self.custom_reduce is not None

@@ -100,7 +100,7 @@ def _nanoseconds(case: Case, calls: int) -> int:
 
 def _from_all(value: int) -> list[int]:
     """Gathered, not reduced: the verdict on a reduction must not rest on one."""
-    device = get_accelerator()._communication_device()
+    device = get_accelerator().communication_device_name()
     values = torch.zeros(comm.get_world_size(), dtype=torch.int64).to(device)
     comm.all_gather_into_tensor(values, torch.tensor([value]).to(device))
     return values.cpu().tolist()

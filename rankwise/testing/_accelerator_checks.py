@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator import Accelerator, AcceleratorError, Limits
 
 _PROBE_BYTES = 64 << 20  # large enough that an allocator cannot serve it from what it holds already
 _PAUSE_MS = 20
@@ -44,6 +44,17 @@ def _names(accelerator: Accelerator) -> None:
         accelerator.is_triton_supported,
     ):
         expect(isinstance(question(), bool), f"{question.__name__}() must be True or False")
+
+
+def _communication(accelerator: Accelerator) -> None:
+    index = accelerator.current_device()
+    accelerator.bind_device(index, None)
+    expect(accelerator.current_device() == index, "bind_device() must pick the device at the local rank")
+    place = accelerator.communication_device_name().partition(":")[0]
+    expect(place in (accelerator.name, "cpu"), "communication_device_name() must be the device or the CPU")
+    limits = accelerator.backend_limits(accelerator.communication_backend_name())
+    expect(isinstance(limits, Limits | None), "backend_limits() must return Limits or None")
+    expect(isinstance(accelerator.process_group_options(), dict), "process_group_options() must be a dict")
 
 
 def _devices(accelerator: Accelerator) -> None:
@@ -258,6 +269,7 @@ def _launching(accelerator: Accelerator) -> None:
 CHECKS: dict[str, Callable[[Accelerator], None]] = {
     "names": _names,
     "devices": _devices,
+    "communication": _communication,
     "random numbers": _random_numbers,
     "streams": _streams,
     "events": _events,

@@ -57,7 +57,7 @@ class _Trial:
         self.group, self.counts = group, counts
         self.rank, self.size = comm.get_rank(group), comm.get_world_size(group)
         self.members = comm.get_all_ranks_from_group(group)
-        self.device = accelerator._communication_device()
+        self.device = accelerator.communication_device_name()
         self.ours = getattr(group, "stages_through_host", False)
         # Device libraries have no tags, no receive from any rank and no bitwise reductions.
         self.on_host = self.ours or comm.get_backend(group) == "gloo"

@@ -21,7 +21,7 @@ def test_the_cpu_passes_the_suite_and_keeps_its_random_numbers(alone):
 
 def test_every_rank_shares_the_one_cpu():
     cpu = CpuAccelerator()
-    cpu._bind(5, 8)
+    cpu.bind_device(5, 8)
     cpu.set_device(5)
     assert (cpu.device_name(5), cpu.current_device_name(), cpu.current_device()) == ("cpu", "cpu", 0)
 

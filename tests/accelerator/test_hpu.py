@@ -17,7 +17,7 @@ def card_taken(local_rank, local_size, count=8):
     accelerator = get_accelerator()
     assert (accelerator.current_device_name(), accelerator.device_name(3)) == ("hpu", "hpu")
     try:
-        accelerator._bind(local_rank, local_size)
+        accelerator.bind_device(local_rank, local_size)
     except AcceleratorError as error:
         return str(error)
     if "HABANA_VISIBLE_MODULES" in os.environ:

@@ -106,11 +106,13 @@ def test_every_use_of_an_absent_accelerator_names_the_variable_and_the_fix(choos
         parameters = inspect.signature(found).parameters.values()
         found(*(0 for each in parameters if each.default is each.empty and each.kind != each.VAR_POSITIONAL))
 
-    for member in sorted(public - ANSWER_WITHOUT_A_DEVICE) + ["_communication_device"] * (name != "mps"):
+    answers = {"backend_limits", *["process_group_options"] * (name != "cuda")}
+    answers |= {"communication_device_name"} if name == "mps" else set()
+    for member in sorted(public - ANSWER_WITHOUT_A_DEVICE - answers):
         with pytest.raises(AcceleratorError, match=rf"^DS_ACCELERATOR={name} asks for .* (Install|Use) "):
             use(member)
     with pytest.raises(AcceleratorError, match="habana-torch-plugin" if name == "hpu" else "torch"):
-        accelerator._bind(0, 1)
+        accelerator.bind_device(0, 1)
 
 
 def test_set_accelerator_beats_the_variable(monkeypatch):

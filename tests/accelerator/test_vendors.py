@@ -31,7 +31,7 @@ def test_every_vendor_passes_the_suite(alone, vendor):
         install()
         set_accelerator(name)
         accelerator = get_accelerator()
-        accelerator._bind(*((0, 1) if name == "mps" else (1, 2)))
+        accelerator.bind_device(*((0, 1) if name == "mps" else (1, 2)))
         check_accelerator(accelerator)
         return accelerator.communication_backend_name(), accelerator.current_device_name()
 
@@ -99,7 +99,7 @@ def test_an_installed_package_with_no_device_is_not_chosen(alone):
 def bound(vendor, local_rank, local_size, count=4):
     card = STAND_INS[vendor][2](count) if vendor != "rocm" else vendors.cuda(count, rocm=True)
     try:
-        get_accelerator()._bind(local_rank, local_size)
+        get_accelerator().bind_device(local_rank, local_size)
     except AcceleratorError as error:
         return str(error)
     return card.index
@@ -209,7 +209,7 @@ def test_xpu_without_xccl_uses_the_older_bindings_or_says_what_is_missing(alone,
         sys.path.append(path)
         vendors.xpu(xccl=False)
         try:
-            return get_accelerator()._process_group_options(), get_accelerator().communication_backend_name()
+            return get_accelerator().process_group_options(), get_accelerator().communication_backend_name()
         except AcceleratorError as error:
             return str(error)
 
@@ -243,7 +243,7 @@ def test_mps_is_for_one_process(alone):
 
 def bound_mps():
     with pytest.raises(AcceleratorError) as refusal:
-        get_accelerator()._bind(0, 2)
+        get_accelerator().bind_device(0, 2)
     return str(refusal.value)
 
 

@@ -134,7 +134,7 @@ def test_every_tensor_made_for_communication_is_on_the_device(sim):
 @pytest.mark.parametrize(
     ("target", "answer", "complaint"),
     [
-        ("rankwise.testing._sim.SimAccelerator._communication_device", "cpu", "not compared"),
+        ("rankwise.testing._sim.SimAccelerator.communication_device_name", "cpu", "not compared"),
         ("torch.distributed.distributed_c10d._get_object_coll_device", "cpu", "device type cpu"),
         ("torch._C._get_accelerator", torch.device("cpu"), "device type cpu"),
     ],

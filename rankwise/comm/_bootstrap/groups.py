@@ -114,5 +114,5 @@ def initialize_mesh_device(mesh_shape: Sequence[int], mesh_dim_names: Sequence[s
     from torch.distributed.device_mesh import init_device_mesh
 
     require_start("initialize_mesh_device")
-    device_type = torch.device(get_accelerator()._communication_device()).type
+    device_type = torch.device(get_accelerator().communication_device_name()).type
     return init_device_mesh(device_type, tuple(mesh_shape), mesh_dim_names=tuple(mesh_dim_names))

@@ -60,11 +60,11 @@ def init_distributed(
     backend = torch_name(dist_backend)
     backends.require(backend)
     placement = _placed(auto_mpi_discovery, rank, world_size)
-    accelerator._bind(placement.local_rank, placement.local_size)
+    accelerator.bind_device(placement.local_rank, placement.local_size)
 
     options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.world_size, "timeout": timeout}
     if backend == accelerator.communication_backend_name():
-        options |= accelerator._process_group_options()
+        options |= accelerator.process_group_options()
     if init_method is not None:
         options["init_method"] = init_method
     elif placement.world_size == 1:
@@ -105,7 +105,7 @@ def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
     except RankwiseError:
         return  # torch needed no local rank, so the program has its own way to choose
     if placement.launcher is not None and accelerator.is_available():
-        accelerator._bind(placement.local_rank, placement.local_size)
+        accelerator.bind_device(placement.local_rank, placement.local_size)
 
 
 def torch_name(dist_backend: str | None) -> str:
@@ -115,7 +115,7 @@ def torch_name(dist_backend: str | None) -> str:
     own = accelerator.communication_backend_name()
     if name in ("torch", own):
         through_host = (
-            own == "gloo" and accelerator.name != "cpu" and accelerator._communication_device() == "cpu"
+            own == "gloo" and accelerator.name != "cpu" and accelerator.communication_device_name() == "cpu"
         )
         return STAGED_GLOO if through_host else own
     if name == "ccl" and own == "xccl":

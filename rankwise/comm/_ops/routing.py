@@ -89,7 +89,7 @@ def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
     """The tensor, or a view of its bytes, for `batch_isend_irecv`, in which nothing can be copied back."""
     if is_dynamo_compiling() or moving(dist.isend, tensor, group) is dist.isend:
         return tensor
-    limits = _limits_of(group or get_world_group(), tensor.device.type)
+    limits = backend_limits(group or get_world_group(), tensor.device.type)
     if limits is None or dtype_name(tensor.dtype) in limits.host_only:
         return tensor  # the library sends these unchanged; only its collectives round them
     return fallbacks.as_bytes(limits, tensor)
@@ -111,7 +111,7 @@ def _choose(
     known = key in _native and not gloo_only_sums
     if known or not isinstance(group, ProcessGroup) or tensor.is_sparse or tensor.is_meta:
         return function
-    limits = _limits_of(group, tensor.device.type, gloo_only_sums)
+    limits = backend_limits(group, tensor.device.type, gloo_only_sums)
     if limits is None or _is_native(limits, tensor.dtype, op_name(op)):
         if id(op) in _LASTING and key not in _native:
             _native.add(key)
@@ -146,17 +146,17 @@ def _is_native_in_the_job(
     device_type: str, dtype: torch.dtype, name: str | None, gloo_only_sums: bool
 ) -> bool:
     """The compiler cannot look into a group, so this asks of the library that the whole job uses."""
-    limits = None if _WORLD.WORLD is None else _limits_of(_WORLD.WORLD, device_type, gloo_only_sums)
+    limits = None if _WORLD.WORLD is None else backend_limits(_WORLD.WORLD, device_type, gloo_only_sums)
     return limits is None or _is_native(limits, dtype, name)
 
 
-def _limits_of(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
+def backend_limits(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
     """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
     if (library := _library_of(group, device_type)) is None:
         return None
     if gloo_only_sums and library == "gloo":
         return GLOO._replace(ops=frozenset({"SUM"}))
-    return get_accelerator()._limits_of(library) or accelerator_for(device_type)._limits_of(library)
+    return get_accelerator().backend_limits(library) or accelerator_for(device_type).backend_limits(library)
 
 
 def _library_of(group: ProcessGroup, device_type: str) -> str | None:

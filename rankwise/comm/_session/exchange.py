@@ -102,6 +102,6 @@ def _padded(nbytes: int) -> int:
 
 def _device() -> str:
     """The accelerator's device, unless the job's library was started for another kind alone."""
-    device = get_accelerator()._communication_device()
+    device = get_accelerator().communication_device_name()
     served = _torch.device_types(dist.group.WORLD)
     return "cpu" if "cpu" in served and torch.device(device).type not in served else device

@@ -109,7 +109,7 @@ def test_adopting_binds_the_device_unless_the_program_has_touched_it(fresh_ranks
 
 def test_a_device_that_gloo_refuses_gets_gloo_through_the_host(fresh_ranks):
     def exercise():
-        with mock.patch.multiple(get_accelerator(), name="mps", _communication_device=lambda: "cpu"):
+        with mock.patch.multiple(get_accelerator(), name="mps", communication_device_name=lambda: "cpu"):
             chosen = torch_name(None)
         torch_dist.init_process_group(chosen)
         return dist.get_world_group().stages_through_host, dist.get_backend(), total()
