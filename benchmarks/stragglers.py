@@ -1,4 +1,4 @@
-"""How often the verdict is right, on seeded made-up jobs of 2 to 1,024 ranks.
+"""How often the verdict is right, on seeded synthetic jobs of 2 to 1,024 ranks.
 
     python benchmarks/stragglers.py [--scale 1.0] [--seed 0]
 
@@ -27,10 +27,10 @@ def trial(seed: int, size: int) -> tuple[bool, bool]:
     plan = random_plan(seed, size)
     logs = simulate(plan)
     step_ms = (logs[0].calls["end"][-1] - logs[0].calls["end"][0]) / plan.steps / 1e6
-    false_alarm = bool(analyse(Job.of(logs)).verdict.ranks)
+    false_alarm = bool(analyse(Job.of(logs)).stragglers.ranks)
     late = int(np.random.default_rng(seed).integers(size))
     delayed = dataclasses.replace(plan, delays={late: lambda _step: step_ms / 10})
-    return false_alarm, analyse(Job.of(simulate(delayed))).verdict.ranks == (late,)
+    return false_alarm, analyse(Job.of(simulate(delayed))).stragglers.ranks == (late,)
 
 
 def main() -> None:

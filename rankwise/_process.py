@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-import itertools
 import os
+import signal
 import socket
 import sys
 import threading
@@ -45,11 +45,15 @@ def fatal_exception() -> tuple[tuple[str, ...], str]:
 
 def reraise_if_from_signal(error: BaseException) -> None:
     """A signal's handler runs wherever the main thread is. What it raises there is the program's."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for interrupted, frame in itertools.pairwise(frames):
-        for value in frame.f_locals.values():  # a handler is given the frame that it interrupted
-            if value is interrupted or (type(value) is tuple and len(value) > 1 and value[-1] is interrupted):
-                raise error
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+
+
+def _code_of(handler: object) -> object:
+    """Of a function, a method, a `functools.partial` or a callable object."""
+    function = getattr(handler, "func", handler)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:

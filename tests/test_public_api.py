@@ -12,22 +12,9 @@ import re
 from pathlib import Path
 
 from rankwise.cli import _COMMANDS, main
+from support.public import MODULES, members, signature
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".accelerator", ".analyzer", ".cli", ".comm", ".launcher", ".logging", ".testing"]
-
-
-def signature(function):
-    """Without annotations, which may change."""
-
-    def plain(parameter):
-        default = parameter.default
-        is_constant = hasattr(default, "name") and hasattr(default, "value")  # torch prints these its own way
-        return parameter.replace(annotation=parameter.empty, default=default.name if is_constant else default)
-
-    return str(
-        inspect.Signature([plain(parameter) for parameter in inspect.signature(function).parameters.values()])
-    )
 
 
 def describe(path, value):
@@ -37,17 +24,14 @@ def describe(path, value):
         yield from (f"{path}.{member.name} = {member.value!r}" for member in value)
     elif inspect.isclass(value) and value.__module__.startswith("rankwise"):
         yield path
-        own = [base for base in value.__mro__ if base.__module__.startswith("rankwise")]
-        for name in sorted({name for base in own for name in vars(base)}):
-            if not name.startswith("_") or name in ("__init__", "__len__", "__getitem__"):
-                yield from describe(f"{path}.{name}", inspect.getattr_static(value, name))
+        for name, member in members(value):
+            yield from describe(f"{path}.{name}", member)
     else:
         yield path
 
 
 def surface():
-    for suffix in MODULES:
-        module = importlib.import_module(f"rankwise{suffix}")
+    for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for command in _COMMANDS:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
+from rankwise.logging._model.summary import plain
 from rankwise.logging._render.output import write_whole
 from rankwise.logging._render.terminal import print_summary
 from rankwise.logging._storage.reader import read_run
@@ -53,7 +54,7 @@ def main(argv: list[str]) -> int:
     analysis = analyse(run.job, options.stuck_after)
     summary = summary_of(run, analysis)
     if options.json:
-        print(json.dumps(summary, indent=2, allow_nan=False), flush=True)
+        print(json.dumps(plain(summary), indent=2, allow_nan=False), flush=True)
     else:
         print_summary(summary)
     if options.perfetto:

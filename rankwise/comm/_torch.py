@@ -58,6 +58,11 @@ def has_failed(group: ProcessGroup, device: torch.device) -> bool:
         return False
 
 
+def is_transport_error(error: BaseException) -> bool:
+    """gloo has no class for these. Its messages begin with the source file that raised them."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
 def future_probe(work: Work) -> Callable[[], bool] | None:
     """For gloo alone. On XCCL some futures are null pointers, and on NCCL taking one can block the stream."""
     try:

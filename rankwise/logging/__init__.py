@@ -2,6 +2,7 @@
 
 from rankwise.logging._comms_logger import CommsLogger
 from rankwise.logging._model.keys import SummaryKey
-from rankwise.logging._render.scalars import load, scalars
+from rankwise.logging._render.columns import load
+from rankwise.logging._render.scalars import scalars
 
 __all__ = ["CommsLogger", "SummaryKey", "load", "scalars"]

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
-from rankwise.logging._analysis.rows import Row, rows_of, summarize
+from rankwise.logging._analysis.rows import Row, call_rows, rows_of
 from rankwise.logging._analysis.steps import per_step
 from rankwise.logging._model.records import RankLog
 from rankwise.logging._model.runtime import Alone, Runtime
 from rankwise.logging._model.settings import DEFAULT_WINDOW, Settings
+from rankwise.logging._model.summary import Metadata, Summary, plain
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._render.terminal import print_summary
 
@@ -85,7 +86,8 @@ class CommsLogger:
 
     def get_operation_summary(self, name: str) -> dict[int, dict[str, Any]] | None:
         """The summary's rows for one name, by size; None if nothing was logged under it."""
-        return summarize(row for row in _rows(self._snapshot()) if row.name == name).get(name)
+        rows: dict[str, Any] = plain(call_rows(row for row in _rows(self._snapshot()) if row.name == name))
+        return rows.get(name)
 
     def get_raw_data(self) -> dict[str, dict[int, list[Any]]]:
         """`{name: {bytes: [count, latencies in ms, algbws, busbws]}}`. The lists cover the window alone."""
@@ -98,32 +100,29 @@ class CommsLogger:
 
     def log_all(self, print_log: bool = True, show_straggler: bool = False, return_dict: bool = False) -> Any:
         """What `rankwise.comm.log_summary` does."""
-        comparison: dict[str, Any] = {"straggler_analysis": None, "stragglers": None, "problems": []}
         if show_straggler:
             from rankwise.logging._comparison import compare
 
-            log, comparison = compare(self._runtime, self._snapshot)
+            summary = compare(self._runtime, self._snapshot, _summarize)
         else:
-            log = self._snapshot()
-        identity = dataclasses.asdict(log.identity)
-        summary = {
-            "summary": summarize(_rows(log)),
-            "steps": per_step(log),
-            **comparison,
-            "metadata": {**identity, "timestamp": datetime.now().astimezone().isoformat()},
-        }
-        if print_log and log.identity.rank == 0:
+            summary = _summarize(self._snapshot())
+        if print_log and summary.metadata.rank == 0:
             try:
                 print_summary(summary, enabled=self._settings.enabled)
             except (OSError, ValueError) as error:
                 logging.getLogger("rankwise").warning(
                     "rankwise: the summary could not be printed (%r).", error
                 )
-        return summary if return_dict else None
+        return plain(summary) if return_dict else None
 
     def _snapshot(self, window: bool = True) -> RankLog:
         self._runtime.poll()
         return self._recorder.snapshot(self._accumulator, self._runtime.identity(), window=window)
+
+
+def _summarize(log: RankLog) -> Summary:
+    metadata = Metadata(**vars(log.identity), timestamp=datetime.now().astimezone().isoformat())
+    return Summary(summary=call_rows(_rows(log)), steps=per_step(log), metadata=metadata)
 
 
 def _rows(log: RankLog) -> Iterator[Row]:

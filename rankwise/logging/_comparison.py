@@ -1,11 +1,10 @@
 """`show_straggler`: every rank sends its log to rank 0, which analyses the job and answers all of them."""
 
-import dataclasses
-import json
 import logging
+import pickle
 import struct
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from rankwise import _words
 from rankwise._process import reraise_if_from_signal
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.operations import RECV, SEND
+from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.records import RECORD, RankLog
 from rankwise.logging._model.runtime import Runtime
+from rankwise.logging._model.summary import Problem, Stragglers, Summary
 from rankwise.logging._storage.format import encode_state
 
 MAX_EXCHANGED_CALLS = 4_000_000
@@ -23,35 +23,35 @@ MAX_EXCHANGED_CALLS = 4_000_000
 _LENGTH = struct.Struct("<Q")
 
 
-def compare(runtime: Runtime, snapshot: Callable[..., RankLog]) -> tuple[RankLog, dict[str, Any]]:
-    """This rank's log, and the parts of its summary that need the other ranks'. It never raises."""
+Snapshot = Callable[..., RankLog]
+
+
+def compare(runtime: Runtime, snapshot: Snapshot, summarize: Callable[[RankLog], Summary]) -> Summary:
+    """This rank's summary, with the parts that need the other ranks' logs. It never raises."""
     before, has_peers = snapshot(window=False), runtime.has_peers()
     try:
         absent = runtime.rendezvous() if has_peers else None
         if absent is not None:
             who = _words.ranks(absent) if absent else "some ranks"
             reason = f"{who} did not call log_summary(show_straggler=True) in time, and every rank must"
-            return snapshot(), _without_comparison(reason, absent)
+            return _without_comparison(summarize(snapshot()), reason, absent)
         log = snapshot()
         payload = _encode(log, before)
-        answer = json.loads(runtime.exchange(payload, _answer) if has_peers else _answer([payload]))
+        answer = pickle.loads(runtime.exchange(payload, _answer) if has_peers else _answer([payload]))
     except Exception as error:
         reraise_if_from_signal(error)
-        return snapshot(), _without_comparison(f"the exchange failed ({error!r:.200})", [])
-    if "error" in answer:
-        return log, _without_comparison(f"the analysis failed ({answer['error']})", [])
-    own = answer.pop("by_rank")[str(log.identity.rank)]
-    rows = {name: {int(size): row for size, row in sizes.items()} for name, sizes in own["rows"].items()}
-    return log, {"straggler_analysis": rows, "steps": own["steps"], **answer}
+        return _without_comparison(summarize(snapshot()), f"the exchange failed ({error!r:.200})", [])
+    if isinstance(answer, str):
+        return _without_comparison(summarize(log), f"the analysis failed ({answer})", [])
+    shared, by_rank = answer
+    return replace(summarize(log), **shared, **by_rank[log.identity.rank])
 
 
-def _without_comparison(reason: str, absent: list[int]) -> dict[str, Any]:
+def _without_comparison(own: Summary, reason: str, absent: list[int]) -> Summary:
     message = f"The ranks were not compared: {reason}."
     logging.getLogger("rankwise").warning("rankwise: %s", message)
-    stragglers = {"verdict": "none", "ranks": [], "message": message, "lost_ms": 0.0, "lost_share": 0.0}
-    stragglers |= {"since": None, "since_step": None, "hosts": [], "by_rank": []}
-    problem = {"kind": "missing", "ranks": absent, "op": "log_summary", "message": message, "stacks": []}
-    return {"straggler_analysis": {}, "stragglers": stragglers, "problems": [problem] if absent else []}
+    problems = (Problem("missing", tuple(absent), "log_summary", message),) if absent else ()
+    return replace(own, straggler_analysis={}, stragglers=Stragglers(message=message), problems=problems)
 
 
 def _encode(log: RankLog, before: RankLog) -> bytes:
@@ -79,17 +79,15 @@ def _answer(payloads: list[bytes]) -> bytes:
             }
         analysis = analyse(_aligned(Job.of(logs), quiet))
         by_rank = {
-            log.identity.rank: {"rows": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}
+            log.identity.rank: {
+                "straggler_analysis": analysis.straggler_rows([at], log.bins),
+                "steps": analysis.steps(at),
+            }
             for at, log in enumerate(analysis.job.logs)
         }
-        answer = {
-            "stragglers": analysis.stragglers(),
-            "problems": analysis.problem_dicts(),
-            "by_rank": by_rank,
-        }
-        return json.dumps(answer, allow_nan=False).encode()
+        return pickle.dumps(({"stragglers": analysis.stragglers, "problems": analysis.problems}, by_rank))
     except Exception as error:
-        return json.dumps({"error": f"{error!r:.200}"}).encode()
+        return pickle.dumps(f"{error!r:.200}")
 
 
 def _aligned(job: Job, quiet: dict[int, set[tuple[str, tuple[int, ...]]]]) -> Job:
@@ -98,22 +96,20 @@ def _aligned(job: Job, quiet: dict[int, set[tuple[str, tuple[int, ...]]]]) -> Jo
     A group that was quiet on all of its members while they met stands at one and the same call. If their
     counts differ all the same, the calls are numbered back from there, and those before a pause left out.
     """
+    logs, progress = list(job.logs), [own.copy() for own in job.progress]
     for code, group in enumerate(job.groups):
-        members = [at for at, progress in enumerate(job.progress) if code in progress]
+        members = [at for at, own in enumerate(progress) if code in own]
         counts = [job.progress[at][code].collectives for at in members]
         key = group.name, group.ranks
         if min(counts) == max(counts) or any(key not in quiet[job.logs[at].identity.rank] for at in members):
             continue
         for at, count in zip(members, counts, strict=True):
-            log, own = job.logs[at], job.progress[at][code]
-            calls = log.calls
+            calls = logs[at].calls.copy()
             moved = (
-                (calls["group"] == code)
-                & (calls["op"] != SEND)
-                & (calls["op"] != RECV)
-                & (calls["number"] >= 0)
+                (calls["group"] == code) & (PATTERNS[calls["op"]] != Pattern.PAIR) & (calls["number"] >= 0)
             )
             shifted = calls["number"][moved] + max(counts) - count
-            calls["number"][moved] = np.where(calls["issued"][moved] >= log.resumed_at, shifted, -1)
-            job.progress[at][code] = dataclasses.replace(own, collectives=max(counts))
-    return job
+            calls["number"][moved] = np.where(calls["issued"][moved] >= logs[at].resumed_at, shifted, -1)
+            logs[at] = replace(logs[at], calls=calls)
+            progress[at][code] = replace(progress[at][code], collectives=max(counts))
+    return replace(job, logs=tuple(logs), progress=tuple(progress))

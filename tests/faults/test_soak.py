@@ -118,4 +118,4 @@ def test_values_and_counts_stay_right(backend, tmp_path):
         job.close()
     run = read_run(tmp_path)
     assert [log.bins["count"].sum() for log in run.job.logs] == made
-    assert (analyse(run.job).problems, run.faults, run.remarks) == ([], [], [])
+    assert (analyse(run.job).problems, run.faults, run.remarks) == ((), [], [])

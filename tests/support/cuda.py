@@ -10,6 +10,7 @@ from rankwise._errors import InputError
 from rankwise.logging import load
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._model.summary import plain
 from rankwise.logging._storage.reader import read_run
 from support import fake_cuda
 
@@ -26,7 +27,7 @@ def own_cards(ranks):
 
 def report(logs, stuck_after=10.0):
     run = read_run(logs, stuck_after)
-    return summary_of(run, analyse(run.job, stuck_after))
+    return plain(summary_of(run, analyse(run.job, stuck_after)))
 
 
 def calls_of(logs, rank, skip=1):

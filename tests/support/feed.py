@@ -1,4 +1,4 @@
-"""A logger that is fed made-up calls, with no job behind it."""
+"""A logger that is fed synthetic calls, with no job behind it."""
 
 import time
 

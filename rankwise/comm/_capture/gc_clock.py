@@ -1,29 +1,39 @@
-"""Measures the time that Python spends collecting garbage."""
+"""Measures the time that Python spends collecting garbage.
+
+The collector calls `callback(phase, info)`, with the phase "start" or "stop". That callback must not be a
+Python function. A signal that arrives during a collection is handled in the next Python code to run, and the
+collector discards whatever its callback raises, so such a function would swallow Ctrl-C. The callback is
+therefore the built-in `getattr`, applied to an object whose `start` and `stop` properties note the time.
+"""
 
 import contextlib
 import gc
 from collections import deque
 from functools import partial
-from itertools import accumulate
 from time import perf_counter_ns
 
 from rankwise.logging._model.records import NEVER
 
+_MAX_COLLECTIONS = 2**15  # between two calls; earlier ones are not counted
+
+
+def _property_that_notes_the_time(times: deque[int]) -> property:
+    clock_readings = iter(perf_counter_ns, None)
+    return property(partial(next, map(times.append, clock_readings)))
+
 
 class GcClock:
-    """Runs from its making until `stop()`.
-
-    Its callback is put together from built-ins, and runs no bytecode. A signal that arrives during a
-    collection is handled at the next bytecode, and Python discards what is raised inside such a callback:
-    an ordinary function would swallow Ctrl-C.
-    """
+    """Runs from its making until `stop()`."""
 
     def __init__(self) -> None:
-        self._starts, self._stops = deque([0], maxlen=1), deque([0], maxlen=1)
-        self._taken, self._taken_at = 0, perf_counter_ns()
-        # Python calls it with a phase's name, so it reads the attribute of that name, which adds up the time.
-        phases = {"start": _summing_times(self._starts), "stop": _summing_times(self._stops)}
-        self._callback = partial(getattr, type("Phases", (), phases)())
+        self._starts: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
+        self._stops: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
+
+        class Phases:
+            start = _property_that_notes_the_time(self._starts)
+            stop = _property_that_notes_the_time(self._stops)
+
+        self._callback = partial(getattr, Phases())
         gc.callbacks.append(self._callback)
 
     def stop(self) -> None:
@@ -32,14 +42,10 @@ class GcClock:
 
     def take_microseconds(self) -> int:
         """Since this was last called."""
-        spent = self._stops[0] - self._starts[0] - self._taken
-        if spent <= 0:  # none, or another thread is in the middle of one
-            return 0
-        began, self._taken_at = self._taken_at, perf_counter_ns()
-        self._taken += spent
-        # More than has elapsed is the end of a collection that began before this clock did.
-        return min(spent // 1000, NEVER) if spent <= self._taken_at - began else 0
-
-
-def _summing_times(total: deque[int]) -> property:
-    return property(partial(next, map(total.append, accumulate(iter(perf_counter_ns, None)))))
+        spent = 0
+        while self._stops:
+            stop, start = self._stops.popleft(), None
+            while self._starts and self._starts[0] <= stop:
+                start = self._starts.popleft()
+            spent += stop - (start or stop)  # a collection that began before this clock has no start
+        return spent and min(spent // 1000, NEVER)

@@ -1,4 +1,4 @@
-"""The one observation point. Every call is numbered here, then filtered, named and recorded.
+"""The one observation point. Every call gets its sequence number here, and is filtered, named and recorded.
 
 This is the hot path: most calls take no lock, and make one small object.
 """
@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from rankwise._process import reraise_if_from_signal
 from rankwise.comm._capture.gc_clock import GcClock
 from rankwise.comm._capture.scopes import Scope, Scopes
-from rankwise.comm._torch import backward_pass
+from rankwise.comm._torch import backward_pass, is_transport_error
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import NEVER, Call, Group, Timing
 from rankwise.logging._model.settings import Settings
@@ -123,9 +123,8 @@ class Observer:
             self.on_change()
 
     def refused(self, call: Call, error: BaseException) -> None:
-        """The library raised as the call was made. If over its arguments, no other rank will count it."""
-        is_gloos_link = "gloo/transport" in str(error) or "Connection" in str(error)
-        if isinstance(error, dist.DistError) or is_gloos_link or not isinstance(error, _ARGUMENT_ERRORS):
+        """The backend raised as the call was made. A call with bad arguments gives up its sequence number."""
+        if is_transport_error(error) or not isinstance(error, _ARGUMENT_ERRORS):
             self.finish(call, timing_after(error))
             return
         group = self._recorder.groups[call.group]
@@ -169,7 +168,7 @@ class Observer:
 
 
 def timing_after(error: BaseException) -> Timing:
-    """Libraries raise RuntimeError. Anything else, such as Ctrl-C, says nothing about the call."""
+    """Backends raise RuntimeError. Anything else, such as Ctrl-C, says nothing about the call."""
     return Timing.FAILED if isinstance(error, RuntimeError) else Timing.UNTIMED
 
 

@@ -33,7 +33,7 @@ class Arrivals:
     margin: Lengths
     """On the last rank to arrive: how far it was behind the typical one."""
     unnoticed: Lengths
-    """How long the call had been over before this rank's callback could run."""
+    """How long the call had been over before this rank noticed."""
 
     @classmethod
     def of(cls, job: Job, matches: list[Match]) -> "Arrivals":
@@ -60,9 +60,9 @@ class Arrivals:
                 arrival[rows] = starts[rows] - ends[rows].min(axis=0)
         del starts, ends
         self.least[entries] = latency.min(axis=0)
-        by_callback = (timing == Timing.FUTURE) & (patterns == Pattern.ALL)
-        if by_callback.any():
-            self.unnoticed[entries] = np.where(by_callback, latency + arrival, 0)
+        polled = (timing == Timing.FUTURE) & (patterns == Pattern.ALL)
+        if polled.any():
+            self.unnoticed[entries] = np.where(polled, latency + arrival, 0)
 
         calls = np.arange(len(patterns))
         last = arrival.argmax(axis=0)
@@ -106,21 +106,19 @@ def _clocks(
     apart = [[row] for row in range(len(members))]
     if ((timing == Timing.DEVICE) | (timing == Timing.BOUNDED)).any():
         return apart
-    by_host: dict[str, list[int]] = {}
+    by_clock: dict[tuple[str, int], list[int]] = {}
     for row, member in enumerate(members):
-        by_host.setdefault(job.logs[member].identity.host, []).append(row)
+        by_clock.setdefault(job.clocks[member], []).append(row)
     sample = np.flatnonzero((patterns == Pattern.ALL) | (patterns == Pattern.PAIR))
     sample = sample[:: len(sample) // 64 + 1]
-    for rows in by_host.values():
+    for rows in by_clock.values():
         if len(rows) > 1 and len(sample):
-            # Hosts may share a name and not a clock. A sender may leave early, but not a group's every rank.
+            # On one clock, no rank leaves an all-reduce before the last has entered it.
             picked = np.ix_(np.array(rows), sample)
             first_out, last_in = ends[picked].min(axis=0), starts[picked].max(axis=0)
-            origins = [job.logs[members[row]].clock_origin for row in rows]
-            impossible = (last_in > first_out) & (patterns[sample] == Pattern.ALL)
-            if impossible.mean() > 0.5 or max(origins) - min(origins) > 1e9:
+            if ((last_in > first_out) & (patterns[sample] == Pattern.ALL)).mean() > 0.5:
                 return apart
-    return list(by_host.values())
+    return list(by_clock.values())
 
 
 def _rooted(

@@ -31,14 +31,7 @@ class Timeline:
     """Nanoseconds since the first call in the job's window."""
 
     def __init__(self, job: Job, matches: list[Match]) -> None:
-        # Ranks that share a host's name but not its clock have different origins.
-        origins: dict[str, list[int]] = {}
-        self._clock = []
-        for log in job.logs:
-            known = origins.setdefault(log.identity.host, [])
-            near = [origin for origin in known if abs(origin - log.clock_origin) < 1e8]
-            known += [] if near else [log.clock_origin]
-            self._clock.append((log.identity.host, (near or known[::-1])[0]))
+        self._clock = job.clocks
         self._corrections: dict[tuple[str, int], _Correction] = {}
         ranked = sorted(matches, key=lambda found: (found.channel.is_pair, -found.index.shape[1]))
         for clock in self._clock:

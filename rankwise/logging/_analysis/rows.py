@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from rankwise import _words
 from rankwise.logging._model.records import Group, Table
+from rankwise.logging._model.summary import BySize, CallRow
 from rankwise.logging._model.totals import Totals, bins_of, by_row
 
-Rows = dict[str, dict[int, dict[str, Any]]]
 _TRIM = 0.1
 
 
@@ -46,33 +46,33 @@ def rows_of(bins: Table, calls: Table, names: Sequence[str], groups: Sequence[Gr
         yield Row(name, names[name], size, everything[index], singles[recent.get((name, size), slice(0))])
 
 
-def summarize(rows: Iterator[Row]) -> Rows:
-    summary: Rows = {}
+def call_rows(rows: Iterator[Row]) -> BySize[CallRow]:
+    summary: BySize[CallRow] = {}
     for row in rows:
         summary.setdefault(row.name, {})[row.size] = _figures(row)
     return summary
 
 
-def _figures(row: Row) -> dict[str, Any]:
+def _figures(row: Row) -> CallRow:
     """Exact while the window holds all of the row's calls; from its histogram after that."""
     histogram, singles = (bins[bins["bucket"] >= 0] for bins in (row.totals, row.singles))
     timed = int(histogram["count"].sum())
     sample = singles if len(singles) == timed else histogram
     counts = sample["count"]
     latency, tput, busbw = (sample[field] / counts for field in ("latency", "tput", "busbw"))
-    return {
-        "count": row.count,
-        "total_latency_ms": float(histogram["latency"].sum() / 1e6),
-        "avg_latency_ms": trimmed_mean(latency, counts) / 1e6,
-        "tput_avg_gbps": trimmed_mean(tput, counts),
-        "busbw_avg_gbps": trimmed_mean(busbw, counts),
-        "msg_size_bytes": row.size,
-        "msg_size_str": row.size_text,
-        "p50_latency_ms": percentile(latency, counts, 0.5) / 1e6,
-        "p99_latency_ms": percentile(latency, counts, 0.99) / 1e6,
-        "total_bytes": int(row.totals["bytes"].sum()),
-        "untimed": row.count - timed,
-    }
+    return CallRow(
+        count=row.count,
+        total_latency_ms=float(histogram["latency"].sum() / 1e6),
+        avg_latency_ms=trimmed_mean(latency, counts) / 1e6,
+        tput_avg_gbps=trimmed_mean(tput, counts),
+        busbw_avg_gbps=trimmed_mean(busbw, counts),
+        msg_size_bytes=row.size,
+        msg_size_str=row.size_text,
+        p50_latency_ms=percentile(latency, counts, 0.5) / 1e6,
+        p99_latency_ms=percentile(latency, counts, 0.99) / 1e6,
+        total_bytes=int(row.totals["bytes"].sum()),
+        untimed=row.count - timed,
+    )
 
 
 def trimmed_mean(values: NDArray[Any], counts: NDArray[Any] | None = None) -> float:

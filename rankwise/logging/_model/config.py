@@ -1,7 +1,6 @@
 """Reads the `comms_logger` block of a DeepSpeed config, and `configure`'s keywords, into settings."""
 
 import dataclasses
-import difflib
 import json
 import logging
 import os
@@ -9,10 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import webencodings
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rankwise._errors import InputError
-from rankwise._words import suggest
+from rankwise._words import nearest, suggest
 from rankwise.logging._model.settings import DEFAULT_WINDOW, MAX_WINDOW, Settings
 
 BLOCK = "comms_logger"
@@ -44,13 +44,13 @@ _Name = Annotated[str, BeforeValidator(_trimmed)]
 class _Block(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    enabled: _Flag = False
-    prof_all: _Flag = True
+    enabled: _Flag = Settings.enabled
+    prof_all: _Flag = Settings.prof_all
     prof_ops: Annotated[frozenset[_Name], BeforeValidator(_listed)] = Field(
-        frozenset(), description='a name or a list of names, such as ["all_reduce"]'
+        Settings.prof_ops, description='a name or a list of names, such as ["all_reduce"]'
     )
-    verbose: _Flag = False
-    debug: _Flag = False
+    verbose: _Flag = Settings.verbose
+    debug: _Flag = Settings.debug
 
 
 class _Keywords(_Block):
@@ -117,9 +117,9 @@ def _block_of(config: object) -> _Block | None:
 def _warn_of_near_miss(config: Mapping[Any, object], place: str) -> None:
     keys = {str(key).lower(): key for key in config if key != BLOCK}
     log = logging.getLogger("rankwise")
-    if near := difflib.get_close_matches(BLOCK, keys, n=1, cutoff=0.75):
+    if near := nearest(BLOCK, keys, cutoff=0.75):
         log.warning(
-            "rankwise: %s has a block %r, which is ignored. Did you mean %r?", place, keys[near[0]], BLOCK
+            "rankwise: %s has a block %r, which is ignored. Did you mean %r?", place, keys[near], BLOCK
         )
     elif keys and keys.keys() <= _Block.model_fields.keys():
         log.warning("rankwise: %s is ignored, because its settings are not inside a %r block.", place, BLOCK)
@@ -145,10 +145,7 @@ def _read(path: Path) -> object:
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB, so it is not a config file.")
     try:
-        # Our settings are ASCII. Text in an older encoding elsewhere in the file is no reason to stop.
-        return json.loads(
-            data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=without_repeats
-        )
+        return json.loads(webencodings.decode(data, "utf-8")[0], object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "

@@ -1,6 +1,7 @@
 """Several ranks' logs, brought to one set of names, dtypes and groups so that they can be compared."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import Group, RankLog
 
 _MAX_NAMES = 2**16 - 1
+_SAME_CLOCK_NS = 10**8
 
 
 @dataclass(frozen=True)
@@ -29,26 +31,27 @@ class Job:
 
     @classmethod
     def of(cls, logs: Iterable[RankLog]) -> "Job":
-        """The logs' records are changed in place, since they may fill much of the memory."""
-        ordered = sorted(logs, key=lambda log: log.identity.rank)
+        """`logs` are in order of rank. Each is taken in turn, so a generator can release the original."""
+        ordered: list[RankLog] = []
         names: dict[str, int] = {}
         dtypes: dict[str, int] = {}
         keys: dict[Hashable, int] = {}
         groups: dict[int, Group] = {}
         progress = []
-        for index, log in enumerate(ordered):
+        for index, log in enumerate(logs):
             name_codes = np.minimum(_codes(names, log.names), _MAX_NAMES)
             own = [(group.name, group.ranks, None if group.shared else index) for group in log.groups]
             group_codes = _codes(keys, own)
             progress.append(dict(zip(group_codes.tolist(), log.groups, strict=True)))
             groups |= progress[-1]
             tables = {"name": name_codes, "dtype": _codes(dtypes, log.dtypes), "group": group_codes}
-            for column, codes in tables.items():
-                if not np.array_equal(codes, np.arange(len(codes))):
-                    log.calls[column] = codes[log.calls[column]]
-            bins = log.bins.copy()
+            changed = {key: codes for key, codes in tables.items() if (codes != np.arange(len(codes))).any()}
+            calls, bins = log.calls.copy() if changed else log.calls.view(), log.bins.copy()
+            for column, codes in changed.items():
+                calls[column] = codes[calls[column]]
             bins["name"] = name_codes[bins["name"]]
-            ordered[index] = dataclasses.replace(log, bins=bins)
+            calls.flags.writeable = bins.flags.writeable = False
+            ordered.append(dataclasses.replace(log, calls=calls, bins=bins))
         shared: dict[str, Any] = {
             "names": tuple(names),
             "dtypes": tuple(dtypes),
@@ -71,6 +74,17 @@ class Job:
     def offsets(self) -> NDArray[np.int64]:
         """Where each log's calls begin in an array that has an entry for every call of the job."""
         return np.cumsum([0, *(len(log.calls) for log in self.logs)], dtype=np.int64)
+
+    @cached_property
+    def clocks(self) -> list[tuple[str, int]]:
+        """For each log, the host and origin of its clock. Containers may share a name but not a clock."""
+        clocks, origins = [], defaultdict[str, list[int]](list)
+        for log in self.logs:
+            known = origins[log.identity.host]
+            near = [origin for origin in known if abs(origin - log.clock_origin) < _SAME_CLOCK_NS]
+            known += [] if near else [log.clock_origin]
+            clocks.append((log.identity.host, near[0] if near else log.clock_origin))
+        return clocks
 
     def part(self, position: int) -> slice:
         return slice(int(self.offsets[position]), int(self.offsets[position + 1]))

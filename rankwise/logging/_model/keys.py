@@ -52,6 +52,7 @@ class SummaryKey(str, enum.Enum):
     KIND = "kind"
     OP = "op"
     STACKS = "stacks"
+    FRAMES = "frames"
 
     METADATA = "metadata"
     WORLD_SIZE = "world_size"

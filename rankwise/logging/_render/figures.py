@@ -18,6 +18,7 @@ from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.spans import covered
 from rankwise.logging._model.records import Timing
+from rankwise.logging._model.summary import BySize, CallRow
 
 _BLAME, _WAIT, _TRANSFER = "#c0392b", "#f0a030", "#3b78b0"
 _STYLE: dict[Any, Any] = {
@@ -53,7 +54,9 @@ def _ranks(analysis: Analysis) -> Any:
 
 def _at_fault(analysis: Analysis) -> list[int]:
     """Positions in the job's logs."""
-    ranks = [rank for problem in analysis.problems for rank in problem.ranks] + list(analysis.verdict.ranks)
+    ranks = [rank for problem in analysis.problems for rank in problem.ranks] + list(
+        analysis.stragglers.ranks
+    )
     return [analysis.job.positions[rank] for rank in dict.fromkeys(ranks) if rank in analysis.job.positions]
 
 
@@ -157,16 +160,14 @@ def last_calls(axes: Axes, analysis: Analysis, timeline: Timeline) -> None:
     axes.legend(handles=[Patch(color=colour, label=label) for label, colour in keys.items()], **_ABOVE)
 
 
-def bandwidth_series(summary: Mapping[str, Any]) -> dict[str, list[tuple[float, float]]]:
+def bandwidth_series(summary: BySize[CallRow]) -> dict[str, list[tuple[float, float]]]:
     """Mean size and bus bandwidth of each row, for the names that moved the most."""
     series = {
         name: [
-            (row["total_bytes"] / row["count"], row["busbw_avg_gbps"])
-            for row in rows.values()
-            if row["busbw_avg_gbps"]
+            (row.total_bytes / row.count, row.busbw_avg_gbps) for row in rows.values() if row.busbw_avg_gbps
         ]
         for name, rows in sorted(
-            summary.items(), key=lambda item: -sum(row["total_bytes"] for row in item[1].values())
+            summary.items(), key=lambda item: -sum(row.total_bytes for row in item[1].values())
         )
     }
     return dict([(name, points) for name, points in series.items() if points][:_MAX_SERIES])

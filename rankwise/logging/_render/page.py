@@ -1,16 +1,15 @@
 """The report as one HTML page that needs no network and runs no script."""
 
-from collections.abc import Mapping
 from importlib import resources
-from typing import Any
 
 from rankwise._errors import SetupError
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
+from rankwise.logging._model.summary import Summary
 from rankwise.logging._render.terminal import sheets, stack_lines, step_line
 
 
-def render_page(summary: Mapping[str, Any], analysis: Analysis) -> str:
+def render_page(summary: Summary, analysis: Analysis) -> str:
     try:
         import jinja2
 
@@ -29,12 +28,13 @@ def render_page(summary: Mapping[str, Any], analysis: Analysis) -> str:
         pictures["calls"] = figures.svg(
             lambda axes: figures.last_calls(axes, analysis, timeline), 1 + tracks / 3.5
         )
-    if series := figures.bandwidth_series(summary["summary"]):
+    if series := figures.bandwidth_series(summary.summary):
         pictures["bandwidth"] = figures.svg(lambda axes: figures.bandwidth(axes, series), 3)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
-        **summary,
+        **vars(summary),
+        notes=summary.notes,
         pictures=pictures,
         sheets=list(sheets(summary)),
         step_line=step_line(summary),

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise import _words
+from rankwise.logging._model.summary import BySize, Problem, Summary
 
-Summary = Mapping[str, Any]
 _MAX_RANKS = 16
 _MAX_FRAMES = 8
 
@@ -47,35 +47,35 @@ _WAITS = {
 
 
 def sheets(summary: Summary) -> Iterator[Sheet]:
-    metadata = summary["metadata"]
-    whose = "summed over all ranks" if metadata["rank"] is None else f"of rank {metadata['rank']}"
-    if summary["summary"]:
-        untimed = sum(row["untimed"] for rows in summary["summary"].values() for row in rows.values())
+    metadata = summary.metadata
+    whose = "summed over all ranks" if metadata.rank is None else f"of rank {metadata.rank}"
+    if summary.summary:
+        untimed = sum(row.untimed for rows in summary.summary.values() for row in rows.values())
         caption = (
             f"Counted without a time (unfinished, failed or not observable): {untimed:,}" if untimed else ""
         )
-        yield _by_size(f"Calls {whose}", summary["summary"], _TRAFFIC, caption)
-    if summary["straggler_analysis"]:
-        yield _by_size(f"Transfer and straggler time {whose}", summary["straggler_analysis"], _STRAGGLING)
-    if summary["stragglers"] and len(ranks := summary["stragglers"]["by_rank"]) > 1:
+        yield _by_size(f"Calls {whose}", summary.summary, _TRAFFIC, caption)
+    if summary.straggler_analysis:
+        yield _by_size(f"Transfer and straggler time {whose}", summary.straggler_analysis, _STRAGGLING)
+    if summary.stragglers and len(ranks := summary.stragglers.by_rank) > 1:
         caption = ""
         if len(ranks) > _MAX_RANKS:
             caption = f"The {_MAX_RANKS} of {len(ranks):,} ranks that caused the most wait."
-            ranks = sorted(ranks, key=lambda entry: -entry["caused_wait_ms"])[:_MAX_RANKS]
+            ranks = tuple(sorted(ranks, key=lambda entry: -entry.caused_wait_ms))[:_MAX_RANKS]
         rows = [
             [
-                str(entry["rank"]),
-                _words.printable(entry["host"]),
-                *(_figure(entry[key]) for key in _WAITS.values()),
+                str(entry.rank),
+                _words.printable(entry.host),
+                *(_figure(getattr(entry, key)) for key in _WAITS.values()),
             ]
             for entry in ranks
         ]
         yield Sheet("Wait by rank", ["Rank", "Host", *_WAITS], rows, 2, caption)
 
 
-def _by_size(title: str, section: Summary, columns: Mapping[str, str], caption: str = "") -> Sheet:
+def _by_size(title: str, section: BySize[Any], columns: Mapping[str, str], caption: str = "") -> Sheet:
     rows = [
-        [_words.printable(name), row["msg_size_str"], *(_figure(row[key]) for key in columns.values())]
+        [_words.printable(name), row.msg_size_str, *(_figure(getattr(row, key)) for key in columns.values())]
         for name, sizes in section.items()
         for row in sizes.values()
     ]
@@ -87,26 +87,19 @@ def _figure(value: float) -> str:
 
 
 def step_line(summary: Summary) -> str:
-    steps = summary["steps"]
-    if not steps or steps["avg_step_ms"] is None:
+    steps = summary.steps
+    if not steps or steps.avg_step_ms is None:
         return ""
-    line = "A step takes {avg_step_ms:,.1f} ms, with a call under way for {avg_comm_ms:,.1f} ms".format(
-        **steps
-    )
-    wait = (
-        f", of which {steps['avg_wait_ms']:,.1f} ms is waiting"
-        if steps.get("avg_wait_ms") is not None
-        else ""
-    )
-    if summary["metadata"]["rank"] is None:
-        line = f"On the average rank, a{line[1:]}"
-    return f"{line} ({steps['comm_share']:.0%}){wait}."
+    opening = "On the average rank, a" if summary.metadata.rank is None else "A"
+    wait = "" if steps.avg_wait_ms is None else f", of which {steps.avg_wait_ms:,.1f} ms is waiting"
+    calls = f"a call under way for {steps.avg_comm_ms:,.1f} ms ({steps.comm_share:.0%})"
+    return f"{opening} step takes {steps.avg_step_ms:,.1f} ms, with {calls}{wait}."
 
 
-def stack_lines(problem: Summary) -> Iterator[str]:
-    for entry in problem["stacks"]:
-        yield f"{_words.ranks(entry['ranks']).capitalize()}, innermost last:"
-        yield from (f"  {_words.printable(frame)}" for frame in entry["frames"][-_MAX_FRAMES:])
+def stack_lines(problem: Problem) -> Iterator[str]:
+    for entry in problem.stacks:
+        yield f"{_words.ranks(entry.ranks).capitalize()}, innermost last:"
+        yield from (f"  {_words.printable(frame)}" for frame in entry.frames[-_MAX_FRAMES:])
 
 
 def print_summary(summary: Summary, *, enabled: bool = True) -> None:
@@ -122,15 +115,15 @@ def print_summary(summary: Summary, *, enabled: bool = True) -> None:
         console.print(Text(_words.printable(text), style), soft_wrap=True)
 
     with console.capture() as captured:  # one write, so that other ranks' lines do not land in a table
-        for problem in summary["problems"]:
-            say(problem["message"], "bold red")
+        for problem in summary.problems:
+            say(problem.message, "bold red")
             for line in stack_lines(problem):
                 say(f"  {line}")
-        if stragglers := summary["stragglers"]:
-            say(stragglers["message"], "bold" if stragglers["verdict"] == "none" else "bold yellow")
-        for line in filter(None, [step_line(summary), *summary["metadata"].get("notes", ())]):
+        if stragglers := summary.stragglers:
+            say(stragglers.message, "bold" if stragglers.verdict == "none" else "bold yellow")
+        for line in filter(None, [step_line(summary), *summary.notes]):
             say(line)
-        if not summary["summary"]:
+        if not summary.summary:
             hint = "" if enabled else " Logging is off: call configure(enabled=True) first."
             say(f"No communication has been logged.{hint}")
         for sheet in sheets(summary):

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_S
     """The newest run in a log folder, or the run whose own folder is given."""
     folder, remarks = _choose(Path(log_dir).expanduser())
     faults: list[str] = []
-    logs, unread = [], set()
+    logs, unread = deque[RankLog](), set()
     for path in sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name)):
         if named := STATE_NAME.fullmatch(path.name):
             try:
@@ -58,7 +58,8 @@ def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_S
         if log.identity.world_size != size:
             faults.append(f"rank{log.identity.rank}.json is left out: it is from a job of another size.")
             unread.add(log.identity.rank)
-    job = Job.of(log for log in logs if log.identity.world_size == size)
+    taken = (logs.popleft() for _ in range(len(logs)))  # so that no log is in memory twice
+    job = Job.of(log for log in taken if log.identity.world_size == size)
     if len(faults) > _MAX_NAMED:
         faults[_MAX_NAMED:] = [f"{len(faults) - _MAX_NAMED:,} more files are damaged or foreign."]
     if absent := sorted(set(range(size)) - job.positions.keys() - unread):
@@ -168,10 +169,9 @@ def _caught_up(log: RankLog, state: State, latest: Table) -> RankLog:
         latest["name"] = latest["op"]
     if not state.sound(latest).all():
         return log
-    call, calls = latest[0], log.calls
+    call, calls, groups = latest[0], log.calls.copy(), tuple(group.copy() for group in log.groups)
     earlier = calls["end"] == 0
     calls["end"][earlier], calls["timing"][earlier] = call["start"], Timing.UNTIMED
-    log.groups[call["group"]].set_issued(int(call["op"]), int(call["peer"]), int(call["number"]) + 1)
-    return dataclasses.replace(
-        log, calls=np.concatenate([calls, latest]), taken_at=int(call["start"]), stack=()
-    )
+    groups[call["group"]].set_issued(int(call["op"]), int(call["peer"]), int(call["number"]) + 1)
+    calls = np.concatenate([calls, latest])
+    return dataclasses.replace(log, calls=calls, groups=groups, taken_at=int(call["start"]), stack=())

@@ -15,6 +15,7 @@ import rankwise.comm as dist
 from rankwise.logging import load
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._model.summary import plain
 from rankwise.logging._storage.reader import read_run
 
 STRANGER = """
@@ -30,7 +31,7 @@ work = dist.all_reduce(torch.ones(1), async_op=True)
 
 def report(folder, stuck_after=10.0):
     run = read_run(folder, stuck_after)
-    return summary_of(run, analyse(run.job, stuck_after))
+    return plain(summary_of(run, analyse(run.job, stuck_after)))
 
 
 def eventually(folder, ready, stuck_after=1.0):
@@ -198,10 +199,12 @@ def test_a_message_to_a_rank_that_is_already_dead_names_it(fresh_ranks, tmp_path
     def then(rank):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.5)
+        while not (tmp_path / "dead").exists():
+            time.sleep(0.01)
         dist.recv(torch.ones(4), 1)
 
-    started(fresh_ranks, 2, tmp_path, then)
+    started(fresh_ranks, 2, tmp_path, then).processes[1].join(60)
+    (tmp_path / "dead").touch()
     eventually(tmp_path, lambda summary: findings(summary) == [("missing", [1])], 600)
 
 

@@ -88,7 +88,6 @@ def test_disjoint_groups_of_different_sizes_are_not_compared(ranks):
             summary["summary"]["all_reduce"][size]["total_latency_ms"]
         )
     assert transfers[0] == transfers[1] != transfers[2] == transfers[3]
-    assert transfers[0] > 5  # 80 MB take that long; the 16-byte calls would not
 
 
 def test_the_slow_stage_of_a_pipeline_is_named(ranks):

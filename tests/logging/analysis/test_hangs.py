@@ -51,7 +51,7 @@ def log(rank, *calls, status="running", age=60, **fields):
 
 
 def problems(*logs):
-    return analyse(Job.of(logs)).problems
+    return list(analyse(Job.of(logs)).problems)
 
 
 def causes(*logs):

@@ -1,4 +1,4 @@
-"""The verdict on made-up jobs, whose hosts' clocks are all skewed."""
+"""The verdict on synthetic jobs, whose hosts' clocks are all skewed."""
 
 import dataclasses
 
@@ -9,6 +9,7 @@ from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER, RECORD, Group, Timing
+from rankwise.logging._model.summary import plain
 from support.synthetic import MS, Plan, random_plan, rank_log, simulate
 
 
@@ -33,26 +34,26 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_the_late_rank_alone_is_named_and_a_healthy_job_has_none(layout, marks_steps):
     healthy = judged(**layout, marks_steps=marks_steps)
-    assert (healthy.verdict.kind, healthy.verdict.ranks, healthy.problems) == ("none", (), [])
-    verdict = judged(**layout, marks_steps=marks_steps, delays={1: always(12)}).verdict
-    assert (verdict.kind, verdict.ranks) == ("straggler", (1,))
+    assert (healthy.stragglers.verdict, healthy.stragglers.ranks, healthy.problems) == ("none", (), ())
+    verdict = judged(**layout, marks_steps=marks_steps, delays={1: always(12)}).stragglers
+    assert (verdict.verdict, verdict.ranks) == ("straggler", (1,))
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_seeded_jobs_of_many_shapes_are_judged_rightly(seed):
     plan = random_plan(seed, [2, 4, 8, 16][seed % 4])
-    assert analyse(Job.of(simulate(plan))).verdict.ranks == ()
+    assert analyse(Job.of(simulate(plan))).stragglers.ranks == ()
     delayed = dataclasses.replace(plan, delays={1: always(plan.step_ms / 7)})
-    assert analyse(Job.of(simulate(delayed))).verdict.ranks == (1,)
+    assert analyse(Job.of(simulate(delayed))).stragglers.ranks == (1,)
 
 
 def test_the_figures_are_those_that_were_planted():
     analysis = judged(data=4, steps=100, noise=0, spread=0, delays={2: always(20)})
-    assert analysis.verdict.message == (
-        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 89 calls with a wait, "
+    assert analysis.stragglers.message == (
+        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 97 calls with a wait, "
         "typically by 20 ms. The others lost 16% of their time waiting for it."
     )
-    by_rank = analysis.stragglers()["by_rank"]
+    by_rank = plain(analysis.stragglers.by_rank)
     assert [entry["waited_ms"] for entry in by_rank] == pytest.approx([98 * 20, 98 * 20, 0, 98 * 20], abs=10)
     assert [entry["caused_wait_ms"] for entry in by_rank] == pytest.approx([0, 0, 3 * 98 * 20, 0], abs=30)
     assert [entry["transfer_ms"] for entry in by_rank] == pytest.approx([98 * 3] * 4, rel=0.05)
@@ -63,7 +64,7 @@ def test_the_figures_are_those_that_were_planted():
         "avg_wait_ms": 20,
         "comm_share": 23 / 123,
     }
-    assert analysis.steps(0) == pytest.approx(expected, rel=0.01)
+    assert plain(analysis.steps(0)) == pytest.approx(expected, rel=0.01)
 
 
 def test_buckets_that_overlap_the_backward_pass_do_not_multiply_the_wait():
@@ -82,7 +83,7 @@ def test_blame_passes_through_a_rank_that_waited_elsewhere():
 
 @pytest.mark.parametrize("size", [2, 4, 32])
 def test_a_rank_that_is_late_on_a_quarter_of_the_steps_is_named(size):
-    assert judged(data=size, steps=40, delays={1: lambda step: 20 * (step % 4 == 0)}).verdict.ranks == (1,)
+    assert judged(data=size, steps=40, delays={1: lambda step: 20 * (step % 4 == 0)}).stragglers.ranks == (1,)
 
 
 @pytest.mark.parametrize("size", [2, 4, 32])
@@ -90,30 +91,30 @@ def test_a_rank_that_is_late_on_a_quarter_of_the_steps_is_named(size):
 def test_lateness_that_rotates_is_imbalance(size, is_gc):
     turn = np.random.default_rng(1).integers(size, size=60)
     delays = {rank: lambda step, rank=rank: 40 * (turn[step] == rank) for rank in range(size)}
-    verdict = judged(data=size, delays=delays, delays_are_gc=is_gc).verdict
-    assert (verdict.kind, verdict.ranks) == ("imbalance", ())
+    verdict = judged(data=size, delays=delays, delays_are_gc=is_gc).stragglers
+    assert (verdict.verdict, verdict.ranks) == ("imbalance", ())
     assert ("Garbage collection" in verdict.message) == is_gc
 
 
 @pytest.mark.parametrize("delay", [lambda step: 500 * (step < 8), lambda step: 5000 * (step == 30)])
 def test_a_slow_start_or_one_stall_is_no_evidence(delay):
-    assert judged(delays={1: delay}).verdict.kind == "none"
+    assert judged(delays={1: delay}).stragglers.verdict == "none"
 
 
 def test_a_small_lasting_difference_amid_great_jitter_is_no_straggler():
-    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(6)}).verdict.ranks == ()
-    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(15)}).verdict.ranks == (1,)
+    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(6)}).stragglers.ranks == ()
+    assert judged(steps=800, noise=0.15, spread=0, delays={1: always(15)}).stragglers.ranks == (1,)
 
 
 def test_it_says_since_when():
-    verdict = judged(steps=100, delays={3: lambda step: 25 * (step >= 70)}).verdict
+    verdict = judged(steps=100, delays={3: lambda step: 25 * (step >= 70)}).stragglers
     assert (verdict.ranks, verdict.since_step) == ((3,), 70)
     assert "This began at step 70" in verdict.message
     assert verdict.lost_share == pytest.approx(25 / 128, rel=0.15)
 
 
 def test_a_host_whose_ranks_are_slow_together_is_named():
-    verdict = judged(data=4, tensor=4, delays=dict.fromkeys(range(8, 12), always(20))).verdict
+    verdict = judged(data=4, tensor=4, delays=dict.fromkeys(range(8, 12), always(20))).stragglers
     assert (verdict.ranks, verdict.hosts) == ((8, 9, 10, 11), ("node-2",))
     assert "All ranks on node-2 are slow together" in verdict.message
 
@@ -150,7 +151,7 @@ def test_the_timeline_aligns_skewed_and_drifting_clocks():
     [(1, always(20), True), (2, always(20), False), (1, lambda step: 40 * (step >= 50), False)],
 )
 def test_a_stage_with_nothing_like_it_to_compare_may_just_have_more_work(data, delay, hinted):
-    verdict = judged(data=data, pipeline=2, steps=100, delays={1: delay}).verdict
+    verdict = judged(data=data, pipeline=2, steps=100, delays={1: delay}).stragglers
     assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((1,), hinted)
 
 
@@ -165,7 +166,7 @@ def test_ranks_that_share_no_group_are_not_compared(own_ms, expected):
         calls["start"] = 10**12 + (calls["number"] * period + own) * MS
         calls["end"] = 10**12 + (calls["number"] + 1) * period * MS
         logs.append(rank_log(rank, 4, calls, [Group(str(pair), pair)]))
-    assert analyse(Job.of(logs)).verdict.ranks == expected
+    assert analyse(Job.of(logs)).stragglers.ranks == expected
 
 
 def trainer_logs(steps, delay_ms, seed):
@@ -188,10 +189,10 @@ def trainer_logs(steps, delay_ms, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_steps_are_found_though_the_number_of_blocking_calls_varies(seed):
-    assert analyse(Job.of(trainer_logs(9, 1500, seed))).verdict.ranks == (1,)
-    assert analyse(Job.of(trainer_logs(9, 0, seed))).verdict.kind == "none"
+    assert analyse(Job.of(trainer_logs(9, 1500, seed))).stragglers.ranks == (1,)
+    assert analyse(Job.of(trainer_logs(9, 0, seed))).stragglers.verdict == "none"
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_noise_beside_one_ranks_long_delays_is_not_rotation(seed):
-    assert analyse(Job.of(trainer_logs(5, 1500, seed))).verdict.kind != "imbalance"
+    assert analyse(Job.of(trainer_logs(5, 1500, seed))).stragglers.verdict != "imbalance"

@@ -17,6 +17,7 @@ from rankwise.logging import load
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._model.records import NEVER, Identity, Timing
+from rankwise.logging._model.summary import plain
 from rankwise.logging._render.perfetto import trace_lines
 from rankwise.logging._storage.format1 import RECORD_1, upgrade
 from rankwise.logging._storage.reader import read_run
@@ -29,7 +30,7 @@ SAMPLE = Path(__file__).parent / "samples" / "version-1"
 
 def report(folder):
     run = read_run(folder)
-    return summary_of(run, analyse(run.job))
+    return plain(summary_of(run, analyse(run.job)))
 
 
 @pytest.fixture
@@ -218,7 +219,7 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
     except InputError:
         return
     analysis = analyse(run.job)
-    assert json.dumps(summary_of(run, analysis), allow_nan=False)
+    assert json.dumps(plain(summary_of(run, analysis)), allow_nan=False)
     assert json.loads("".join(trace_lines(analysis)))["traceEvents"]
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rankwise import _words
-from rankwise.logging._analysis.hangs.problems import Problem
 from rankwise.logging._analysis.matching import Channel
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.summary import Problem
 
 _ASPECTS = {"op": "operation", "dtype": "dtype", "bytes": "size", "peer": "root"}
 

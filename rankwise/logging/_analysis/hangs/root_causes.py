@@ -1,16 +1,17 @@
 """Explains a hang by following who waits for whom to its root: an absent rank, a disagreement or a cycle."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rankwise import _words
 from rankwise.logging._analysis.hangs.mismatches import Mismatch, mismatches
-from rankwise.logging._analysis.hangs.problems import Problem
 from rankwise.logging._analysis.hangs.stuck import LAG_NS, StuckCollective, stuck_collectives
 from rankwise.logging._analysis.matching import Channel
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import Timing
+from rankwise.logging._model.summary import Problem, Stack
 
 _LIBRARY_FOLDERS = (
     "/site-packages/",
@@ -23,7 +24,7 @@ _LIBRARY_FOLDERS = (
 _MAX_CLAUSES = 4
 
 
-def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> list[Problem]:
+def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> tuple[Problem, ...]:
     """One entry for each root cause, and none for the ranks that merely wait behind it."""
     disagreements = list(mismatches(job, channels))
     problems = [found.problem for found in disagreements]
@@ -35,7 +36,16 @@ def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> list[P
     waits_for = _waits_for(blocked, explained)
     problems += _missing(job, waits_for, explained)
     problems += _deadlocks(job, waits_for)
-    return problems or list(_all_inside(job, blocked, stuck_after)) or list(_first_crash(job))
+    problems = problems or list(_all_inside(job, blocked, stuck_after)) or list(_first_crash(job))
+    return tuple(replace(problem, stacks=_stacks(job, problem.ranks)) for problem in problems)
+
+
+def _stacks(job: Job, ranks: tuple[int, ...]) -> tuple[Stack, ...]:
+    by_frames: dict[tuple[str, ...], list[int]] = {}
+    for rank in ranks:
+        if rank in job.positions and (frames := job.logs[job.positions[rank]].stack):
+            by_frames.setdefault(frames, []).append(rank)
+    return tuple(Stack(tuple(own), frames) for frames, own in by_frames.items())
 
 
 def _halted_by(job: Job, mismatch: Mismatch) -> Iterator[int]:
@@ -121,7 +131,7 @@ def _place(job: Job, rank: int) -> str:
         "running": f"is {where}" if frame else f"is running, {last}",
         "exited": f"ended with {log.error} {where}" if log.error else f"exited {last}",
         "died": f"was killed or crashed {where}",
-        "frozen": f"is suspended, or holds Python's lock; last seen {where}",
+        "frozen": f"is suspended, or holds the GIL; last seen {where}",
     }[log.status]
 
 
@@ -196,7 +206,7 @@ def _all_inside(job: Job, blocked: list[StuckCollective], stuck_after: float) ->
             ending = "it failed" if call["timing"] == Timing.FAILED else "none has left it"
             message = (
                 f"All ranks entered {job.name_call(call)} and agree on it, but after "
-                f"{_words.duration(stuck.waited)} {ending}. Suspect the network or the library."
+                f"{_words.duration(stuck.waited)} {ending}. Suspect the network or the backend."
             )
             yield Problem("deadlock", tuple(sorted(stuck.calls)), OPERATIONS[call["op"]].name, message)
             return

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.spans import disjoint
-from rankwise.logging._analysis.steps import start_up_steps
+from rankwise.logging._analysis.steps import warmup_calls
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
-from rankwise.logging._model.records import RankLog, Table
+from rankwise.logging._model.records import Table
+from rankwise.logging._model.summary import RankWait
 
 Amounts = NDArray[np.float64]
 _MAX_HOPS = 200
@@ -20,7 +21,7 @@ _MAX_HOPS = 200
 
 @dataclass(frozen=True)
 class WaitAttribution:
-    """Nanoseconds over the window and after start-up, for each log of the job."""
+    """Nanoseconds over the window and after warmup, for each log of the job."""
 
     waited: Amounts
     caused: Amounts
@@ -40,7 +41,7 @@ class WaitAttribution:
         contains = functools.cache(lambda outer, inner: members(outer) >= members(inner))
         for position, log in enumerate(job.logs):
             begins, ends = arrivals.waiting(job, position)
-            steady = slice(_start_up(log), None)
+            steady = slice(warmup_calls(log), None)
             waits[job.part(position)][steady] = (ends - begins)[steady]
             collecting[position] = log.calls["gc_us"][max(steady.start, 1) :].sum() * 1e3
             waited[position] = (ends - begins)[steady].sum()
@@ -49,15 +50,10 @@ class WaitAttribution:
             transfer[position] = max((ends - begins)[steady].sum() - waited[position], 0)
         return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, collecting, waits)
 
-
-def _start_up(log: RankLog) -> int:
-    """How many calls to pass over. Some rank is always the last to load, and that would outweigh the rest."""
-    calls = log.calls
-    if len(calls) < 40 or log.bins["count"].sum() > len(calls):  # too short to spare any, or long past it
-        return 0
-    if steps := start_up_steps(log):
-        return int(np.count_nonzero(calls["step"] < log.first_step + steps))
-    return min(len(calls) // 20, 200)
+    def rows(self, job: Job) -> tuple[RankWait, ...]:
+        figures = np.stack([self.caused, self.waited, self.transfer, self.collecting], axis=1) / 1e6
+        ranks = zip(job.logs, figures.tolist(), strict=True)
+        return tuple(RankWait(log.identity.rank, log.identity.host, *own) for log, own in ranks)
 
 
 def _waited_elsewhere(

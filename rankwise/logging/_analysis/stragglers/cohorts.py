@@ -1,7 +1,7 @@
-"""Lines up ranks that work together, with the time that each spent outside communication, slice by slice.
+"""Lines up ranks that work together, with each one's compute time (its time outside communication).
 
 Ranks that share a group advance at one pace, so the one that holds the others up is the one with the most
-time of its own. A rank that is late because it waited in another group has no more than its peers.
+compute time. A rank that is late because it waited in another group has no more than its peers.
 """
 
 from collections.abc import Iterator
@@ -13,23 +13,23 @@ from numpy.typing import NDArray
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.spans import Times, covered
+from rankwise.logging._analysis.steps import warmup_calls
+from rankwise.logging._analysis.thresholds import MIN_INTERVALS, STEP_REGULARITY
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER
 
-MIN_INTERVALS = 3
 _MAX_INTERVALS = 1024
 _MAX_PIPELINE_INTERVALS = 24
-_START_UP = 0.1
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """The arrays are members by slices, in nanoseconds."""
+    """The arrays are members by intervals, in nanoseconds."""
 
     members: list[int]
     edges: Times
-    """Where the slices begin and end, on each member's own clock."""
-    own: NDArray[np.float64]
+    """Where the intervals begin and end, on each member's own clock."""
+    compute: NDArray[np.float64]
     gc: NDArray[np.float64]
     is_pipeline: bool
 
@@ -59,8 +59,8 @@ def cohorts_of(job: Job, matches: list[Match], arrivals: Arrivals) -> list[Cohor
         if own_rows:
             _measure(job, arrivals, position, own_rows)
     for cohort in cohorts:
-        if cohort.is_pipeline:  # its members' slices differ in length
-            cohort.own[:] *= cohort.lengths / np.maximum(np.diff(cohort.edges), 1)
+        if cohort.is_pipeline:  # its members' intervals differ in length
+            cohort.compute[:] *= cohort.lengths / np.maximum(np.diff(cohort.edges), 1)
     return cohorts
 
 
@@ -74,12 +74,12 @@ def _measure(job: Job, arrivals: Arrivals, position: int, rows: list[tuple[Cohor
     at = 0
     for cohort, row in rows:
         part = slice(at, at := at + cohort.edges.shape[1])
-        cohort.own[row] -= np.diff(held[part])
+        cohort.compute[row] -= np.diff(held[part])
         cohort.gc[row] = np.diff(collected[part])
 
 
 def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
-    """Slices end with the group's last call in each step.
+    """Intervals end with the group's last call in each step.
 
     Where steps are not marked, the job is looked at twice: call by call, and by what seems to be a step.
     """
@@ -89,9 +89,11 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
         blocking = np.flatnonzero((found.column(job, "lead_us") != NEVER).any(axis=0))
         if len(blocking) <= MIN_INTERVALS + 1:  # computing hides them all
             blocking = np.arange(len(first))
-        beats = _step_boundaries(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
-        choices = [blocking, beats] if len(beats) < len(blocking) else [blocking]
-    for chosen in map(_after_start_up, choices):
+        boundaries = _step_boundaries(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
+        choices = [blocking, boundaries] if len(boundaries) < len(blocking) else [blocking]
+    warmup = warmup_calls(job.logs[found.channel.members[0]])
+    for chosen in choices:
+        chosen = chosen[found.index[0][chosen] >= warmup]
         if len(chosen) > MIN_INTERVALS:
             chosen = chosen[:: -(-len(chosen) // _MAX_INTERVALS)]
             yield np.maximum.accumulate(
@@ -107,13 +109,12 @@ def _step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> 
     values, counts = np.unique(kinds, return_counts=True)
     for kind in values[np.argsort(counts)][np.sort(counts) > MIN_INTERVALS + 1][:16]:
         places = np.flatnonzero(kinds == kind)
-        if any(np.mean(gaps == np.median(gaps)) >= 0.8 for gaps in np.diff([places, positions[places]])):
+        if any(
+            np.mean(gaps == np.median(gaps)) >= STEP_REGULARITY
+            for gaps in np.diff([places, positions[places]])
+        ):
             return positions[places]
     return np.arange(0)
-
-
-def _after_start_up(items: NDArray[np.int64]) -> NDArray[np.int64]:
-    return items[int(len(items) * _START_UP) :]
 
 
 def _pipelines(job: Job, matches: list[Match]) -> Iterator[tuple[list[int], Times]]:
@@ -124,11 +125,12 @@ def _pipelines(job: Job, matches: list[Match]) -> Iterator[tuple[list[int], Time
         if found.channel.is_pair:
             joined = set().union(*(chains.get(member, {member}) for member in found.channel.members))
             chains |= dict.fromkeys(joined, joined)
-            for member, times in zip(found.channel.members, found.column(job, "end"), strict=True):
-                ends.setdefault(member, []).append(_after_start_up(times))
+            for member, index in zip(found.channel.members, found.index, strict=True):
+                log = job.logs[member]
+                ends.setdefault(member, []).append(log.calls["end"][index[index >= warmup_calls(log)]])
     for members in (sorted(chain) for member, chain in chains.items() if member == min(chain)):
         times = [np.concatenate(ends[member]) for member in members]
-        slices = min(_MAX_PIPELINE_INTERVALS, min(map(len, times)) - 1)
-        if slices >= MIN_INTERVALS:
-            shares = np.linspace(0, 1, slices + 1)
+        intervals = min(_MAX_PIPELINE_INTERVALS, min(map(len, times)) - 1)
+        if intervals >= MIN_INTERVALS:
+            shares = np.linspace(0, 1, intervals + 1)
             yield members, np.stack([own.min() + (np.ptp(own) * shares).astype(np.int64) for own in times])

@@ -1,7 +1,4 @@
-"""Tells a rank that is persistently slow from lateness that rotates, and both from noise, within one cohort.
-
-docs/diagnosing.md states these thresholds, and benchmarks/stragglers.py measures how often they are right.
-"""
+"""Within one cohort, tells a persistently slow rank from lateness that rotates, and both from noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,20 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging._analysis.stragglers.cohorts import MIN_INTERVALS, Cohort
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.stragglers.cohorts import Cohort
 
 Values = NDArray[np.float64]
-
-STEADY_SHARE = 0.04  # of the time, for a rank that is always a little slow
-OCCASIONAL_SHARE = 0.02  # for one whose late steps stand out from the noise
-STAGE_SHARE = 0.25  # for a pipeline's stage, whose work may differ from its neighbours' by design
-IMBALANCE_SHARE = 0.10
-NOTICEABLE_NS = 0.5e6
-CONSPICUOUS_NS = 5e6
-_MOST_JITTER = 0.08  # however unsteady the others are, this share is always enough
-_LEAST_TOTAL_NS = 20e6
-_CHANCE = 0.03
-"""An upper bound on how often luck alone may single out a rank of a job."""
 
 
 @dataclass(frozen=True)
@@ -59,46 +46,59 @@ def _lower_median(values: Values) -> Values:
 
 
 def _excess(values: Values) -> tuple[Values, Values]:
-    """Each rank's amount beyond the typical rank's in each slice, and that less what noise gives everyone."""
+    """Each rank's amount beyond the typical rank's in each interval, and that less what noise gives everyone."""
     late = values - _lower_median(values)
     return late, late - _lower_median(late.mean(axis=1))
 
 
 def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iterator[Suspect]:
-    """`comparisons` counts the members of all the job's cohorts: each is a chance to be unlucky."""
-    late, excess = _excess(cohort.own)
+    """`comparisons` counts the members of all the job's cohorts: the p-value is corrected for that many tests."""
+    late, excess = _excess(cohort.compute)
     lengths = cohort.lengths
-    tail = max(len(lengths) // 10, MIN_INTERVALS)
+    tail = max(len(lengths) // 10, thresholds.MIN_INTERVALS)
     rough = np.maximum(
-        excess.sum(axis=1) / lengths.sum(), excess[:, -tail:].sum(axis=1) / lengths[-tail:].sum()
+        *(excess[:, -n:].sum(axis=1) / max(lengths[-n:].sum(), 1) for n in (len(lengths), tail))
     )
-    rows = np.flatnonzero((rough >= OCCASIONAL_SHARE) & (excess.sum(axis=1) >= _LEAST_TOTAL_NS))
+    rows = np.flatnonzero(
+        (rough >= thresholds.OCCASIONAL_SHARE) & (excess.sum(axis=1) >= thresholds.MIN_TOTAL_NS)
+    )
     if not len(rows):
         return
-    unlikely = _log_chance(late, rows) <= np.log(_CHANCE / comparisons)
-    conspicuous = (late >= max(CONSPICUOUS_NS, 0.15 * float(np.median(lengths)))).sum(axis=1)
-    for row, beyond_luck in zip(rows.tolist(), unlikely.tolist(), strict=True):
-        # A short run cannot rule out luck, so there it is enough to be often plainly late, and alone in it.
-        alone = conspicuous[row] >= max(3, len(lengths) / 5, 5 * (conspicuous.sum() - conspicuous[row]))
-        if not (beyond_luck or (alone and not cohort.is_pipeline)):
+    log_p_values, typical = _log_p_value(late, rows), float(np.median(lengths))
+    late_steps = (late >= max(thresholds.LARGE_DELAY_NS, thresholds.SHORT_RUN_DELAY_SHARE * typical)).sum(
+        axis=1
+    )
+    for row, log_p_value in zip(rows.tolist(), log_p_values.tolist(), strict=True):
+        # A short run cannot reach the p-value. There it is enough to be the only rank that is often late.
+        often = late_steps[row] >= max(
+            thresholds.MIN_INTERVALS, len(lengths) * thresholds.SHORT_RUN_LATE_STEPS
+        )
+        alone = late_steps[row] >= thresholds.SHORT_RUN_OVER_PEERS * (late_steps.sum() - late_steps[row])
+        significant = log_p_value <= np.log(thresholds.P_VALUE / comparisons)
+        recovered = excess[row, len(lengths) // 3 :].mean() < excess[row].mean() * thresholds.RECOVERED_RATIO
+        if recovered or not (significant or (often and alone and not cohort.is_pipeline)):
             continue
-        if excess[row, len(lengths) // 3 :].mean() < excess[row].mean() / 4:
-            continue  # it was slow at first and is no longer
         onset = _change_point(excess[row])
-        share = float(_winsorized(excess[row])[onset:].sum() / lengths[onset:].sum())
+        share = float(_winsorized(excess[row])[onset:].sum() / max(lengths[onset:].sum(), 1))
         size = weighted_median(_winsorized(late[row])[onset:])
-        stands_out = size >= max(CONSPICUOUS_NS, 0.06 * lengths.mean()) and size >= 3 * _noise(late, row)
-        # Ranks that compete for cores differ a little, and lastingly, amid far greater jitter.
-        jitter = 0.0 if cohort.is_pipeline else np.abs(np.delete(late, row, axis=0)).mean() / lengths.mean()
-        needed = max(OCCASIONAL_SHARE if stands_out else STEADY_SHARE, least_share, min(jitter, _MOST_JITTER))
-        if size >= NOTICEABLE_NS and share >= needed:
+        peers = np.abs(np.delete(late, row, axis=0))
+        noise = thresholds.LARGE_DELAY_OVER_NOISE * float(np.quantile(peers, 0.9))
+        stands_out = size >= max(
+            thresholds.LARGE_DELAY_NS, thresholds.LARGE_DELAY_SHARE * lengths.mean(), noise
+        )
+        needed = thresholds.OCCASIONAL_SHARE if stands_out else thresholds.STEADY_SHARE
+        # Ranks that compete for cores have small lasting differences, and far greater jitter.
+        jitter = (
+            0.0 if cohort.is_pipeline else min(peers.mean() / lengths.mean(), thresholds.MAX_JITTER_SHARE)
+        )
+        if size >= thresholds.MIN_DELAY_NS and share >= max(needed, least_share, jitter):
             gc_share = _excess(cohort.gc)[1][row, onset:].sum() / max(excess[row, onset:].sum(), 1)
             since = int(cohort.edges[row, onset])
             yield Suspect(cohort.members[row], min(share, 1.0), since, onset == 0, float(gc_share))
 
 
 def _upper_quantile(values: Values) -> float:
-    """The largest value that is reached again and again. A few stalls are not a habit."""
+    """The largest value that recurs. Values are capped at this, so that a few stalls carry little weight."""
     times = int(np.clip(len(values) // 10, 2, 8))
     return float(np.partition(values, -times)[-times])
 
@@ -108,12 +108,8 @@ def _winsorized(values: Values) -> Values:
     return winsorized
 
 
-def _noise(late: Values, row: int) -> float:
-    return float(np.quantile(np.abs(np.delete(late, row, axis=0)), 0.9))
-
-
-def _log_chance(late: Values, rows: NDArray[np.intp]) -> Values:
-    """Chernoff's bound on the chance of such a total, if each slice's values were dealt out at random.
+def _log_p_value(late: Values, rows: NDArray[np.intp]) -> Values:
+    """Chernoff's bound on the p-value of such a total, if each interval's values were shuffled among ranks.
 
     It assumes nothing about the noise. Values are clipped to the suspects' own scale, so that other ranks'
     rare long stalls do not drown a small steady delay.
@@ -127,29 +123,33 @@ def _log_chance(late: Values, rows: NDArray[np.intp]) -> Values:
 
 
 def _change_point(excess: Values) -> int:
-    """The slice from which a rank was slow; 0 unless it clearly was not before."""
+    """The interval from which a rank was slow; 0 unless it clearly was not before."""
     onset = int(np.cumsum(excess - excess.mean()).argmin()) + 1
     before, after = excess[:onset], excess[onset:]
-    if min(len(before), len(after)) < 5 or before.mean() > after.mean() / 4:
+    if min(len(before), len(after)) < thresholds.CHANGE_MIN_INTERVALS:
+        return 0
+    if before.mean() > after.mean() * thresholds.RECOVERED_RATIO:
         return 0
     late_rate = np.mean(after > after.mean())
-    return onset if len(before) * late_rate >= 3 else 0
+    return onset if len(before) * late_rate >= thresholds.MIN_INTERVALS else 0
 
 
 def rotation(cohort: Cohort) -> Rotation | None:
     """Much time is lost to whichever rank happens to be last, and it is not mostly the same one."""
     if cohort.is_pipeline:
         return None
-    own = cohort.own - cohort.own.mean(axis=1, keepdims=True)  # a steady difference does not rotate
-    slices, last = np.arange(own.shape[1]), cohort.own.argmax(axis=0)
-    behind = np.minimum(cohort.own.max(axis=0) - _lower_median(cohort.own), np.ptp(own, axis=0))
-    others_lost = np.minimum(cohort.own.max(axis=0) - cohort.own.mean(axis=0), np.ptp(own, axis=0))
+    own = cohort.compute - cohort.compute.mean(axis=1, keepdims=True)  # a steady difference does not rotate
+    intervals, last = np.arange(own.shape[1]), cohort.compute.argmax(axis=0)
+    behind = np.minimum(cohort.compute.max(axis=0) - _lower_median(cohort.compute), np.ptp(own, axis=0))
+    others_lost = np.minimum(cohort.compute.max(axis=0) - cohort.compute.mean(axis=0), np.ptp(own, axis=0))
     share = float(_winsorized(others_lost).sum() / max(cohort.lengths.sum(), 1))
-    turns = np.bincount(last[behind >= CONSPICUOUS_NS], minlength=1)
+    turns = np.bincount(last[behind >= thresholds.LARGE_DELAY_NS], minlength=1)
     # Small noise gives every rank turns, so they are also weighed by their length.
-    one_rank = any(part.max() > 0.8 * part.sum() for part in (turns, np.bincount(last, _winsorized(behind))))
+    parts = turns, np.bincount(last, _winsorized(behind))
+    one_rank = any(part.max() > thresholds.IMBALANCE_MAX_TURNS * part.sum() for part in parts)
+    rare = turns.sum() < thresholds.IMBALANCE_MIN_STEPS
     size = weighted_median(_winsorized(behind))
-    if share < IMBALANCE_SHARE or size < CONSPICUOUS_NS or turns.sum() < 5 or one_rank:
+    if share < thresholds.IMBALANCE_SHARE or size < thresholds.LARGE_DELAY_NS or rare or one_rank:
         return None
-    collecting = (cohort.gc[last, slices] - _lower_median(cohort.gc)).sum()
+    collecting = (cohort.gc[last, intervals] - _lower_median(cohort.gc)).sum()
     return Rotation(share, size, float(collecting / behind.sum()))

@@ -1,0 +1,47 @@
+"""Every threshold of the analysis. docs/diagnosing.md explains them, and benchmarks/stragglers.py tests them.
+
+A share is a share of the job's time, and a name that ends in `_NS` is in nanoseconds.
+"""
+
+# Warmup is left out of every figure. DDP rebuilds its buckets in the second step.
+WARMUP_STEPS = 2
+WARMUP_MAX_SHARE = 0.1  # of the steps, so that a short run keeps most of them
+WARMUP_CALL_SHARE = 0.05  # where steps are not known
+WARMUP_MAX_CALLS = 200
+
+# Ranks are compared over intervals, which are steps where those are known.
+MIN_INTERVALS = 3
+STEP_REGULARITY = 0.8  # a call marks the step if this share of its repeats come at one distance
+
+# A rank is a straggler if its extra compute time passes all of these.
+P_VALUE = 0.03  # for the whole job: the most often that noise may single out one of its ranks
+STEADY_SHARE = 0.04  # for a rank that is always a little slow
+OCCASIONAL_SHARE = 0.02  # for a rank whose late steps stand out from the noise
+STAGE_SHARE = 0.25  # for a pipeline stage, whose work may differ from its neighbours' by design
+MAX_JITTER_SHARE = 0.08  # it must exceed its peers' jitter, but this much is always enough
+MIN_TOTAL_NS = 20e6
+MIN_DELAY_NS = 0.5e6  # the typical delay to others
+RECOVERED_RATIO = 0.25  # a rank whose excess falls to this part of its average has recovered
+MINOR_RATIO = 1 / 3  # a rank with under this part of the worst rank's excess is not named
+UNSEEN_MINOR_RATIO = 2 / 3  # the same, for a rank that never arrives last
+
+# A late step stands out if the delay passes all of these.
+LARGE_DELAY_NS = 5e6
+LARGE_DELAY_SHARE = 0.06
+LARGE_DELAY_OVER_NOISE = 3
+
+# A run that is too short for the p-value needs a rank that is plainly late, often, and nearly alone.
+SHORT_RUN_DELAY_SHARE = 0.15
+SHORT_RUN_LATE_STEPS = 0.2  # the share of the steps
+SHORT_RUN_OVER_PEERS = 5  # times as many late steps as all of its peers together
+
+# Lateness that rotates is imbalance.
+IMBALANCE_SHARE = 0.10
+IMBALANCE_MIN_STEPS = 5
+IMBALANCE_MAX_TURNS = 0.8  # the most that one rank may have of the late steps, or of their time
+
+# A change point needs this many intervals on each side.
+CHANGE_MIN_INTERVALS = 5
+
+GC_MAJORITY = 0.5  # garbage collection is named when it explains this much of a delay
+NEAR_TIE_RATIO = 0.1  # a wait under this part of the typical one says nothing of who was last

@@ -1,0 +1,132 @@
+"""The summary: the only product of the analysis, and what every output reads.
+
+A field's name is its key in `log_summary(return_dict=True)` and `rankwise report --json`.
+"""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from rankwise.logging._model.keys import SummaryKey
+
+_Row = TypeVar("_Row")
+BySize = dict[str, dict[int, _Row]]
+"""Rows by the name of their calls, then by size."""
+
+
+@dataclass(frozen=True)
+class CallRow:
+    count: int
+    total_latency_ms: float
+    avg_latency_ms: float
+    tput_avg_gbps: float
+    busbw_avg_gbps: float
+    msg_size_bytes: int
+    msg_size_str: str
+    p50_latency_ms: float
+    p99_latency_ms: float
+    total_bytes: int
+    untimed: int
+
+
+@dataclass(frozen=True)
+class StragglerRow:
+    count: int
+    total_comm_lat_ms: float
+    total_straggler_ms: float
+    avg_comm_lat_ms: float
+    avg_straggler_ms: float
+    msg_size_bytes: int
+    msg_size_str: str
+
+
+@dataclass(frozen=True)
+class RankWait:
+    rank: int
+    host: str
+    caused_wait_ms: float
+    waited_ms: float
+    transfer_ms: float
+    gc_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stragglers:
+    verdict: Literal["none", "straggler", "imbalance"] = "none"
+    ranks: tuple[int, ...] = ()
+    message: str
+    lost_ms: float = 0.0
+    lost_share: float = 0.0
+    since: str | None = None
+    since_step: int | None = None
+    hosts: tuple[str, ...] = ()
+    by_rank: tuple[RankWait, ...] = ()
+
+
+@dataclass(frozen=True)
+class Steps:
+    count: int
+    avg_step_ms: float | None = None
+    avg_comm_ms: float | None = None
+    avg_wait_ms: float | None = None
+    comm_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    ranks: tuple[int, ...]
+    frames: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One root cause of a hang or a wrong result. `ranks` are those at fault."""
+
+    kind: Literal["missing", "mismatch", "deadlock", "device"]
+    ranks: tuple[int, ...]
+    op: str
+    message: str
+    stacks: tuple[Stack, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metadata:
+    rank: int | None
+    world_size: int
+    host: str | None
+    accelerator: str | None
+    backend: str | None
+    timestamp: str
+
+
+@dataclass(frozen=True)
+class RunMetadata(Metadata):
+    """Of a run that was read from files. It has no rank or host of its own."""
+
+    run: str
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    summary: BySize[CallRow] = field(default_factory=dict)
+    steps: Steps | None = None
+    straggler_analysis: BySize[StragglerRow] | None = None
+    stragglers: Stragglers | None = None
+    problems: tuple[Problem, ...] = ()
+    metadata: Metadata
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.metadata.notes if isinstance(self.metadata, RunMetadata) else ()
+
+
+def plain(value: Any) -> Any:
+    """A summary, or a part of one, as dicts and lists."""
+    if dataclasses.is_dataclass(value):
+        return {
+            SummaryKey(own.name).value: plain(getattr(value, own.name)) for own in dataclasses.fields(value)
+        }
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, tuple) else value
