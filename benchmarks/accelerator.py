@@ -33,7 +33,7 @@ def imports() -> None:
 
 
 def calls() -> None:
-    """Over torch's `fake` backend, which moves nothing, so that only the way to the library is timed."""
+    """Over torch's `fake` backend, which moves nothing, so that only the way to the backend is timed."""
     import torch
     import torch.distributed as plain
     from torch.testing._internal.distributed.fake_pg import FakeStore

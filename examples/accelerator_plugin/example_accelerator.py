@@ -1,6 +1,6 @@
 """A complete accelerator. It uses the CPU, so that it can be tried anywhere: see docs/plugins.md."""
 
-from rankwise.accelerator import Accelerator
+from rankwise.accelerator import Accelerator, Limits
 
 
 class ExampleAccelerator(Accelerator):
@@ -8,3 +8,18 @@ class ExampleAccelerator(Accelerator):
 
     def communication_backend_name(self) -> str:
         return "gloo"
+
+    # The rest is optional.
+
+    def bind_device(self, local_rank: int, local_size: int | None) -> None:
+        self.set_device(local_rank)  # a vendor's own set-up for this rank goes here
+
+    def process_group_options(self) -> dict[str, object]:
+        return {}  # such as `device_id` or `pg_options`
+
+    def communication_device_name(self) -> str:
+        return "cpu"  # gloo takes host tensors
+
+    def backend_limits(self, backend: str) -> Limits | None:
+        # As if the backend had no AVG. rankwise.comm then sums and divides.
+        return Limits(ops={"SUM", "PRODUCT", "MIN", "MAX"}) if backend == "gloo" else None

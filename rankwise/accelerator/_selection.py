@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._errors import AcceleratorError, summarize
+from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 VARIABLE = "DS_ACCELERATOR"
 PLUGIN_GROUP = "rankwise.accelerators"
 
 _BUILT_IN = {
-    "cpu": "rankwise.accelerator._cpu:CpuAccelerator",
-    "cuda": "rankwise.accelerator._cuda:CudaAccelerator",
-    "hpu": "rankwise.accelerator._hpu:HpuAccelerator",
-    "mps": "rankwise.accelerator._mps:MpsAccelerator",
+    "cpu": "rankwise.accelerator._devices.cpu:CpuAccelerator",
+    "cuda": "rankwise.accelerator._devices.cuda:CudaAccelerator",
+    "hpu": "rankwise.accelerator._devices.hpu:HpuAccelerator",
+    "mps": "rankwise.accelerator._devices.mps:MpsAccelerator",
     "sim": "rankwise.testing._sim:SimAccelerator",  # only ever by name
-    "xpu": "rankwise.accelerator._xpu:XpuAccelerator",
+    "xpu": "rankwise.accelerator._devices.xpu:XpuAccelerator",
 }
 _VENDORS = ("cuda", "xpu", "hpu")
 _LAST_RESORTS = ("mps", "cpu")
@@ -113,7 +113,7 @@ class Selector:
         return made
 
     def for_launching(self) -> Accelerator:
-        from rankwise.accelerator._signs import evident_accelerator
+        from rankwise.accelerator._common.installation import evident_accelerator
 
         decided = self._choice or os.environ.get(VARIABLE, "").strip()
         name = None if decided or "torch" in sys.modules or _plugins() else evident_accelerator()
@@ -172,7 +172,7 @@ def _construct(name: str) -> Accelerator | str:
     """The accelerator of that name, or why it cannot be made. A plugin may replace a built-in one."""
     load = _plugins().get(name) or (partial(_load_built_in, name) if name in _BUILT_IN else None)
     if load is None:
-        from rankwise.accelerator._other import OtherAccelerator
+        from rankwise.accelerator._devices.other import OtherAccelerator
 
         return OtherAccelerator(name)
     try:
@@ -185,12 +185,10 @@ def _construct(name: str) -> Accelerator | str:
 
 
 def _suggest(name: str) -> str:
-    import difflib
+    from rankwise._words import nearest, suggest
 
-    names = sorted({*_BUILT_IN, *_plugins(), *_other_device_types()})
-    nearest = [name] if name in _ALIASES else difflib.get_close_matches(name, [*names, *_ALIASES], 1, 0.5)
-    guess = f"Did you mean {_ALIASES.get(nearest[0], nearest[0])!r}? " if nearest else ""
-    return f"{guess}Choices: {', '.join(names)}."
+    names = {*_BUILT_IN, *_plugins(), *_other_device_types()}
+    return suggest(_ALIASES.get(nearest(name, [*names, *_ALIASES]) or name, name), names)
 
 
 SELECTOR = Selector()

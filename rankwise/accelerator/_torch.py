@@ -36,7 +36,7 @@ def is_device_type(name: str) -> bool:
 
 
 def default_backend(device_type: str) -> str | None:
-    """The communication library that torch, or the device's own package, registered for it."""
+    """The backend that torch, or the device's own package, registered for it."""
     return torch.distributed.Backend.default_device_backend_map.get(device_type)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from rankwise import __version__
 from rankwise._errors import RankwiseError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
-from rankwise.accelerator._errors import summarize
+from rankwise.accelerator._common.backends import REGISTERED_BY_VENDORS
+from rankwise.accelerator._common.errors import summarize
 from rankwise.accelerator._selection import SELECTOR, VARIABLE, Finding
 
 _PACKAGES = (
@@ -70,7 +71,7 @@ def _accelerator(finding: Finding) -> dict[str, Any]:
 def _simulated() -> dict[str, Any]:
     import torch
 
-    from rankwise.testing._sim._install import obstacle
+    from rankwise.testing._sim.install import obstacle
 
     reason = "" if hasattr(torch, "sim") else obstacle()
     usable = f"simulated; chosen only by {VARIABLE}=sim"
@@ -80,21 +81,12 @@ def _simulated() -> dict[str, Any]:
 def _torchs_backends() -> list[dict[str, Any]]:
     import torch.distributed as dist
 
-    def built_in(name: str, available: bool) -> dict[str, Any]:
-        reason = "built into torch" if available else "torch was built without it"
-        return {"name": name, "available": available, "reason": reason}
-
-    hccl = "hccl" in dist.Backend.backend_list
-    return [
-        built_in("gloo", dist.is_gloo_available()),
-        built_in("nccl", dist.is_nccl_available()),
-        built_in("xccl", dist.is_xccl_available()),
-        {
-            "name": "hccl",
-            "available": hccl,
-            "reason": f"{'a' if hccl else 'no'} vendor's package registered it",
-        },
-    ]
+    found = {name: getattr(dist, f"is_{name}_available")() for name in ("gloo", "nccl", "xccl")}
+    reasons = {name: "built into torch" if ok else "torch was built without it" for name, ok in found.items()}
+    for name in REGISTERED_BY_VENDORS:
+        found[name] = name in dist.Backend.backend_list
+        reasons[name] = f"{'a' if found[name] else 'no'} vendor's package registered it"
+    return [{"name": name, "available": found[name], "reason": reasons[name]} for name in found]
 
 
 def _placement() -> str:

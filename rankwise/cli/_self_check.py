@@ -13,7 +13,7 @@ from typing import Any
 
 from rankwise.accelerator import get_accelerator
 from rankwise.cli import _self_check_rank
-from rankwise.cli._self_check_rank import PATIENCE, all_checks
+from rankwise.cli._self_check_rank import TIMEOUT, all_checks
 from rankwise.testing._accelerator_checks import CHECKS
 
 
@@ -27,10 +27,10 @@ def _launch(ranks: int, folder: Path) -> tuple[str, str]:
         command = [*launcher, "--num_gpus", str(ranks), "--module", _self_check_rank.__name__, str(folder)]
         job = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
-        status = job.wait(PATIENCE.total_seconds())
+        status = job.wait(TIMEOUT.total_seconds())
         ending = f"the job ended here, with status {status}" if status else ""
     except subprocess.TimeoutExpired:
-        ending = f"the job was still here after {PATIENCE}"
+        ending = f"the job was still here after {TIMEOUT}"
     finally:
         job.terminate()
         job.wait()

@@ -13,15 +13,15 @@ import torch
 
 import rankwise.comm as dist
 from rankwise.accelerator import get_accelerator
-from rankwise.accelerator._errors import summarize
+from rankwise.accelerator._common.errors import summarize
 from rankwise.testing._accelerator_checks import CHECKS, expect
 
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 _STEPS = 8
 
 
 def _start_up() -> str:
-    dist.init_distributed(verbose=False, timeout=PATIENCE / 5)
+    dist.init_distributed(verbose=False, timeout=TIMEOUT / 5)
     return f"{get_accelerator().current_device_name()} over {dist.get_backend()}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -12,6 +12,8 @@ from rankwise.accelerator import Accelerator, AcceleratorError, Limits
 
 _PROBE_BYTES = 64 << 20  # large enough that an allocator cannot serve it from what it holds already
 _PAUSE_MS = 20
+_TENSOR_TYPES = ["FloatTensor", "DoubleTensor", "HalfTensor", "BFloat16Tensor"]
+_TENSOR_TYPES += ("IntTensor", "LongTensor", "ByteTensor")
 
 
 def expect(holds: object, promise: str) -> None:
@@ -31,9 +33,7 @@ def _ones(accelerator: Accelerator, *shape: int, dtype: torch.dtype = torch.floa
 def _names(accelerator: Accelerator) -> None:
     name = accelerator.name
     expect(accelerator.device_name() == name, f"device_name() must be {name!r}")
-    expect(
-        accelerator.device_name(0) in (name, f"{name}:0"), f"device_name(0) must be {name!r} or '{name}:0'"
-    )
+    expect(accelerator.device_name(0) in (name, f"{name}:0"), f"device_name(0) must be {name} or {name}:0")
     backend = accelerator.communication_backend_name()
     expect(isinstance(backend, str) and backend, "communication_backend_name() must be a name")
     for question in (
@@ -64,10 +64,8 @@ def _devices(accelerator: Accelerator) -> None:
     accelerator.set_device(index)
     with accelerator.device(index), accelerator.device():
         expect(accelerator.current_device() == index, "set_device() and device() must select that device")
-    expect(
-        accelerator.current_device_name() == accelerator.device_name(index),
-        "current_device_name() must name current_device()",
-    )
+    current = accelerator.current_device_name()
+    expect(current == accelerator.device_name(index), "current_device_name() must name current_device()")
     tensor = _ones(accelerator, 3) * 2
     _finish(accelerator)
     accelerator.synchronize(index)
@@ -154,24 +152,16 @@ def _memory(accelerator: Accelerator) -> None:
         expect(figure(index) >= used - margin, f"{figure.__name__}() must cover memory_allocated()")
     free = accelerator.available_memory(index)
     expect(0 <= free <= accelerator.total_memory(), "available_memory() must be within total_memory()")
-    stats = accelerator.memory_stats(index)
-    expect(
-        stats.get("allocated_bytes.all.current", 0) >= margin, "memory_stats() must have torch.cuda's keys"
-    )
+    current = accelerator.memory_stats(index).get("allocated_bytes.all.current", 0)
+    expect(current >= margin, "memory_stats() must have torch.cuda's keys")
     del tensor
     _finish(accelerator)
     accelerator.empty_cache()
     expect(used - accelerator.memory_allocated() >= margin, "memory_allocated() must fall as tensors go")
-    for peak in (
-        accelerator.max_memory_allocated,
-        accelerator.max_memory_reserved,
-        accelerator.max_memory_cached,
-    ):
-        expect(peak(index) >= used, f"{peak.__name__}() must keep the peak")
+    for peak in ("max_memory_allocated", "max_memory_reserved", "max_memory_cached"):
+        expect(getattr(accelerator, peak)(index) >= used, f"{peak}() must keep the peak")
     accelerator.reset_peak_memory_stats(index)
-    expect(
-        used - accelerator.max_memory_allocated() >= margin, "reset_peak_memory_stats() must forget the peak"
-    )
+    expect(used - accelerator.max_memory_allocated() >= margin, "reset_peak_memory_stats() must clear peaks")
     accelerator.reset_max_memory_allocated(index)
     accelerator.reset_max_memory_cached(index)
 
@@ -193,15 +183,8 @@ def _types(accelerator: Accelerator) -> None:
         step = torch.finfo(dtype).eps
         total = (_ones(accelerator, 1, dtype=dtype) + step).cpu().item()
         expect(total == 1 + step, f"{dtype} is said to be supported, so it must keep its precision")
-    for name, dtype in (
-        ("FloatTensor", torch.float32),
-        ("DoubleTensor", torch.float64),
-        ("HalfTensor", torch.float16),
-        ("BFloat16Tensor", torch.bfloat16),
-        ("IntTensor", torch.int32),
-        ("LongTensor", torch.int64),
-        ("ByteTensor", torch.uint8),
-    ):
+    for name in _TENSOR_TYPES:
+        dtype = getattr(torch, name).dtype
         if dtype in floats or not dtype.is_floating_point:
             tensor = getattr(accelerator, name)([1, 2])
             right = tensor.dtype == dtype and accelerator.on_accelerator(tensor)
@@ -284,15 +267,6 @@ CHECKS: dict[str, Callable[[Accelerator], None]] = {
 }
 
 
-@contextlib.contextmanager
-def _blamed_on(accelerator: Accelerator, topic: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
-        raise AssertionError(f"{type(accelerator).__name__} fails the check of {topic}: {what}") from error
-
-
 def check_accelerator(accelerator: Accelerator) -> None:
     """Use every method on the current device, and raise AssertionError at the first broken promise.
 
@@ -304,5 +278,9 @@ def check_accelerator(accelerator: Accelerator) -> None:
         )
     accelerator._require()
     for topic, check in CHECKS.items():
-        with _blamed_on(accelerator, topic):
+        try:
             check(accelerator)
+        except Exception as error:
+            what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+            name = type(accelerator).__name__
+            raise AssertionError(f"{name} fails the check of {topic}: {what}") from error

@@ -16,7 +16,7 @@ _MILLION = 1_000_000
 
 
 def check_backend() -> None:
-    """Hold the job's backend to values computed without it. Call it on every rank of a job.
+    """Compare the backend's results with values computed without it. Call it on every rank of a job.
 
     Raises:
         AssertionError: On every rank, naming the first call that gave a wrong result.
@@ -59,7 +59,7 @@ class _Trial:
         self.members = comm.get_all_ranks_from_group(group)
         self.device = accelerator.communication_device_name()
         self.ours = getattr(group, "stages_through_host", False)
-        # Device libraries have no tags, no receive from any rank and no bitwise reductions.
+        # Device backends have no tags, no receive from any rank and no bitwise reductions.
         self.on_host = self.ours or comm.get_backend(group) == "gloo"
         floats = {
             torch.float64: accelerator.is_fp64_supported(),
@@ -135,14 +135,13 @@ def _reductions(t: _Trial) -> None:
 
 
 def _wide_sums(t: _Trial) -> None:
-    """A library that sums through a narrower type loses the last bit of these."""
+    """A backend that sums through a narrower type loses the last bit of these."""
     for dtype, large in {torch.int64: 2**53, torch.int32: 2**24, torch.float64: 2**40}.items():
         if dtype in t.dtypes:
             data = torch.tensor([1 if t.rank else large + 1], dtype=dtype, device="cpu").to(t.device)
             comm.all_reduce(data, group=t.group)
-            t.expect(
-                f"A sum of large {dtype}", data, torch.tensor([large + t.size], dtype=dtype, device="cpu")
-            )
+            wanted = torch.tensor([large + t.size], dtype=dtype, device="cpu")
+            t.expect(f"A sum of large {dtype}", data, wanted)
 
 
 def _copies(t: _Trial) -> None:
@@ -153,10 +152,8 @@ def _copies(t: _Trial) -> None:
         t.expect("broadcast", data, t.message(root, 0, count, dtype))
 
         share = -(-count // t.size)
-        own, parts = (
-            t.message(t.rank, 0, share, dtype),
-            [t.message(peer, 0, share, dtype) for peer in everyone],
-        )
+        own = t.message(t.rank, 0, share, dtype)
+        parts = [t.message(peer, 0, share, dtype) for peer in everyone]
         comm.all_gather(outs := [t.blank(share, dtype) for _ in everyone], own, t.group)
         t.expect("all_gather", outs, *parts)
         comm.all_gather_into_tensor(out := t.blank(share * t.size, dtype), own, t.group)
@@ -168,9 +165,8 @@ def _copies(t: _Trial) -> None:
         comm.gather(own, outs if t.rank == root else None, t.members[root], t.group)
         if t.rank == root:
             t.expect("gather", outs, *parts)
-        comm.scatter(
-            out := t.blank(share, dtype), parts if t.rank == root else None, t.members[root], t.group
-        )
+        out = t.blank(share, dtype)
+        comm.scatter(out, parts if t.rank == root else None, t.members[root], t.group)
         t.expect("scatter", out, own)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 # Values repeat with a prime period, so data that lands a power of two away from its place is noticed.
 _PERIOD = 251
 
-_FOLDS: dict[str, Callable[[list[int]], float]] = {
+_REDUCERS: dict[str, Callable[[list[int]], float]] = {
     "SUM": sum,
     "AVG": lambda values: sum(values) / len(values),
     "PRODUCT": math.prod,
@@ -21,15 +21,13 @@ _FOLDS: dict[str, Callable[[list[int]], float]] = {
     "BOR": lambda values: reduce(operator.or_, values),
     "BXOR": lambda values: reduce(operator.xor, values),
 }
-REDUCTIONS = tuple(_FOLDS)
+REDUCTIONS = tuple(_REDUCERS)
 BITWISE = ("BAND", "BOR", "BXOR")
 
 
 def message(sender: int, receiver: int, count: int, dtype: torch.dtype) -> Tensor:
     """What `sender` has for `receiver`: different for each pair, and exact in every dtype."""
-    period = torch.tensor(
-        [(place * 7 + sender * 31 + receiver * 17) % 101 for place in range(_PERIOD)], device="cpu"
-    )
+    period = (torch.arange(_PERIOD, device="cpu") * 7 + sender * 31 + receiver * 17) % 101
     return _tiled((period % 2 if dtype is torch.bool else period).to(dtype), 0, count)
 
 
@@ -47,9 +45,7 @@ def result(op: str, size: int, start: int, count: int, dtype: torch.dtype) -> Te
 @cache
 def _result_period(op: str, size: int, dtype: torch.dtype) -> Tensor:
     columns = ([_value(op, rank, size, place, dtype) for rank in range(size)] for place in range(_PERIOD))
-    return torch.tensor([_FOLDS[op](column) for column in columns], dtype=torch.float64, device="cpu").to(
-        dtype
-    )
+    return torch.tensor(list(map(_REDUCERS[op], columns)), dtype=torch.float64, device="cpu").to(dtype)
 
 
 def _value(op: str, rank: int, size: int, place: int, dtype: torch.dtype) -> int:

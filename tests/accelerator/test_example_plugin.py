@@ -24,4 +24,29 @@ def test_the_example_plugin_installs_with_pip_and_passes_the_suite(alone, tmp_pa
         return type(get_accelerator()).__name__, dist.get_backend()
 
     assert alone(use) == alone(use, DS_ACCELERATOR="Example") == ("ExampleAccelerator", "gloo")
-    assert len((EXAMPLE / "example_accelerator.py").read_text().splitlines()) < 15
+
+
+def test_a_plugin_that_says_its_backend_lacks_avg_gets_the_right_average(fresh_ranks):
+    def average(folder):
+        sys.path.append(folder)
+        import torch
+        from example_accelerator import ExampleAccelerator
+
+        import rankwise.comm as dist
+        from rankwise.accelerator import set_accelerator
+
+        class Recording(ExampleAccelerator):
+            def bind_device(self, local_rank, local_size):
+                seen.append(local_rank)
+
+        def all_reduce(tensor, op, *args):
+            seen.append(op.name)
+            return real(tensor, op, *args)
+
+        seen, real, torch.distributed.all_reduce = [], torch.distributed.all_reduce, all_reduce
+        set_accelerator(Recording())
+        dist.init_distributed(verbose=False)
+        dist.all_reduce(mean := torch.tensor([1.0 + 3 * dist.get_rank()]), dist.ReduceOp.AVG)
+        return seen, mean.item()
+
+    assert fresh_ranks(2).run(average, str(EXAMPLE)) == [([0, "SUM"], 2.5), ([1, "SUM"], 2.5)]

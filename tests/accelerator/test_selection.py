@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 
-from rankwise.accelerator import Accelerator, AcceleratorError, _selection, _signs
+from rankwise.accelerator import Accelerator, AcceleratorError, _selection
+from rankwise.accelerator._common import installation
 from rankwise.accelerator._selection import Selector
 from rankwise.testing import check_accelerator
 from support.vendors import needs_sim
@@ -170,7 +171,7 @@ def test_a_broken_plugin_stops_no_other_and_its_reason_is_kept(choose, caplog, l
 def test_any_other_device_that_torch_knows_works_with_no_code_of_ours(alone):
     def detect():
         from rankwise.accelerator import get_accelerator
-        from rankwise.testing._sim._install import install
+        from rankwise.testing._sim.install import install
 
         install()
         del _selection._BUILT_IN["sim"]  # now it is a device that some vendor's package registered
@@ -221,4 +222,4 @@ def test_a_launcher_tells_the_accelerator_from_the_build_and_the_driver(
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     for name in files:
         (tmp_path / name).touch()
-    assert _signs.evident_accelerator(tmp_path) == expected
+    assert installation.evident_accelerator(tmp_path) == expected

@@ -10,7 +10,7 @@ from rankwise.accelerator import get_accelerator
 from rankwise.analyzer import DataAnalyzer
 from rankwise.cli._ranks import start_ranks
 from rankwise.comm.backends._installed import availability
-from support import analyzer_job, libraries
+from support import analyzer_job, vendor_backends
 from support.analyzer import metrics, on_device, outcome, rows, start_method
 
 simulated = pytest.mark.skipif(torch.__version__ < (2, 13), reason="the simulated device needs torch 2.13")
@@ -40,7 +40,7 @@ def test_over_a_library_of_its_own(tmp_path, monkeypatch, backend):
 @pytest.mark.parametrize("library", ["gloo", "nccl", "xccl", "hccl"])
 def test_on_the_simulated_device_with_each_vendors_refusals_and_rounding(ranks, tmp_path, library):
     def analyze():
-        with libraries.behaving_like(library):
+        with vendor_backends.behaving_like(library):
             analyzer_job.analyze(tmp_path, get_accelerator().current_device_name())
 
     ranks(2, DS_ACCELERATOR="sim").run(analyze)

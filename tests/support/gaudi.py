@@ -1,4 +1,4 @@
-"""A strict stand-in for habana-torch-plugin: its names and parameters, and the quirks of its source."""
+"""A strict fake of habana-torch-plugin: its names and parameters, and the quirks of its source."""
 
 import importlib.machinery
 import inspect
@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from support import libraries
-from support.vendors import GIB, Card, Graph, StandIn
+from support import vendor_backends
+from support.vendors import GIB, Card, FakeModule, Graph
 
 SURFACE = json.loads((Path(__file__).parent / "gaudi_surface.json").read_text())
 PACKAGE = "habana_frameworks.torch"
@@ -165,7 +165,7 @@ class _Package:
             return
         if self.failure:
             raise self.failure
-        from rankwise.testing._sim._library import make_backend
+        from rankwise.testing._sim.backend import make_backend
 
         _plant_variables()
         _narrow_torch()
@@ -173,11 +173,11 @@ class _Package:
         hpu = _module(f"{PACKAGE}.hpu", SURFACE["hpu"] | (SURFACE["graphs"] if self.card.lazy else {}))
         hpu.random = _module(f"{PACKAGE}.hpu.random", {})
         hpu.random.default_generators = []
-        package.core = StandIn(_module(f"{PACKAGE}.core", SURFACE["core"]), self.card)
-        package.hpu = torch.hpu = StandIn(hpu, self.card)
+        package.core = FakeModule(_module(f"{PACKAGE}.core", SURFACE["core"]), self.card)
+        package.hpu = torch.hpu = FakeModule(hpu, self.card)
         sys.modules.update({module.__name__: module for module in (package.core, package.hpu)})
         dist.Backend.register_backend("hccl", make_backend, devices=["sim"])
-        self.library = libraries.route(libraries.hccl)
+        self.library = vendor_backends.route(vendor_backends.hccl)
 
 
 def install(count=8, *, lazy=False, generation="GAUDI2", failure=None):

@@ -1,6 +1,6 @@
-"""Strict stand-ins for vendors' device modules, with the simulated device in the place of the card.
+"""Strict fakes of vendors' device modules, with the simulated device in the place of the card.
 
-A stand-in has the names and parameters of the real module and no others, so a call that the vendor lacks
+A fake has the names and parameters of the real module and no others, so a call that the vendor lacks
 fails. Each changes its process for good: install them in `fresh_ranks` only.
 """
 
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rankwise.testing._sim import SimAccelerator
-from rankwise.testing._sim._install import obstacle
+from rankwise.testing._sim.install import obstacle
 
 needs_sim = pytest.mark.skipif(bool(obstacle()), reason=obstacle())
 GIB = 1 << 30
@@ -48,7 +48,7 @@ def _strict_class(real, model):
     return Strict
 
 
-class StandIn(types.ModuleType):
+class FakeModule(types.ModuleType):
     """What `model` does, behind the interface of the module `real`."""
 
     def __init__(self, real, model):
@@ -63,7 +63,7 @@ class StandIn(types.ModuleType):
             return mock.Mock(side_effect=AssertionError(f"{self.__name__}.{name} is not modelled"))
         modelled = getattr(self._model, name)
         if inspect.ismodule(real):
-            return StandIn(real, modelled)
+            return FakeModule(real, modelled)
         if inspect.isclass(modelled):
             value = _strict_class(real, modelled)
         elif callable(modelled):
@@ -174,7 +174,7 @@ class Card:
         return self._sim.default_generators * self.count if self.started else ()
 
     def _lazy_call(self, callback, **options):
-        assert self.started, "the stand-in keeps no queue"
+        assert self.started, "the fake keeps no queue"
         callback()
 
     def is_bf16_supported(self, including_emulation=True):
@@ -267,7 +267,7 @@ class _Apple(Card):
 def cuda(count=2, *, rocm=False):
     card = _Nvidia(count)
     torch.version.cuda, torch.version.hip = (None, "6.4") if rocm else ("12.8", None)
-    torch.cuda = StandIn(torch.cuda, card)
+    torch.cuda = FakeModule(torch.cuda, card)
     return card
 
 
@@ -275,11 +275,11 @@ def xpu(count=2, *, fp64=True, xccl=True):
     card = _Intel(count, fp64)
     torch.version.xpu = "20250101"
     torch.distributed.is_xccl_available = lambda: xccl
-    torch.xpu = StandIn(torch.xpu, card)
+    torch.xpu = FakeModule(torch.xpu, card)
     return card
 
 
 def mps():
     card = _Apple()
-    torch.mps = StandIn(torch.mps, card)
+    torch.mps = FakeModule(torch.mps, card)
     return card

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from rankwise.accelerator import Accelerator, AcceleratorError
-from rankwise.accelerator._cpu import CpuAccelerator
-from rankwise.accelerator._host import Event
-from rankwise.accelerator._other import OtherAccelerator
+from rankwise.accelerator._devices.cpu import CpuAccelerator
+from rankwise.accelerator._devices.cpu_module import Event
+from rankwise.accelerator._devices.other import OtherAccelerator
 from rankwise.testing import _accelerator_checks, check_accelerator
 
 

@@ -114,7 +114,7 @@ def test_the_demo_has_the_cpus_losses_and_the_same_calls(ranks, strategy):
 
 
 def make_our_own_tensors():
-    """Every call whose tensors rankwise makes itself. The library refuses any on the CPU."""
+    """Every call whose tensors rankwise makes itself. The backend refuses any on the CPU."""
     dist.configure(enabled=True)
     objects, greeting = [None] * 3, [dist.get_rank()]
     dist.barrier()

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import logging
 import os
-import sys
 from collections.abc import Iterator
 
 import psutil
 
 from rankwise._addresses import is_loopback
 from rankwise._errors import InputError, SetupError
-from rankwise.accelerator._hpu_bridge import INVENTED
+from rankwise.accelerator._common.planted import DEFAULTS, may_be_planted
 from rankwise.comm._bootstrap import master
 from rankwise.comm._bootstrap.launchers import LAUNCHERS, TORCH, Environ, Launcher, number, text
 
@@ -71,8 +70,8 @@ def find_master(
     place = (placement.rank, placement.world_size)
     # RANK and WORLD_SIZE may be a wrapper's copies of what a launcher that knows more has set.
     sources = (c.launcher for c in _claims(environ) if c.place == place and c.launcher is not TORCH)
-    job = master.Job(*place, placement.local_size, next(sources, TORCH))
-    return master.find(job, environ, default_port)
+    info = master.RankInfo(*place, placement.local_size, next(sources, TORCH))
+    return master.find(info, environ, default_port)
 
 
 def describe(environ: Environ = os.environ) -> dict[str, str]:
@@ -188,19 +187,19 @@ def _merge(claims: list[_Claim], environ: Environ) -> dict[str, int]:
 
 def _by_depth(claims: list[_Claim], environ: Environ) -> list[_Claim]:
     """The innermost first: its variables are inherited from the fewest ancestors. The table breaks ties."""
-    if len({claim.place for claim in claims}) < 2 or not isinstance(environ, _Own):
+    if len({claim.place for claim in claims}) < 2 or not isinstance(environ, _OwnEnviron):
         return claims
-    lineage = list(_lineage())
+    ancestors = list(_ancestor_environs())
 
     def depth(claim: _Claim) -> int:
         names = claim.launcher.variables
-        same = [all(older.get(name) == environ.get(name) for name in names) for older in lineage]
+        same = [all(older.get(name) == environ.get(name) for name in names) for older in ancestors]
         return [*same, False].index(False)
 
     return sorted(claims, key=depth)
 
 
-def _lineage() -> Iterator[Environ]:
+def _ancestor_environs() -> Iterator[Environ]:
     """The environments that this process and its ancestors began with, as far as they can be read."""
     with contextlib.suppress(psutil.Error, OSError):
         process: psutil.Process | None = psutil.Process()
@@ -209,16 +208,17 @@ def _lineage() -> Iterator[Environ]:
             process = process.parent()
 
 
-class _Own(dict[str, str]):
-    """A copy of this process's own environment, of which its ancestors can tell more."""
+class _OwnEnviron(dict[str, str]):
+    """Marks a copy of this process's own environment, which can be compared with its ancestors'."""
 
 
 def _without_planted(environ: Environ) -> Environ:
+    """A copy without the defaults that a vendor's package has set."""
     own = environ is os.environ
-    kept = _Own(environ) if own else dict(environ)
-    if "HABANA_PROFILE" in environ or (own and "habana_frameworks.torch" in sys.modules):
-        at_start = next(_lineage(), {}) if own else {}
-        planted = {n for n, value in INVENTED.items() if environ.get(n) == value != at_start.get(n)}
+    kept = _OwnEnviron(environ) if own else dict(environ)
+    if may_be_planted(environ, own):
+        at_start = next(_ancestor_environs(), {}) if own else {}
+        planted = {n for n, value in DEFAULTS.items() if environ.get(n) == value != at_start.get(n)}
         if [launcher for launcher in LAUNCHERS if launcher.is_present(environ)] == [TORCH]:
             planted.clear()  # with RANK alone these defaults are all there is, and they work on one host
         elif TORCH.is_present(environ) and text(environ, "LOCAL_RANK") not in ("", "-1"):

@@ -34,7 +34,7 @@ def require_membership(function: str, group: ProcessGroup | None) -> None:
 
 
 def check_peer(function: str, role: str, rank: int, group: ProcessGroup | None) -> None:
-    """Refuse a root or peer outside the group, which some libraries answer with a crash or a hang."""
+    """Refuse a root or peer outside the group, which some backends answer with a crash or a hang."""
     require_start(function)
     if group is None:
         if isinstance(rank, int) and 0 <= rank < dist.get_world_size():

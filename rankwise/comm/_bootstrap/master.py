@@ -1,4 +1,4 @@
-"""Where the ranks of a job meet, for launchers that set no MASTER_ADDR or MASTER_PORT."""
+"""The rendezvous address of a job, for launchers that set no MASTER_ADDR or MASTER_PORT."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ import psutil
 from rankwise._addresses import free_port, is_loopback
 from rankwise._errors import InputError, SetupError
 from rankwise._nodelist import expand
+from rankwise.accelerator._common.planted import DEFAULTS
 from rankwise.comm._bootstrap.launchers import (
     HYDRA,
     LSF,
@@ -24,6 +25,7 @@ from rankwise.comm._bootstrap.launchers import (
 )
 
 DEFAULT_PORT = 29500
+_PLANTED = DEFAULTS["MASTER_ADDR"], int(DEFAULTS["MASTER_PORT"])
 VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "SM_MASTER_ADDR", "SM_MASTER_PORT", "SM_HOSTS"),
     *("AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE"),
@@ -33,7 +35,7 @@ _JOB_PORTS = range(20000, 29400)  # below torch's defaults, and below the ports 
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class RankInfo:
     """A rank's view of its job, with the launcher that gave out its ranks."""
 
     rank: int
@@ -46,17 +48,17 @@ class Job:
         return self.world_size in (1, self.local_size)
 
 
-def find(job: Job, environ: Environ, default_port: int) -> tuple[str, int]:
+def find(info: RankInfo, environ: Environ, default_port: int) -> tuple[str, int]:
     address, port = text(environ, "MASTER_ADDR"), _port(environ, "MASTER_PORT")
-    if (address, port) == ("localhost", 12345) and job.local_size and not job.on_one_host:
-        address, port = "", None  # Gaudi's defaults, which cannot serve several hosts
+    if (address, port) == _PLANTED and info.local_size and not info.on_one_host:
+        address, port = "", None  # a vendor's defaults, which cannot serve several hosts
     if port is None and default_port != DEFAULT_PORT:
         port = default_port
-    address = address or ("127.0.0.1" if job.on_one_host else _address(job, environ))
+    address = address or ("127.0.0.1" if info.on_one_host else _address(info, environ))
     if not address:
-        return _ask_mpi(job, port)
+        return _ask_mpi(info, port)
     if port is None:
-        port = _port(environ, "SM_MASTER_PORT") or _port_of_job(job, environ)
+        port = _port(environ, "SM_MASTER_PORT") or _port_of_job(info, environ)
     return address, port
 
 
@@ -67,10 +69,10 @@ def _port(environ: Environ, name: str) -> int | None:
     return port
 
 
-def _port_of_job(job: Job, environ: Environ) -> int:
-    """A port that all ranks work out alike, and that another job on the same host is unlikely to share."""
-    job_id = ".".join(filter(None, (text(environ, name) for name in job.launcher.job_id)))
-    if not job_id and job.on_one_host and job.launcher is HYDRA:
+def _port_of_job(info: RankInfo, environ: Environ) -> int:
+    """A port that all ranks derive alike, and that another job on the same host is unlikely to share."""
+    job_id = ".".join(filter(None, (text(environ, name) for name in info.launcher.job_id)))
+    if not job_id and info.on_one_host and info.launcher is HYDRA:
         with contextlib.suppress(psutil.Error):  # MPICH names no job, but one proxy starts a host's ranks
             proxies = (p.pid for p in psutil.Process().parents() if p.name().startswith("hydra_pmi_proxy"))
             job_id = str(next(proxies, ""))
@@ -79,11 +81,11 @@ def _port_of_job(job: Job, environ: Environ) -> int:
     return _JOB_PORTS[zlib.crc32(job_id.encode(errors="replace")) % len(_JOB_PORTS)]
 
 
-def _address(job: Job, environ: Environ) -> str:
+def _address(info: RankInfo, environ: Environ) -> str:
     """Rank 0's host according to the scheduler or the cloud, or nothing if neither tells."""
-    if job.launcher is SLURM and (hosts := _slurm_hosts(environ, "SLURM_STEP_NODELIST")):
+    if info.launcher is SLURM and (hosts := _slurm_hosts(environ, "SLURM_STEP_NODELIST")):
         return hosts[0]
-    if job.launcher is LSF and (hosts := _host_file(environ, "LSB_DJOB_RANKFILE")):
+    if info.launcher is LSF and (hosts := _host_file(environ, "LSB_DJOB_RANKFILE")):
         return hosts[:2][-1]  # jsrun's first line is the launch node, which runs no rank
     cloud = (
         text(environ, "SM_MASTER_ADDR")
@@ -91,7 +93,7 @@ def _address(job: Job, environ: Environ) -> str:
         or text(environ, "AZ_BATCH_MASTER_NODE").partition(":")[0]
         or text(environ, "AZ_BATCHAI_MPI_MASTER_NODE")
     )
-    if cloud or not job.launcher.is_mpi:
+    if cloud or not info.launcher.is_mpi:
         return cloud
     hosts = (
         _slurm_hosts(environ, "SLURM_JOB_NODELIST")
@@ -99,7 +101,7 @@ def _address(job: Job, environ: Environ) -> str:
         or _host_file(environ, "LSB_DJOB_RANKFILE")
     )
     # mpirun begins on the allocation's first host unless told otherwise, which only rank 0 can notice.
-    if hosts and job.rank == 0 and _is_another_host(hosts[0]):
+    if hosts and info.rank == 0 and _is_another_host(hosts[0]):
         raise SetupError(
             f"Rank 0 runs on {socket.gethostname()}, but the other ranks will look for it on {hosts[0]}, "
             "the allocation's first host: set MASTER_ADDR."
@@ -135,12 +137,12 @@ def _host_file(environ: Environ, name: str) -> list[str]:
         raise SetupError(f"{name}={path!r} cannot be read ({error.strerror}): set MASTER_ADDR.") from None
 
 
-def _ask_mpi(job: Job, port: int | None) -> tuple[str, int]:
+def _ask_mpi(info: RankInfo, port: int | None) -> tuple[str, int]:
     """Rank 0 tells the others its address, and a free port unless one is given."""
     problem = "Nothing gives the address of rank 0's host: set MASTER_ADDR"
-    if not job.launcher.is_mpi:
+    if not info.launcher.is_mpi:
         raise SetupError(f"{problem}.")
-    # The mpi backend's loader ends MPI well: a rank that fails aborts the job, where finalizing would hang.
+    # The mpi backend's loader makes a failing rank abort the job. Finalizing MPI instead would hang.
     from rankwise.comm.backends._mpi_library import library
 
     try:
@@ -149,14 +151,14 @@ def _ask_mpi(job: Job, port: int | None) -> tuple[str, int]:
         raise SetupError(f"{problem}, or `pip install 'rankwise[mpi]'` so that MPI can tell it.") from error
     vendor, world = mpi.get_vendor()[0], mpi.COMM_WORLD
     # Another MPI would abort the process as it starts under Open MPI's mpirun.
-    if not mpi.Is_initialized() and (job.launcher is not OPEN_MPI or vendor == OPEN_MPI.name):
+    if not mpi.Is_initialized() and (info.launcher is not OPEN_MPI or vendor == OPEN_MPI.name):
         library().start()
-    if not mpi.Is_initialized() or (world.Get_rank(), world.Get_size()) != (job.rank, job.world_size):
+    if not mpi.Is_initialized() or (world.Get_rank(), world.Get_size()) != (info.rank, info.world_size):
         raise SetupError(
             f"{problem}. MPI cannot tell it, since mpi4py loads {vendor}, "
-            f"which cannot join a job that {job.launcher.name} started."
+            f"which cannot join a job that {info.launcher.name} started."
         )
-    master: tuple[str, int] = world.bcast((_own_address(), port or free_port()) if job.rank == 0 else None)
+    master: tuple[str, int] = world.bcast((_own_address(), port or free_port()) if info.rank == 0 else None)
     return master
 
 

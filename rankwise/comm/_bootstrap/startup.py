@@ -1,4 +1,4 @@
-"""Starting and stopping a job: find the rank, bind the device, start the library."""
+"""Starting and stopping a job: find the rank, bind the device, start the backend."""
 
 import logging
 import os
@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from rankwise._errors import InputError, RankwiseError, SetupError
 from rankwise._words import suggest
 from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._common.backends import ALIASES, REGISTERED_BY_VENDORS
 from rankwise.comm import backends
 from rankwise.comm._bootstrap.discovery import Placement, discover, find_master
 from rankwise.comm._bootstrap.groups import get_world_group, require_membership
@@ -37,7 +38,7 @@ def init_distributed(
     """Join the job that the launcher started, or make a job of one rank. A running job is adopted.
 
     Args:
-        dist_backend: `torch` or None (the accelerator's library), `mpi`, `ccl`, `shm`, or a name of torch's.
+        dist_backend: `torch` or None (the accelerator's backend), `mpi`, `ccl`, `shm`, or a name of torch's.
         auto_mpi_discovery: Whether an MPI launcher's variables may give the rank.
         distributed_port: The master's port, if `MASTER_PORT` is not set.
         verbose: Say on standard error, on rank 0, what was started.
@@ -84,7 +85,7 @@ def init_distributed(
 
 
 def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
-    """Take over a job that is running: say if it is not on the library asked for, and bind the device."""
+    """Take over a job that is running: say if it is not on the backend asked for, and bind the device."""
     running = get_backend()
     if dist_backend is not None:
         asked = torch_name(dist_backend)
@@ -109,18 +110,15 @@ def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
 
 
 def torch_name(dist_backend: str | None) -> str:
-    """What torch calls the library that a user has asked for."""
+    """What torch calls the backend that a user has asked for."""
     name = "torch" if dist_backend is None else str(dist_backend).strip().lower()
     accelerator = get_accelerator()
     own = accelerator.communication_backend_name()
-    if name in ("torch", own):
-        through_host = (
-            own == "gloo" and accelerator.name != "cpu" and accelerator.communication_device_name() == "cpu"
-        )
-        return STAGED_GLOO if through_host else own
-    if name == "ccl" and own == "xccl":
-        return own  # torch's name for oneCCL on a device
-    choices = {"torch", "hccl", *TORCH_NAMES, *dist.Backend.backend_list} - {"undefined", *OUR_NAMES}
+    if name in ("torch", own, ALIASES.get(own)):
+        on_device = own == "gloo" and accelerator.name != "cpu"
+        return STAGED_GLOO if on_device and accelerator.communication_device_name() == "cpu" else own
+    choices = {"torch", *REGISTERED_BY_VENDORS, *TORCH_NAMES, *dist.Backend.backend_list}
+    choices -= {"undefined", *OUR_NAMES}
     if name not in choices and name not in OUR_NAMES and ":" not in name:
         raise InputError(f"dist_backend={dist_backend!r} is not a backend. {suggest(name, choices)}")
     return TORCH_NAMES.get(name, name)
@@ -160,7 +158,7 @@ def is_available() -> bool:
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:
-    """The name of the library that carries `group` (by default the whole job)."""
+    """The name of the backend that carries `group` (by default the whole job)."""
     require_membership("get_backend", group)
     return backend_of(group)
 

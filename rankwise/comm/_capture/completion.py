@@ -38,7 +38,7 @@ class Batch:
     on_device: DeviceCall | None = None
 
 
-class Several(list[Pending]):
+class WaitGroup(list[Pending]):
     """Calls that one wait covers."""
 
     def begin_wait(self, alone: bool = True) -> None:
@@ -82,7 +82,7 @@ class CompletionTracker:
         self.on_new_device: Callable[[Accelerator], None] = lambda _: None
         self._timers: dict[torch.device, DeviceTimer | None] = {}
         self._poller = Poller(lambda: self.poll(background=True))
-        self._waits_for_all: dict[int, Several] = {}
+        self._waits_for_all: dict[int, WaitGroup] = {}
         self._last_backward = -1
 
     def timer_for(self, device: torch.device) -> DeviceTimer | None:
@@ -201,18 +201,18 @@ class CompletionTracker:
 
     def wait_for_all(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
         """Run a function that makes calls and waits for each in C++, where no wait can be seen."""
-        self._waits_for_all[get_ident()] = made = Several()
+        self._waits_for_all[get_ident()] = made = WaitGroup()
         try:
             return self.wait(made, function, args, options)
         finally:
             self._waits_for_all.pop(get_ident(), None)
 
-    def take_writers(self, tensors: Any) -> Several:
+    def take_writers(self, tensors: Any) -> WaitGroup:
         """The unwaited calls whose outputs these are. Functional collectives are waited for in this way."""
         self.host.release_handle()  # if C++ alone holds the newest handle, this files it under its outputs
         storages = storages_of(tensors)
         found = [key for key, pending in self.unwaited.copy().items() if pending.writes(storages)]
-        return Several(pending for key in found if (pending := self.unwaited.pop(key, None)) is not None)
+        return WaitGroup(pending for key in found if (pending := self.unwaited.pop(key, None)) is not None)
 
     def _note_overlap(self, pending: Pending) -> None:
         if self._waits_for_all and (made := self._waits_for_all.get(get_ident())) is not None:

@@ -1,6 +1,6 @@
-"""Sees every collective in the process, by standing in front of torch's `c10d` operators.
+"""Sees every collective in the process, by intercepting torch's `c10d` operators.
 
-DDP's C++ reducer, FSDP2, DTensor and compiled graphs all reach their library through these.
+DDP's C++ reducer, FSDP2, DTensor and compiled graphs all reach their backend through these.
 """
 
 import threading

@@ -37,7 +37,7 @@ def call(
 
 
 def check_rank(function: str, role: str, rank: int, group: Any, other: bool = False) -> None:
-    """Refuse a root or peer outside the group, and with `other`, this process itself. Passes are kept."""
+    """Refuse a root or peer outside the group, and with `other`, this process itself. A pass is cached."""
     compiling = is_dynamo_compiling()
     whole = dist.group.WORLD if group is None and not compiling else group
     if not compiling and type(rank) is int and (id(whole), rank, other) in _passed:

@@ -2,8 +2,8 @@
 
 All of them take `prof` (log this call whatever the filter), `log_name` (its row in the log) and `debug`
 (add the caller to that name). With `async_op=True` they return a handle to `wait()` on, and otherwise None.
-Roots and peers are ranks of the whole job, whatever the group. Where the group's library lacks a dtype or a
-reduction, `reducing` and `moving` put a substitute in the place of torch's function.
+Roots and peers are ranks of the whole job, whatever the group. Where the group's backend lacks a dtype or a
+reduction, `reducing` and `moving` put a fallback in the place of torch's function.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from rankwise.comm._bootstrap.groups import is_outsider
 from rankwise.comm._ops import store_barrier
 from rankwise.comm._ops.calling import Debug, call, check_rank
 from rankwise.comm._ops.fallbacks import conclude
-from rankwise.comm._ops.routing import alike, exchanging, moving, reducing, scattering
+from rankwise.comm._ops.routing import exchanging, flattened, moving, reducing, scattering
 from rankwise.comm.backends import shortcut
 
 Group = ProcessGroup | None
@@ -54,7 +54,7 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Op = ReduceOp.SUM, group
     """`all_reduce` of several tensors in one call."""
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     choices = [(reducing(dist.all_reduce, tensor, op, group), tensor, op) for tensor in listed]
-    return call("all_reduce", prof, log_name, debug, _together, dist.all_reduce, choices, group, async_op)
+    return call("all_reduce", prof, log_name, debug, _coalesced, dist.all_reduce, choices, group, async_op)
 
 
 def reduce(tensor: Tensor, dst: int, op: Op = ReduceOp.SUM, group: Group = None, async_op: bool = False,
@@ -100,7 +100,7 @@ def all_gather_into_tensor(output_tensor: Tensor, tensor: Tensor, group: Group =
     """Fill `output_tensor` with every rank's `tensor`, one after another."""
     function = moving(_torch.all_gather_single, tensor, group)
     return call("all_gather_into_tensor", prof, log_name, debug,
-                function, *alike(output_tensor, tensor), group, async_op)
+                function, *flattened(output_tensor, tensor), group, async_op)
 
 
 def allgather_fn(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False,
@@ -108,7 +108,7 @@ def allgather_fn(output_tensor: Tensor, input_tensor: Tensor, group: Group = Non
     """Another name for `all_gather_into_tensor`."""
     function = moving(_torch.all_gather_single, input_tensor, group)
     return call("allgather_fn", prof, log_name, debug,
-                function, *alike(output_tensor, input_tensor), group, async_op)
+                function, *flattened(output_tensor, input_tensor), group, async_op)
 
 
 def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequence[Tensor],
@@ -118,10 +118,10 @@ def all_gather_coalesced(output_tensors: Sequence[Tensor], input_tensors: Sequen
     if len(output_tensors) != len(input_tensors):
         raise InputError(f"all_gather_coalesced() got {len(output_tensors)} outputs for "
                          f"{len(input_tensors)} inputs: pass one output for each input.")
-    choices = [(moving(_torch.all_gather_single, tensor, group), *alike(output, tensor))
+    choices = [(moving(_torch.all_gather_single, tensor, group), *flattened(output, tensor))
                for output, tensor in zip(output_tensors, input_tensors, strict=True)]
     return call("all_gather_coalesced", prof, log_name, debug,
-                _together, _torch.all_gather_single, choices, group, async_op)
+                _coalesced, _torch.all_gather_single, choices, group, async_op)
 
 
 def reduce_scatter(output: Tensor, input_list: list[Tensor], op: Op = ReduceOp.SUM, group: Group = None,
@@ -138,7 +138,7 @@ def reduce_scatter_tensor(output_tensor: Tensor, tensor: Tensor, op: Op = Reduce
     """Give member i the i-th part of the reduction of every rank's `tensor`."""
     function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_tensor", prof, log_name, debug,
-                function, *alike(output_tensor, tensor), op, group, async_op)
+                function, *flattened(output_tensor, tensor), op, group, async_op)
 
 
 def reduce_scatter_fn(output_tensor: Tensor, tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None,
@@ -147,7 +147,7 @@ def reduce_scatter_fn(output_tensor: Tensor, tensor: Tensor, op: Op = ReduceOp.S
     """Another name for `reduce_scatter_tensor`."""
     function = scattering(_torch.reduce_scatter_single, tensor, op, group)
     return call("reduce_scatter_fn", prof, log_name, debug,
-                function, *alike(output_tensor, tensor), op, group, async_op)
+                function, *flattened(output_tensor, tensor), op, group, async_op)
 
 
 def all_to_all(output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], group: Group = None,
@@ -202,12 +202,12 @@ def monitored_barrier(group: Group = None, timeout: timedelta | float | None = N
 # fmt: on
 
 
-def _together(
+def _coalesced(
     collective: Callable[..., Any], calls: Sequence[tuple[Any, ...]], group: Group, async_op: bool
 ) -> Handle:
     """Make several calls of one collective, each a function and its arguments, as a single operation.
 
-    Where one needs a substitute, or the dtypes differ, they go one by one behind a single handle.
+    Where one needs a fallback, or the dtypes differ, they go one by one behind a single handle.
     """
     if not calls or is_outsider(group):
         return None

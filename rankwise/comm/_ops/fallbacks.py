@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from rankwise._errors import InputError
-from rankwise.accelerator._limits import Limits
+from rankwise.accelerator._common.backends import Limits
 from rankwise.comm import _torch
 
 Group = ProcessGroup | None

@@ -1,6 +1,6 @@
-"""One result on every vendor: torch's own function where the library is right, else a substitute.
+"""Chooses between torch's own function and a fallback, so that every backend gives the same result.
 
-The substitutes are in `fallbacks.py`. Choosing is on the path of every call, so the answer is kept.
+This runs on every call, so the answer is cached.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
 from rankwise.accelerator import get_accelerator
-from rankwise.accelerator._limits import GLOO, Limits
+from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.accelerator._torch import GLOO_LACKS_ALL_TO_ALL, GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
 from rankwise.comm._bootstrap.groups import get_world_group
@@ -29,11 +29,11 @@ _SUM, _MIN, _MAX = ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX
 _REDUCED_BY_ALL = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _MOVED_BY_ALL = _REDUCED_BY_ALL | {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 _OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
-_LASTING = {id(kind) for _, kind in _OPS} | {id(None)}
+_CONSTANT_OPS = {id(kind) for _, kind in _OPS} | {id(None)}
 _WORLD = dist.group
 
 _native: set[tuple[int, int, object, object]] = set()
-"""(group, operation, dtype, on the CPU) of the calls that have been found to need no help."""
+"""(group, operation, dtype, on the CPU) of the calls that are known to need no fallback."""
 
 
 def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
@@ -66,7 +66,7 @@ def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Functi
     """The same for `all_to_all` of lists."""
     first, whole = inputs[0] if inputs else None, group or _WORLD.WORLD
     may_lack = GLOO_LACKS_ALL_TO_ALL and not is_dynamo_compiling() and isinstance(first, torch.Tensor)
-    if may_lack and isinstance(whole, ProcessGroup) and _library_of(whole, inputs[0].device.type) == "gloo":
+    if may_lack and isinstance(whole, ProcessGroup) and _backend_of(whole, inputs[0].device.type) == "gloo":
         return _as_one_exchange
     return moving(dist.all_to_all, first, group)
 
@@ -75,14 +75,14 @@ def _as_one_exchange(*args: Any) -> Any:
     return observer.scopes.run(Scope("all_to_all"), fallbacks.all_to_all, *args)
 
 
-def alike(output: Any, tensor: Any) -> tuple[Any, Any]:
-    """Both as vectors if one is a stack of the other's shape, or flat: NCCL takes that, and gloo does not."""
+def flattened(output: Any, tensor: Any) -> tuple[Any, Any]:
+    """Both as vectors if their numbers of dimensions differ, which NCCL accepts and gloo does not."""
     try:
         if output.ndim == tensor.ndim or not output.is_contiguous():
             return output, tensor
         return output.view(-1), tensor.reshape(-1)
     except AttributeError:
-        return output, tensor  # torch has the words for that
+        return output, tensor  # not tensors: torch will raise a clear error
 
 
 def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
@@ -91,7 +91,7 @@ def for_batch(tensor: torch.Tensor, group: ProcessGroup | None) -> torch.Tensor:
         return tensor
     limits = backend_limits(group or get_world_group(), tensor.device.type)
     if limits is None or dtype_name(tensor.dtype) in limits.host_only:
-        return tensor  # the library sends these unchanged; only its collectives round them
+        return tensor  # the backend sends these unchanged; only its collectives round them
     return fallbacks.as_bytes(limits, tensor)
 
 
@@ -99,7 +99,7 @@ def _choose(
     function: Function, tensor: Any, op: Any, group: Any, writes: int | None, gloo_only_sums: bool = False
 ) -> Function:
     if not isinstance(tensor, torch.Tensor):
-        return function  # torch has the words for that
+        return function  # torch will raise a clear error
     if is_dynamo_compiling():
         names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler hands on plain values
         if _is_native_in_the_job(tensor.device.type, tensor.dtype, names[0], gloo_only_sums):
@@ -113,7 +113,7 @@ def _choose(
         return function
     limits = backend_limits(group, tensor.device.type, gloo_only_sums)
     if limits is None or _is_native(limits, tensor.dtype, op_name(op)):
-        if id(op) in _LASTING and key not in _native:
+        if id(op) in _CONSTANT_OPS and key not in _native:
             _native.add(key)
             weakref.finalize(group, _native.discard, key)  # the next group may get its id
         return function
@@ -123,13 +123,13 @@ def _choose(
 
 
 def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
-    """It is logged as `name`, whichever collective the substitute makes."""
+    """It is logged as `name`, whichever collective the fallback makes."""
     return observer.scopes.run(Scope(name), fallbacks.REDUCTIONS[name], limits, *args)
 
 
-def _outside_the_graph(*question: Any) -> Function:
-    """A substitute cannot be traced, so the compiled graph is broken around it."""
-    function: Function = torch.compiler.disable(lambda *args: _choose(*question)(*args))
+def _outside_the_graph(*arguments: Any) -> Function:
+    """A fallback cannot be traced, so the compiled graph is broken around it."""
+    function: Function = torch.compiler.disable(lambda *args: _choose(*arguments)(*args))
     return function
 
 
@@ -145,24 +145,24 @@ def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
 def _is_native_in_the_job(
     device_type: str, dtype: torch.dtype, name: str | None, gloo_only_sums: bool
 ) -> bool:
-    """The compiler cannot look into a group, so this asks of the library that the whole job uses."""
+    """The compiler cannot look into a group, so this checks the default group's backend."""
     limits = None if _WORLD.WORLD is None else backend_limits(_WORLD.WORLD, device_type, gloo_only_sums)
     return limits is None or _is_native(limits, dtype, name)
 
 
 def backend_limits(group: ProcessGroup, device_type: str, gloo_only_sums: bool = False) -> Limits | None:
-    """None for a library that lacks nothing, such as ours, and for one that nobody has described."""
-    if (library := _library_of(group, device_type)) is None:
+    """None for a backend that lacks nothing, such as ours, and for one that nobody has described."""
+    if (backend := _backend_of(group, device_type)) is None:
         return None
-    if gloo_only_sums and library == "gloo":
-        return GLOO._replace(ops=frozenset({"SUM"}))
-    return get_accelerator().backend_limits(library) or accelerator_for(device_type).backend_limits(library)
+    if gloo_only_sums and backend == "gloo":
+        return GLOO._replace(ops={"SUM"})
+    return get_accelerator().backend_limits(backend) or accelerator_for(device_type).backend_limits(backend)
 
 
-def _library_of(group: ProcessGroup, device_type: str) -> str | None:
+def _backend_of(group: ProcessGroup, device_type: str) -> str | None:
     try:
         config = dist.get_backend_config(group)
     except (ValueError, RuntimeError, KeyError):
         return None  # a group that torch did not make
-    libraries = {device: library for device, _, library in (p.partition(":") for p in config.split(","))}
-    return libraries.get(device_type) or str(dist.get_backend(group))
+    backends = {device: backend for device, _, backend in (p.partition(":") for p in config.split(","))}
+    return backends.get(device_type) or str(dist.get_backend(group))

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rankwise._errors import InputError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator._common.visible import entries
 from rankwise.accelerator._selection import accelerator_for_launching
-from rankwise.accelerator._visible import entries
 from rankwise.launcher._common.cores import numa_nodes
 from rankwise.launcher._common.hostfile import MAX_SLOTS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankwise.accelerator import Accelerator, AcceleratorError
-from rankwise.accelerator._limits import GLOO
+from rankwise.accelerator._common.backends import GLOO
 
 
 class SimAccelerator(Accelerator):
@@ -24,7 +24,7 @@ class SimAccelerator(Accelerator):
 
         if hasattr(torch, "sim"):
             return torch.sim
-        from rankwise.testing._sim._install import install, obstacle
+        from rankwise.testing._sim.install import install, obstacle
 
         if reason := obstacle():
             raise AcceleratorError(reason)

@@ -1,4 +1,4 @@
-"""One result on every vendor: real gloo on the CPU, and stand-ins for NCCL, oneCCL and hccl on sim."""
+"""One result on every vendor: real gloo on the CPU, and fakes for NCCL, oneCCL and hccl on sim."""
 
 import functools
 import operator
@@ -9,10 +9,11 @@ import torch
 
 import rankwise.comm as dist
 from rankwise._errors import InputError
-from rankwise.accelerator import _limits, get_accelerator
+from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._common import backends
 from rankwise.comm import ReduceOp
 from rankwise.comm._ops import fallbacks, routing
-from support.libraries import behaving_like
+from support.vendor_backends import behaving_like
 from support.vendors import needs_sim
 
 SIZE = 3
@@ -59,13 +60,13 @@ CASES = [
 
 
 @pytest.fixture(params=["gloo", *(pytest.param(name, marks=needs_sim) for name in ("nccl", "xccl", "hccl"))])
-def on_library(request, ranks):
-    """Runs a function on every rank of a job whose library behaves so."""
-    library = request.param
-    job = ranks(SIZE, DS_ACCELERATOR="cpu" if library == "gloo" else "sim")
+def on_backend(request, ranks):
+    """Runs a function on every rank of a job whose backend behaves so."""
+    backend = request.param
+    job = ranks(SIZE, DS_ACCELERATOR="cpu" if backend == "gloo" else "sim")
 
     def within(function):
-        with behaving_like(library):
+        with behaving_like(backend):
             return function()
 
     return lambda function: job.run(within, function)
@@ -81,7 +82,7 @@ def finish(handle, async_op):
         handle.wait()
 
 
-def test_every_reduction_is_exact(on_library):
+def test_every_reduction_is_exact(on_backend):
     def check():
         rank = dist.get_rank()
         for number, (dtype, name, values) in enumerate(CASES):
@@ -105,10 +106,10 @@ def test_every_reduction_is_exact(on_library):
             if dtype == torch.bool:
                 assert everywhere.view(torch.uint8).item() == expected
 
-    on_library(check)
+    on_backend(check)
 
 
-def test_dtypes_that_a_library_refuses_are_moved_unchanged(on_library):
+def test_dtypes_that_a_backend_refuses_are_moved_unchanged(on_backend):
     def check():
         rank, device = dist.get_rank(), get_accelerator().current_device_name()
         for number, dtype in enumerate(ODD_DTYPES):
@@ -161,7 +162,7 @@ def test_dtypes_that_a_library_refuses_are_moved_unchanged(on_library):
                     work.wait()
                 same(row, rows[after])
 
-    on_library(check)
+    on_backend(check)
 
 
 @pytest.mark.parametrize(
@@ -173,15 +174,15 @@ def test_dtypes_that_a_library_refuses_are_moved_unchanged(on_library):
         (torch.uint64, "MIN", "no wider one"),
     ],
 )
-def test_what_cannot_be_made_right_is_refused_with_the_reason(on_library, dtype, name, reason):
+def test_what_cannot_be_made_right_is_refused_with_the_reason(on_backend, dtype, name, reason):
     def check():
         with pytest.raises(InputError, match=f"ReduceOp.{name} cannot be used on a .* tensor: .*{reason}"):
             dist.all_reduce(on_device([1], dtype), getattr(ReduceOp, name))
 
-    on_library(check)
+    on_backend(check)
 
 
-def test_the_whole_may_be_a_stack_of_the_parts_or_flat(on_library):
+def test_the_whole_may_be_a_stack_of_the_parts_or_flat(on_backend):
     def check():
         rank, everyone = dist.get_rank(), [[[n, n + 10]] for n in range(SIZE)]
         for dtype in (torch.float32, torch.int64, torch.int16):
@@ -194,14 +195,14 @@ def test_the_whole_may_be_a_stack_of_the_parts_or_flat(on_library):
             dist.reduce_scatter_fn(total, on_device([1, 2, 3], dtype))
             assert (part.tolist(), total.item()) == ([[SIZE * rank, SIZE * (rank + 10)]], SIZE * (rank + 1))
 
-    on_library(check)
+    on_backend(check)
 
 
-def test_a_monitored_barrier_takes_its_time_out_in_seconds_too(on_library):
-    assert on_library(lambda: dist.monitored_barrier(timeout=60)) == [None] * SIZE
+def test_a_monitored_barrier_takes_its_time_out_in_seconds_too(on_backend):
+    assert on_backend(lambda: dist.monitored_barrier(timeout=60)) == [None] * SIZE
 
 
-def test_a_substitutes_future_holds_the_result(on_library):
+def test_a_fallbacks_future_holds_the_result(on_backend):
     def check():
         futures = [
             dist.all_reduce(
@@ -211,15 +212,15 @@ def test_a_substitutes_future_holds_the_result(on_library):
         ]
         return {future.wait()[0].item() for future in futures}
 
-    assert on_library(check) == [{1}] * SIZE
+    assert on_backend(check) == [{1}] * SIZE
 
 
-def test_tensors_of_two_dtypes_do_not_pass_as_bytes(on_library):
+def test_tensors_of_two_dtypes_do_not_pass_as_bytes(on_backend):
     def check():
         with pytest.raises(InputError, match="one dtype"):
             dist.all_gather_into_tensor(on_device([0] * 3, torch.float16), on_device([1], torch.int16))
 
-    on_library(check)
+    on_backend(check)
 
 
 @pytest.fixture
@@ -244,7 +245,7 @@ def test_torchs_own_call_on_hccl_does_lose_the_token(on_hccl):
 
 
 @needs_sim
-def test_a_substitute_is_logged_once_under_the_callers_name(on_hccl):
+def test_a_fallback_is_logged_once_under_the_callers_name(on_hccl):
     def logged():
         dist.configure(enabled=True)
         dist.all_reduce(on_device([1, 2], torch.int64))
@@ -277,13 +278,13 @@ def test_large_empty_and_strided_tensors_subgroups_and_futures(on_hccl):
     assert on_hccl(check) == [(1, True)] * SIZE
 
 
-def test_the_dtypes_that_skip_the_question_are_right_in_every_library():
-    for limits in (_limits.GLOO, _limits.NCCL, _limits.ONECCL, _limits.HCCL):
+def test_the_dtypes_that_skip_the_question_are_right_in_every_backend():
+    for limits in (backends.GLOO, backends.NCCL, backends.ONECCL, backends.HCCL):
         assert set(map(fallbacks.dtype_name, routing._MOVED_BY_ALL)) <= limits.moves
         assert set(map(fallbacks.dtype_name, routing._REDUCED_BY_ALL)) <= limits.reduces
 
 
-def test_the_wrappers_compile_whole_and_a_substitute_breaks_the_graph(ranks):
+def test_the_wrappers_compile_whole_and_a_fallback_breaks_the_graph(ranks):
     def check():
         def step(tensor, op):
             tensor = tensor + 1

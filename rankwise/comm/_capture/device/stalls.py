@@ -1,4 +1,4 @@
-"""When a device's computing stream stood still, waiting. A call that ends during such a stall was exposed."""
+"""Tracks when a device's computing stream was stalled. A call that ends during such a stall was exposed."""
 
 import bisect
 from collections import deque
@@ -66,11 +66,8 @@ class Stalls:
         """Call this after the clock has been read."""
         for _ in range(len(self.open)):
             wait = self.open.popleft()
-            if (
-                (after := wait.after) is None
-                or (ended := after.at) is None
-                or (began := wait.before.at) is None
-            ):
+            began, ended = wait.before.at, wait.ended
+            if began is None or ended is None:
                 self.open.append(wait)
             elif ended - began > _BLOCKED_NS and self.counts(wait.stream):
                 bisect.insort(self._ended, (ended, began))

@@ -23,6 +23,7 @@ from torch import device as Device
 from torch.distributed import ProcessGroup, Work
 
 from rankwise.accelerator import Accelerator
+from rankwise.accelerator._common.backends import BLOCK_ON_CALLERS_STREAM, USE_POOLED_STREAMS
 from rankwise.comm import _torch
 from rankwise.comm._capture.device.backend_stream import BackendStream, StreamPool
 from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
@@ -37,7 +38,6 @@ _MAX_PENDING = 8192
 _POLL_SECONDS = 0.05
 _LOCK_SECONDS = 1.0
 _WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
-_POOL_USERS = ("nccl", "xccl")
 _LONG_AGO = -(2**62)
 
 
@@ -105,7 +105,7 @@ class DeviceTimer:
         self.clock = DeviceClock(lambda: accelerator._timing_event(device.index))
         self.current_stream = accelerator._stream_finder(device.index)
         self.stalls = Stalls(accelerator, device.index, self.clock, self.current_stream())
-        self.trusts_handles = accelerator._futures_follow_device
+        self.trusts_handles = accelerator._handles_track_calls
         self.pending = 0
         self._accelerator, self._device, self._observer = accelerator, device, observer
         self._is_capturing = accelerator._capture_probe()
@@ -145,7 +145,7 @@ class DeviceTimer:
                 self._observer.finish(pending.calls[0], Timing.HOST)
                 return math.inf
             pending.done = self.clock.adopt(event, pending.calls[0].issued, channel)
-        elif work is None or (pending.blocking and channel.backend == "nccl2"):  # it runs on this stream
+        elif work is None or (pending.blocking and channel.backend in BLOCK_ON_CALLERS_STREAM):
             pending.done = self.clock.stamp(pending.stream)
         elif not channel.in_order:
             pending.is_complete, interval = _torch.future_probe(work), MIN_POLL_SECONDS
@@ -168,7 +168,7 @@ class DeviceTimer:
     def _stamp_end(self, pending: DeviceCall, work: Work) -> None:
         channel = pending.channel
         if (finder := channel.stream) is None:
-            pool = self._pool if channel.backend.startswith(_POOL_USERS) else StreamPool(list)
+            pool = self._pool if channel.backend.startswith(USE_POOLED_STREAMS) else StreamPool(list)
             finder = channel.stream = BackendStream(pool, pending.calls[0].group)
         if (stream := finder.found) is not None or (stream := finder.narrow(work)) is not None:
             pending.backend_stream, pending.previous = stream, self._last_done.get(id(stream))
@@ -295,12 +295,12 @@ class DeviceTimer:
         pending.work = pending.outputs = pending.is_complete = None
 
     def _advance(self, channel: _Channel, background: bool) -> float:
-        in_turn, youngest = True, None
+        is_next, youngest = True, None
         for pending in channel.pending.copy():
-            if in_turn and self._try_to_finish(pending):
+            if is_next and self._try_to_finish(pending):
                 channel.pending.remove(pending)
                 continue
-            in_turn, youngest = not channel.in_order, pending.calls[0]
+            is_next, youngest = not channel.in_order, pending.calls[0]
             for call in pending.calls:
                 if pending.wait is not None:
                     call.mark_wait(0)  # so that a hang in it is seen; the true time follows at its end

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from rankwise.accelerator import AcceleratorError
-from rankwise.accelerator._cpu import CpuAccelerator
-from rankwise.accelerator._host_memory import free_and_total
+from rankwise.accelerator._common.host_memory import free_and_total
+from rankwise.accelerator._devices.cpu import CpuAccelerator
 from rankwise.testing import check_accelerator
 
 MIB = 1 << 20

@@ -1,4 +1,4 @@
-"""What `torch.cuda` is to a GPU, for the host: streams, events, a generator and memory figures."""
+"""The CPU's counterpart of `torch.cuda`: streams, events, a generator and memory figures."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator._errors import AcceleratorError
-from rankwise.accelerator._host_memory import ResidentMemory, free_and_total
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._common.host_memory import ResidentMemory, free_and_total
 
 if TYPE_CHECKING:
     import torch
+
+
+def _do_nothing(*arguments: Any, **options: Any) -> None:
+    """The host does its work at once, so there is never anything to wait for."""
 
 
 class Event:
@@ -29,11 +33,7 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def wait(self, stream: Stream | None = None) -> None:
-        """There is nothing to wait for."""
-
-    def synchronize(self) -> None:
-        """There is nothing to wait for."""
+    wait = synchronize = _do_nothing
 
     def elapsed_time(self, end_event: Event) -> float:
         """Milliseconds from this event to that one."""
@@ -63,14 +63,7 @@ class Stream:
     def query(self) -> bool:
         return True
 
-    def wait_event(self, event: Event) -> None:
-        """There is nothing to wait for."""
-
-    def wait_stream(self, stream: Stream) -> None:
-        """There is nothing to wait for."""
-
-    def synchronize(self) -> None:
-        """There is nothing to wait for."""
+    wait_event = wait_stream = synchronize = _do_nothing
 
 
 _DEFAULT_STREAM = Stream()
@@ -101,7 +94,7 @@ class HostStreams:
         return _DEFAULT_STREAM
 
 
-class Host(HostStreams):
+class CpuModule(HostStreams):
     """The host is one device that all its ranks share, so every index means the same."""
 
     Event = Event
@@ -115,11 +108,7 @@ class Host(HostStreams):
     def device_count(self) -> int:
         return 1
 
-    def set_device(self, device: object) -> None:
-        """Any index will do."""
-
-    def synchronize(self, device: object = None) -> None:
-        """There is nothing to wait for."""
+    set_device = synchronize = _do_nothing
 
     @property
     def default_generator(self) -> torch.Generator:

@@ -1,17 +1,17 @@
-"""The half of `Accelerator` that finds a device and gives it to a process."""
+"""The part of `Accelerator` that finds a device, binds a process to it and describes its backend."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator._errors import AcceleratorError, summarize
-from rankwise.accelerator._limits import GLOO, Limits
-from rankwise.accelerator._visible import entries, narrow, shared_by_torchrun
+from rankwise.accelerator._common.backends import GLOO, Limits
+from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._common.visible import entries, narrow, shared_by_torchrun
 
 if TYPE_CHECKING:
     import torch
@@ -28,14 +28,11 @@ class Device(ABC):
 
     _remedy = "Install the vendor's driver and its package for torch"
 
-    _futures_follow_device = True
-    """Whether an event recorded in a callback of `work.get_future()` fires when the collective ends."""
-
     _for_one_process = False
     """Whether a job on this accelerator can have only one rank."""
 
     _limits: Limits | None = None
-    """What the library of `communication_backend_name()` can do; None if that is not known."""
+    """What the backend of `communication_backend_name()` can do; None if that is not known."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.name!r}>"
@@ -46,10 +43,6 @@ class Device(ABC):
 
     def _load(self) -> Any:
         """Import what the device needs and return its counterpart of `torch.cuda`."""
-        if self.name == "cpu":  # torch.cpu has no timing, generator or memory figures
-            from rankwise.accelerator._host import Host
-
-            return Host()
         import torch
 
         module = getattr(torch, self.name, None)
@@ -95,12 +88,12 @@ class Device(ABC):
         return ""
 
     def _deserves_notice(self) -> bool:
-        """Whether the user who gets another accelerator probably expected this one."""
+        """Whether to warn when detection skips this accelerator, because the user probably expected it."""
         return bool(self._why_passed_over()) and self.is_available()
 
     @cached_property
     def _module(self) -> Any:
-        """The device module, for whatever needs the device."""
+        """The device module. It raises unless the device can be used."""
         if reason := self._why_absent() or self._loaded[1]:
             asked = f"{self._requested_by} asks for" if self._requested_by else "This needs"
             raise AcceleratorError(
@@ -115,7 +108,7 @@ class Device(ABC):
         return self._module
 
     def _prepare(self) -> None:  # noqa: B027
-        """Import what is worth importing only once there is a device and something needs it."""
+        """Import optional extensions. This runs when the device is first needed."""
 
     def _notes(self) -> list[str]:
         """What `rankwise doctor` should add about this accelerator."""
@@ -146,7 +139,7 @@ class Device(ABC):
 
     def device_name(self, device_index: int | None = None) -> str:
         """A string for `tensor.to()`, such as `cuda` or `cuda:1`."""
-        return self.name if device_index is None or self.name == "cpu" else f"{self.name}:{device_index}"
+        return self.name if device_index is None else f"{self.name}:{device_index}"
 
     def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
         """A context in which that device is the current one."""
@@ -180,7 +173,7 @@ class Device(ABC):
 
     def is_synchronized_device(self) -> bool:
         """Whether an operation has ended by the time that its call returns."""
-        return self.name == "cpu"
+        return False
 
     def use_host_timers(self) -> bool:
         """Whether the host's clock, rather than events, is the way to time this device."""
@@ -209,10 +202,8 @@ class Device(ABC):
         narrow(current_env, self.visible_devices_envs(), local_accelerator_ids)
 
     def bind_device(self, local_rank: int, local_size: int | None) -> None:
-        """Give this process its device, before the first collective."""
+        """Give this process its device. `local_size` is the number of ranks on this host, if known."""
         self._require()
-        if self.name == "cpu":
-            return
         count = self.device_count()
         # Slurm's --gpus-per-task, and wrappers like it, show each process its own device and no other.
         if count == 1 and self._sees_own_device_only():
@@ -230,7 +221,7 @@ class Device(ABC):
 
     def _slots(self) -> int | None:
         """How many ranks this host can run; None if there is no limit."""
-        return None if self.name == "cpu" else self.device_count()
+        return self.device_count()
 
     def _check_enough(self, count: int, local_rank: int, local_size: int | None) -> None:
         ranks = max(local_rank + 1, local_size or 0)
@@ -243,32 +234,15 @@ class Device(ABC):
             )
 
     def communication_device_name(self) -> str:
-        """Where the tensors that rankwise makes for communication live."""
+        """The device for the tensors that rankwise itself communicates, as a string for `tensor.to()`."""
         return self.current_device_name()
 
     def backend_limits(self, backend: str) -> Limits | None:
+        """What that backend can do with this device's tensors. None means that it lacks nothing."""
         if backend == "gloo":
             return GLOO
         return self._limits if self._limits and backend == self.communication_backend_name() else None
 
     def process_group_options(self) -> dict[str, Any]:
-        """Extra keywords for `init_process_group`, when it starts this accelerator's own library."""
+        """Extra keywords for `init_process_group`, when it starts this accelerator's own backend."""
         return {}
-
-    def _event_after(self, tensors: Sequence[torch.Tensor], lane: Hashable) -> Any:
-        """Where futures do not follow the device: an event for the end of the collective just queued.
-
-        `tensors` are the ones that it writes, and `lane` names its group. None means that there is no way.
-        """
-        return None
-
-    def _allow_background_queries(self, device_index: int | None) -> bool:
-        """Prepare this thread to query the device's events, or return False if that could harm the program.
-
-        It must neither touch another device nor disturb a graph capture on another thread.
-        """
-        return not self.is_graph_capture_supported()
-
-    @abstractmethod
-    def is_graph_capture_supported(self) -> bool:
-        """Whether `create_graph()`, `capture_to_graph()` and `replay_graph()` work."""

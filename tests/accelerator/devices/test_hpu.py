@@ -1,4 +1,4 @@
-"""Gaudi's own ways, against the stand-in for its package."""
+"""Gaudi's own ways, against the fake of its package."""
 
 import os
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from rankwise.accelerator._host_memory import free_and_total
-from rankwise.testing._sim._memory import USAGE, check_index
+from rankwise.accelerator._devices.cpu_module import CpuModule
+from rankwise.testing._sim.memory import USAGE, check_index
 
 
 class Timeline:
@@ -94,12 +94,12 @@ class Stream(torch.Stream):
         TIMELINE.catch_up()
 
 
-class DeviceModule:
+class DeviceModule(CpuModule):
     """It shares the host's generator, so that a seeded run gives the numbers that the CPU gives."""
 
     __name__ = "torch.sim"
-    Event = Event
-    Stream = Stream
+    Event: Any = Event
+    Stream: Any = Stream
     timeline = TIMELINE
     default_generators = (torch.default_generator,)
 
@@ -107,17 +107,11 @@ class DeviceModule:
         self._default_stream = Stream()
         self._thread = threading.local()
 
-    def is_available(self) -> bool:
-        return True
-
     def is_initialized(self) -> bool:
         return True
 
     def _is_in_bad_fork(self) -> bool:
         return False
-
-    def device_count(self) -> int:
-        return 1
 
     def current_device(self) -> int:
         return 0
@@ -151,16 +145,7 @@ class DeviceModule:
         finally:
             self.set_stream(before)
 
-    def manual_seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(int(seed))
-
-    manual_seed_all = manual_seed
-
-    def initial_seed(self) -> int:
-        return torch.default_generator.initial_seed()
-
-    def get_rng_state(self, device: Any = None) -> torch.Tensor:
-        return torch.get_rng_state()
+    manual_seed_all = CpuModule.manual_seed
 
     def set_rng_state(self, new_state: torch.Tensor, device: Any = None) -> None:
         torch.set_rng_state(new_state.cpu())
@@ -176,6 +161,3 @@ class DeviceModule:
 
     def reset_peak_memory_stats(self, device: Any = None) -> None:
         USAGE.peak = USAGE.now
-
-    def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        return free_and_total()

@@ -1,11 +1,12 @@
-"""Stand-ins for vendors' communication libraries: sim's own, with their refusals and rounding."""
+"""Fakes of vendors' backends: sim's own, with their refusals and rounding."""
 
 import contextlib
 
 import torch
 import torch.distributed as dist
 
-from rankwise.accelerator import _limits, get_accelerator
+from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._common import backends
 from rankwise.comm._ops import routing
 
 _BOTH = {
@@ -32,16 +33,16 @@ def _reduction(args):
     return dist.ReduceOp.RedOpType(boxed[1].op()).name if len(boxed) > 1 else None
 
 
-def _refuse(library, args, ops):
+def _refuse(vendor, args, ops):
     for tensor in _tensors(args):
         if tensor.dtype not in _BOTH:
-            raise TypeError(f"{library} has no mapping for {tensor.dtype}")
+            raise TypeError(f"{vendor} has no mapping for {tensor.dtype}")
     if _reduction(args) not in (None, *ops):
-        raise RuntimeError(f"{library} has no ReduceOp.{_reduction(args)}")
+        raise RuntimeError(f"{vendor} has no ReduceOp.{_reduction(args)}")
 
 
 def _run(name, args):
-    from rankwise.testing._sim._library import run_collective
+    from rankwise.testing._sim.backend import run_collective
 
     return run_collective(name, *args)
 
@@ -83,23 +84,23 @@ def hccl(name, *args):
 
 
 def route(kernel):
-    from rankwise.testing._sim import _library
+    from rankwise.testing._sim import backend
 
     library = torch.library.Library("c10d", "IMPL")
-    _library.route(library, kernel)
+    backend.route(library, kernel)
     return library
 
 
 @contextlib.contextmanager
 def behaving_like(name):
-    """In a job on the simulated device, have its library behave like a vendor's, and be known to."""
+    """In a job on the simulated device, have its backend behave like a vendor's, and be known to."""
     if name == "gloo":
         yield
         return
     kernel, limits = {
-        "nccl": (nccl, _limits.NCCL),
-        "xccl": (xccl, _limits.ONECCL),
-        "hccl": (hccl, _limits.HCCL),
+        "nccl": (nccl, backends.NCCL),
+        "xccl": (xccl, backends.ONECCL),
+        "hccl": (hccl, backends.HCCL),
     }[name]
     library = route(kernel)
     get_accelerator()._limits = limits

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from rankwise.testing._sim._memory import Crossing
-from rankwise.testing._sim._module import TIMELINE
+from rankwise.testing._sim.memory import HostViews
+from rankwise.testing._sim.module import TIMELINE
 
 aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -39,11 +39,11 @@ def operators_of(dispatch_key: str, namespace: str) -> Iterator[str]:
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.is_view:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)  # only sizes and strides are touched
-    name, crossing = op._opname, Crossing()
+    name, views = op._opname, HostViews()
     with torch._C.DisableTorchFunction():
-        host_args = crossing.to_host(args)
-        host_kwargs = {key: crossing.to_host(value) for key, value in kwargs.items()}
-        if name not in _TAKE_HOST_TENSORS and any(stray.dim() for stray in crossing.strays):
+        host_args = views.to_host(args)
+        host_kwargs = {key: views.to_host(value) for key, value in kwargs.items()}
+        if name not in _TAKE_HOST_TENSORS and any(tensor.dim() for tensor in views.off_device):
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, sim:0 and "
                 f"cpu, in {op}. Move each with .to(get_accelerator().current_device_name())."
@@ -54,8 +54,8 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             TIMELINE.catch_up()
         result = op(*host_args, **host_kwargs)
         if op._schema.is_mutable:
-            crossing.carry_back_layouts()
-        return result if leaves else crossing.to_device(result)
+            views.carry_back_layouts()
+        return result if leaves else views.to_device(result)
 
 
 def _run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,13 @@
-"""The base class. It works through torch's device module, so a backend states only how it differs."""
+"""The base class. It works through torch's device module, so a subclass states only how it differs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator._device import Device
-from rankwise.accelerator._errors import AcceleratorError
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._interface.device import Device
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -35,6 +35,17 @@ class Accelerator(Device):
     """A kind of device. A subclass needs only `name` and `communication_backend_name()`."""
 
     _compile_backend = "inductor"
+
+    _handles_track_calls = True
+    """Whether a `Work` can be asked if its call has ended, and waiting on it only orders streams."""
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        """A plugin whose `name` is `cpu` also inherits from the built-in CPU accelerator, a private class."""
+        if getattr(cls, "name", None) == "cpu" and cls._load is Device._load:
+            from rankwise.accelerator._devices.cpu import CpuAccelerator
+
+            return object.__new__(type(cls.__name__, (cls, CpuAccelerator), {"__module__": cls.__module__}))
+        return object.__new__(cls)
 
     # Random numbers
 
@@ -67,10 +78,6 @@ class Accelerator(Device):
 
     def default_generator(self, device_index: int) -> torch.Generator:
         """The generator that operations on that device draw from."""
-        if self.name == "cpu":
-            import torch
-
-            return torch.default_generator
         if hasattr(self._module, "init"):
             self._module.init()  # until then the tuple is empty
         generator: torch.Generator = self._attribute("default_generators")[device_index]
@@ -102,7 +109,7 @@ class Accelerator(Device):
         name = "default_stream" if hasattr(self._module, "default_stream") else "current_stream"
         return self._call(name, device_index)
 
-    # What the logger times calls with. It uses these on every call, so a backend may give quicker ones.
+    # Timing. The logger uses these on every call, so a subclass may supply faster versions.
 
     def _stream_finder(self, device_index: int | None) -> Callable[[], Any]:
         """A `current_stream` that always gives the same object for the same stream."""
@@ -114,6 +121,13 @@ class Accelerator(Device):
 
     def _capture_probe(self) -> Callable[[], bool]:
         return self.is_current_stream_capturing
+
+    def _event_after(self, tensors: Sequence[torch.Tensor], channel: Hashable) -> Any:
+        """Where handles do not track calls: an event after the call that writes `tensors`, or None."""
+
+    def _allow_background_queries(self, device_index: int | None) -> bool:
+        """Prepare this thread to query events. False if that could disturb another thread's graph capture."""
+        return not self.is_graph_capture_supported()
 
     def _pooled_streams(self, device_index: int | None) -> list[Any]:
         """The streams that torch hands out in turn, at normal and at high priority."""
@@ -333,12 +347,12 @@ class Accelerator(Device):
 
     def range_push(self, msg: str) -> None:
         """Open a named range in the profiler's trace."""
-        from rankwise.accelerator._ranges import RANGES
+        from rankwise.accelerator._interface.ranges import RANGES
 
         RANGES.push(msg)
 
     def range_pop(self) -> None:
         """Close the range that this thread opened last, if there is one."""
-        from rankwise.accelerator._ranges import RANGES
+        from rankwise.accelerator._interface.ranges import RANGES
 
         RANGES.pop()

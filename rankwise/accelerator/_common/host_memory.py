@@ -1,4 +1,4 @@
-"""The host's memory as this process meets it: what it holds, and what its container leaves it."""
+"""Host memory figures: this process's resident set, and what is free within its cgroup limits."""
 
 import contextlib
 import re

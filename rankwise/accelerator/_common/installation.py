@@ -1,4 +1,4 @@
-"""What can be told about a host's devices without importing torch, which takes a launcher seconds."""
+"""Guesses a host's devices from its files, because importing torch would cost a launcher seconds."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rankwise.accelerator._visible import entries
+from rankwise.accelerator._common.visible import entries
 
 # For each kind of torch build: the driver's own file in /dev, and files that may or may not mean a device.
 _DRIVER_FILES = {"cuda": ("nvidiactl", "nvmap", "dxg"), "hip": ("kfd", "dxg"), "xpu": ("", "dri", "dxg")}

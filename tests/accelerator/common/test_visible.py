@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.accelerator import AcceleratorError
-from rankwise.accelerator._visible import entries, narrow
+from rankwise.accelerator._common.visible import entries, narrow
 
 ids = st.integers(0, 15).map(str) | st.uuids().map("GPU-{}".format) | st.uuids().map("MIG-{}".format)
 

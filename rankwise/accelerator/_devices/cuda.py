@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._limits import NCCL
-from rankwise.accelerator._signs import built_for
-from rankwise.accelerator._visible import entries
+from rankwise.accelerator._common.backends import NCCL
+from rankwise.accelerator._common.installation import built_for
+from rankwise.accelerator._common.visible import entries
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and HIP's value too
 
@@ -44,10 +44,8 @@ class CudaAccelerator(Accelerator):
         return f"torch {torch.__version__} was built without CUDA or ROCm"
 
     def visible_devices_envs(self) -> list[str]:
-        # HIP's list beats CUDA's. Both count within ROCR_VISIBLE_DEVICES, which therefore stays as it is.
-        return (
-            ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if built_for("hip") else ["CUDA_VISIBLE_DEVICES"]
-        )
+        # HIP's list overrides CUDA's. Both index into ROCR_VISIBLE_DEVICES, so that one is left alone.
+        return [*(["HIP_VISIBLE_DEVICES"] if built_for("hip") else []), "CUDA_VISIBLE_DEVICES"]
 
     def _visible_lists(self) -> dict[str, str]:
         outer = os.environ.get("ROCR_VISIBLE_DEVICES") if built_for("hip") else None
@@ -67,15 +65,13 @@ class CudaAccelerator(Accelerator):
     def process_group_options(self) -> dict[str, Any]:
         import torch
 
-        return {"device_id": torch.device(self.current_device_name())}  # or barrier() guesses the device
+        return {"device_id": torch.device(self.current_device_name())}  # otherwise barrier() has to guess
 
     def is_fp16_supported(self) -> bool:
         self._require()
         return True
 
-    def is_fp64_supported(self) -> bool:
-        self._require()
-        return True
+    is_fp64_supported = is_fp16_supported
 
     def is_triton_supported(self) -> bool:
         if not self.is_available() or find_spec("triton") is None:
@@ -98,7 +94,7 @@ class CudaAccelerator(Accelerator):
     def _timing_event(self, device_index: int | None) -> Any:
         import torch
 
-        return torch.Event(self.device_name(device_index), enable_timing=True)  # it has no layer in Python
+        return torch.Event(self.device_name(device_index), enable_timing=True)  # faster: it is all C++
 
     def _capture_probe(self) -> Callable[[], bool]:
         probe: Callable[[], bool] = self._module.is_current_stream_capturing
@@ -109,7 +105,7 @@ class CudaAccelerator(Accelerator):
         import torch
 
         if device_index is not None:
-            self.set_device(device_index)  # or the first query makes a context on device 0
+            self.set_device(device_index)  # otherwise the first query makes a context on device 0
         try:
             if built_for("hip"):
                 bundled = Path(torch.__file__).parent / "lib" / "libamdhip64.so"

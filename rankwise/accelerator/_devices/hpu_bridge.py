@@ -7,15 +7,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rankwise.accelerator._errors import AcceleratorError
-from rankwise.accelerator._visible import entries
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._common.planted import DEFAULTS
+from rankwise.accelerator._common.visible import entries
 
 CARD = "HLS_MODULE_ID"
 VISIBLE = "HABANA_VISIBLE_MODULES"
 NOT_INSTALLED = "the Habana package habana-torch-plugin (habana_frameworks) is not installed"
-INVENTED = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345", "WORLD_SIZE": "1"}
-"""What importing the package writes into the environment, where the launcher set nothing."""
-
 _PACKAGE = "habana_frameworks.torch"
 
 
@@ -67,22 +65,22 @@ def is_lazy() -> bool:
 
 @contextlib.contextmanager
 def _harmless_import() -> Iterator[None]:
-    """Around the import of Gaudi's package, which acts on the launcher's variables and adds to them.
+    """Undo two side effects of importing Gaudi's package.
 
-    It invents a master and a world size, which would pass for the user's. It also fails unless the local
-    rank is a place in the list of modules, so it is shown a card, and the real choice is left to binding.
+    It sets a default master and world size, which would be mistaken for the user's. It also fails if the
+    local rank is past the end of the list of modules, so a card is set until the import ends.
     """
-    absent = [name for name in INVENTED if name not in os.environ]
+    absent = [name for name in DEFAULTS if name not in os.environ]
     local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "")
     listed = os.environ.get(VISIBLE, "").split(",")
     out_of_range = VISIBLE in os.environ and local_rank.isdecimal() and int(local_rank) >= len(listed)
-    if lent := out_of_range and CARD not in os.environ:
+    if temporary := out_of_range and CARD not in os.environ:
         os.environ[CARD] = listed[0]
     try:
         yield
     finally:
-        if lent and len(listed) > 1:
+        if temporary and len(listed) > 1:
             del os.environ[CARD]
         for name in absent:
-            if os.environ.get(name) == INVENTED[name] and (name != "WORLD_SIZE" or "RANK" not in os.environ):
+            if os.environ.get(name) == DEFAULTS[name] and (name != "WORLD_SIZE" or "RANK" not in os.environ):
                 del os.environ[name]

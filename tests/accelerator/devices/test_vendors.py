@@ -1,4 +1,4 @@
-"""Each vendor's backend against a strict stand-in. Every test has a process of its own."""
+"""Each vendor's backend against a strict fake. Every test has a process of its own."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from support import gaudi, vendors
 
 pytestmark = vendors.needs_sim
 
-STAND_INS = {
+FAKES = {
     "cuda": ("cuda", "nccl", vendors.cuda),
     "rocm": ("cuda", "nccl", lambda: vendors.cuda(rocm=True)),
     "xpu": ("xpu", "xccl", vendors.xpu),
@@ -23,9 +23,9 @@ STAND_INS = {
 }
 
 
-@pytest.mark.parametrize("vendor", STAND_INS)
+@pytest.mark.parametrize("vendor", FAKES)
 def test_every_vendor_passes_the_suite(alone, vendor):
-    name, library, install = STAND_INS[vendor]
+    name, backend, install = FAKES[vendor]
 
     def check():
         install()
@@ -35,7 +35,7 @@ def test_every_vendor_passes_the_suite(alone, vendor):
         check_accelerator(accelerator)
         return accelerator.communication_backend_name(), accelerator.current_device_name()
 
-    assert alone(check) == (library, {"hpu": "hpu", "mps": "mps:0"}.get(name, f"{name}:1"))
+    assert alone(check) == (backend, {"hpu": "hpu", "mps": "mps:0"}.get(name, f"{name}:1"))
 
 
 def test_a_call_that_the_vendor_lacks_fails(alone):
@@ -97,7 +97,7 @@ def test_an_installed_package_with_no_device_is_not_chosen(alone):
 
 
 def bound(vendor, local_rank, local_size, count=4):
-    card = STAND_INS[vendor][2](count) if vendor != "rocm" else vendors.cuda(count, rocm=True)
+    card = FAKES[vendor][2](count) if vendor != "rocm" else vendors.cuda(count, rocm=True)
     try:
         get_accelerator().bind_device(local_rank, local_size)
     except AcceleratorError as error:
@@ -205,7 +205,7 @@ def test_ipex_is_imported_only_when_it_matches_torch(alone, tmp_path, version, s
 def test_xpu_without_xccl_uses_the_older_bindings_or_says_what_is_missing(alone, tmp_path):
     fake_distribution(tmp_path, "oneccl-bind-pt", MATCHING, "oneccl_bindings_for_pytorch")
 
-    def library(path):
+    def backend(path):
         sys.path.append(path)
         vendors.xpu(xccl=False)
         try:
@@ -213,8 +213,8 @@ def test_xpu_without_xccl_uses_the_older_bindings_or_says_what_is_missing(alone,
         except AcceleratorError as error:
             return str(error)
 
-    assert alone(library, str(tmp_path)) == ({}, "ccl")
-    assert "without xccl, and oneccl-bind-pt is not installed" in alone(library, "nowhere")
+    assert alone(backend, str(tmp_path)) == ({}, "ccl")
+    assert "without xccl, and oneccl-bind-pt is not installed" in alone(backend, "nowhere")
 
 
 @pytest.mark.parametrize("fp64", [True, False])
@@ -229,7 +229,7 @@ def test_mps_is_for_one_process(alone):
         from rankwise.accelerator import _selection
 
         vendors.mps()
-        _selection._other_device_types = list  # the simulated device under the stand-in
+        _selection._other_device_types = list  # the simulated device under the fake
         with mock.patch("logging.Logger.warning") as warning:
             name = get_accelerator().name
         return name, [call.args[0] % call.args[1:] for call in warning.call_args_list]

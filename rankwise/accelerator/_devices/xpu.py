@@ -8,10 +8,10 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._errors import AcceleratorError, summarize
-from rankwise.accelerator._limits import ONECCL
-from rankwise.accelerator._signs import built_for
+from rankwise.accelerator._common.backends import ONECCL
+from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._common.installation import built_for
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 
 def _import_if_built_for_this_torch(distribution: str, module: str) -> str:
@@ -74,7 +74,7 @@ class XpuAccelerator(Accelerator):
             return {"device_id": torch.device(self.current_device_name())}
         if self._why_no_ccl:
             raise AcceleratorError(
-                f"No library can move xpu tensors between ranks: torch {torch.__version__} was built without "
+                f"No backend can move xpu tensors between ranks: torch {torch.__version__} was built without "
                 f"xccl, and {self._why_no_ccl}. {self._remedy}."
             )
         return {}

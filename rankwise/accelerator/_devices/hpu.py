@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator import _hpu_bridge as bridge
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._errors import AcceleratorError
-from rankwise.accelerator._limits import HCCL
+from rankwise.accelerator._common.backends import HCCL
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._devices import hpu_bridge as bridge
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ class HpuAccelerator(Accelerator):
         "habana-torch-plugin that matches torch"
     )
     _compile_backend = "hpu_backend"
-    _futures_follow_device = False  # they are complete from the start
+    _handles_track_calls = False  # its futures are complete from the start
     _limits = HCCL
 
     def communication_backend_name(self) -> str:
@@ -37,7 +37,7 @@ class HpuAccelerator(Accelerator):
         return self._loaded[1] not in ("", bridge.NOT_INSTALLED)
 
     def _count(self, module: Any) -> int:
-        on_host = super()._count(module)  # whatever the list of modules says
+        on_host = super()._count(module)  # this ignores the list of visible modules
         return min(on_host, len(bridge.inherited()) or on_host)
 
     def _modules(self) -> list[str]:
@@ -127,7 +127,7 @@ class HpuAccelerator(Accelerator):
     def _side_streams(self) -> dict[Hashable, Any]:
         return {}
 
-    def _event_after(self, tensors: Sequence[torch.Tensor], lane: Hashable) -> Any:
+    def _event_after(self, tensors: Sequence[torch.Tensor], channel: Hashable) -> Any:
         """The bridge makes whatever reads a tensor wait for its writer, so read one on a side stream.
 
         `work.wait()` there would do as well, but it works only once, and that once is the caller's.
@@ -135,9 +135,9 @@ class HpuAccelerator(Accelerator):
         written = [tensor for tensor in tensors if tensor.numel()]
         if not written:
             return None
-        if lane not in self._side_streams:
-            self._side_streams[lane] = self.Stream()
-        with self.stream(self._side_streams[lane]):
+        if channel not in self._side_streams:
+            self._side_streams[channel] = self.Stream()
+        with self.stream(self._side_streams[channel]):
             written[-1].detach().as_strided((1,), (1,)).clone()
             event = self.Event(enable_timing=True)
             event.record()

@@ -1,4 +1,4 @@
-"""The device's communication library. gloo carries the bytes, but like NCCL it serves its own device only.
+"""The device's backend. gloo carries the bytes, but like NCCL it serves its own device only.
 
 It sits where a vendor's does, below the dispatcher, so the logger meets its calls as it would meet NCCL's.
 """
@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves
 
-from rankwise.testing._sim._kernels import operator, operators_of
-from rankwise.testing._sim._memory import Crossing
+from rankwise.testing._sim.kernels import operator, operators_of
+from rankwise.testing._sim.memory import HostViews
 
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -29,10 +30,10 @@ def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 def _on_host(boxed_group: Any) -> Any:
     """The same connections, as a group that takes CPU tensors."""
     group = dist.ProcessGroup.unbox(boxed_group)
-    twin = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
+    on_host = dist.ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
     backend = group._get_backend(torch.device("sim"))
-    twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
-    return twin.boxed()
+    on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return on_host.boxed()
 
 
 def _when_done(work: Any, results: list[torch.Tensor]) -> Any:
@@ -59,15 +60,11 @@ def _when_done(work: Any, results: list[torch.Tensor]) -> Any:
     return _create_work_from_future(ended.then(finish))
 
 
-def _flat(value: Any) -> list[torch.Tensor]:
-    return [value] if isinstance(value, torch.Tensor) else [leaf for item in value for leaf in _flat(item)]
-
-
 def run_collective(name: str, /, *args: Any) -> Any:
-    op, crossing = operator(name), Crossing()
+    op, views = operator(name), HostViews()
     with torch._C.DisableTorchFunction():
-        host_args = crossing.to_host(args)
-        if crossing.strays:
+        host_args = views.to_host(args)
+        if views.off_device:
             raise RuntimeError(f"Tensors must be on the sim device, but {op} was given one on the CPU.")
         place = [argument.name for argument in op._schema.arguments].index("process_group")
         host_args[place] = _on_host(args[place])
@@ -75,7 +72,7 @@ def run_collective(name: str, /, *args: Any) -> Any:
         if name == "c10d::recv_any_source_":
             return result  # only gloo's own Work can tell who the sender was
         work = dist.Work.unbox(result[1] if isinstance(result, tuple) else result)
-        boxed = _when_done(work, _flat(args[0])).boxed()
+        boxed = _when_done(work, tree_leaves(args[0])).boxed()
     return (args[0], boxed) if isinstance(result, tuple) else boxed
 
 

@@ -33,7 +33,7 @@ class Usage:
 USAGE = Usage()
 
 
-class _Charge:
+class _Allocation:
     def __init__(self, nbytes: int) -> None:
         self._nbytes, self._usage = nbytes, USAGE
         USAGE.add(nbytes)
@@ -50,7 +50,7 @@ def _pointing_at(storage: Any, device: str) -> Any:
 def storage_over(host: torch.UntypedStorage) -> Any:
     """A storage on the device with the host storage's bytes, which it keeps alive."""
     storage = _pointing_at(host, "sim:0")
-    storage.host, storage.charge = host, _Charge(host.nbytes())
+    storage.host, storage.allocation = host, _Allocation(host.nbytes())
     return storage
 
 
@@ -60,8 +60,8 @@ def _follow_host(storage: Any) -> None:
         # torch swaps pointers only between storages of one size, or with an empty one.
         for target in (torch.UntypedStorage(), host):
             storage._swap_data_ptr_(_pointing_at(target, "sim:0"))
-        del storage.charge
-        storage.charge = _Charge(host.nbytes())
+        del storage.allocation
+        storage.allocation = _Allocation(host.nbytes())
 
 
 def supply_allocator() -> None:
@@ -90,11 +90,11 @@ def _lay_out(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Te
     return tensor
 
 
-class Crossing:
-    """One call's passage to the host and back. Nothing is copied: both sides are views of the same bytes."""
+class HostViews:
+    """Converts one call's arguments to host tensors and its results back. Nothing is copied."""
 
     def __init__(self) -> None:
-        self.strays: list[torch.Tensor] = []
+        self.off_device: list[torch.Tensor] = []
         """The arguments that were not on the device."""
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._storages: dict[int, Any] = {}
@@ -102,11 +102,11 @@ class Crossing:
     def to_host(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if value.is_cpu or value.is_meta:
-                self.strays.append(value)
+                self.off_device.append(value)
                 return value
-            twin = torch.empty(0, dtype=value.dtype, device="cpu")
-            self._pairs[id(twin)] = twin, value
-            return _lay_out(twin, self.to_host(value.untyped_storage()), value)
+            alias = torch.empty(0, dtype=value.dtype, device="cpu")
+            self._pairs[id(alias)] = alias, value
+            return _lay_out(alias, self.to_host(value.untyped_storage()), value)
         if isinstance(value, list | tuple):
             return [self.to_host(item) for item in value]
         if isinstance(value, torch.UntypedStorage) and value.device.type != "cpu":
@@ -127,17 +127,17 @@ class Crossing:
             return type(value)(self.to_device(item) for item in value)
         return value
 
-    def _storage(self, twin: torch.Tensor) -> Any:
-        host = twin.untyped_storage()
+    def _storage(self, alias: torch.Tensor) -> Any:
+        host = alias.untyped_storage()
         if host._cdata not in self._storages:
             self._storages[host._cdata] = storage_over(host)
         return self._storages[host._cdata]
 
     def carry_back_layouts(self) -> None:
         """After a call that writes to its arguments, which may have resized or reshaped them."""
-        for twin, tensor in self._pairs.values():
-            storage = self._storage(twin)
+        for alias, tensor in self._pairs.values():
+            storage = self._storage(alias)
             _follow_host(storage)
             before = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
-            if before != (storage._cdata, twin.storage_offset(), twin.shape, twin.stride()):
-                _lay_out(tensor, storage, twin)
+            if before != (storage._cdata, alias.storage_offset(), alias.shape, alias.stride()):
+                _lay_out(tensor, storage, alias)

@@ -20,17 +20,17 @@ def obstacle() -> str:
 
 
 def install() -> Any:
-    from rankwise.testing._sim import _kernels, _library
-    from rankwise.testing._sim._memory import storage_over, supply_allocator
-    from rankwise.testing._sim._module import DeviceModule
+    from rankwise.testing._sim import backend, kernels
+    from rankwise.testing._sim.memory import storage_over, supply_allocator
+    from rankwise.testing._sim.module import DeviceModule
 
     module: Any = DeviceModule()
     backend_registration._setup_privateuseone_for_python_backend("sim", module)
     supply_allocator()
     # Registrations last as long as their Library does.
     module._libraries = [torch.library.Library(namespace, "IMPL") for namespace in ("aten", "_", "c10d")]
-    _kernels.register(*module._libraries[:2])
-    _library.register(module._libraries[2])
+    kernels.register(*module._libraries[:2])
+    backend.register(module._libraries[2])
 
     def restore(host: Any, location: str) -> Any:
         return storage_over(host) if location.partition(":")[0] == "sim" else None

@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._errors import AcceleratorError
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 if TYPE_CHECKING:
     import torch
 
-    from rankwise.accelerator._host import HostStreams
+    from rankwise.accelerator._devices.cpu_module import HostStreams
 
 _JOB_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_ONE_PROCESS = "no library moves mps tensors between ranks"
+_ONE_PROCESS = "no backend moves mps tensors between ranks"
 
 
 class MpsAccelerator(Accelerator):
@@ -67,7 +67,7 @@ class MpsAccelerator(Accelerator):
 
     @cached_property
     def _streams(self) -> HostStreams:
-        from rankwise.accelerator._host import HostStreams
+        from rankwise.accelerator._devices.cpu_module import HostStreams
 
         self._require()
         return HostStreams()

@@ -1,7 +1,7 @@
-"""Any other device that torch knows, such as npu or mlu: the base class, with torch's default library."""
+"""Any other device that torch knows, such as npu or mlu: the base class, with torch's default backend."""
 
-from rankwise.accelerator._base import Accelerator
-from rankwise.accelerator._errors import AcceleratorError
+from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._interface.accelerator import Accelerator
 
 
 class OtherAccelerator(Accelerator):

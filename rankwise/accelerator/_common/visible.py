@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 
-from rankwise.accelerator._errors import AcceleratorError
+from rankwise.accelerator._common.errors import AcceleratorError
 
 
 def entries(value: str) -> list[str]:

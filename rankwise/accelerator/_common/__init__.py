@@ -1,0 +1,1 @@
+"""Helpers and tables that the interface and the devices share."""

@@ -1,0 +1,1 @@
+"""The `Accelerator` base class, which has a default for nearly everything."""
