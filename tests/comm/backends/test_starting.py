@@ -99,7 +99,7 @@ def test_adopting_binds_the_device_unless_the_program_has_touched_it(fresh_ranks
         torch_dist.init_process_group("gloo")
         with (
             mock.patch.object(torch.cpu, "is_initialized", return_value=touched, create=True),
-            mock.patch.object(get_accelerator(), "_bind") as bind,
+            mock.patch.object(get_accelerator(), "bind_device") as bind,
         ):
             dist.init_distributed()
         return [call.args for call in bind.call_args_list]
