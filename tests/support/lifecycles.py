@@ -67,6 +67,7 @@ def raises_with_a_call_that_never_ends(device):
 @ends_with(-signal.SIGINT)
 def is_interrupted_with_a_call_that_never_ends(device):
     _after_an_fsdp_step(device)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     signal.raise_signal(signal.SIGINT)
 
 
