@@ -44,14 +44,14 @@ def measure(op: str, backend: str | None, *, as_json: bool) -> int:
     """Returns the exit status: 1 if any result was wrong."""
     divert_native_output()
     comm.init_distributed(backend, verbose=False)
-    accelerator, size, speaks = get_accelerator(), comm.get_world_size(), comm.get_rank() == 0
+    accelerator, size, is_root = get_accelerator(), comm.get_world_size(), comm.get_rank() == 0
     if op == "send" and size == 1:
         raise InputError("--op send needs at least 2 ranks, and this job has 1.")
     hosts: list[str] = [""] * size
     comm.all_gather_object(hosts, socket.gethostname())
     job = {"op": op, "backend": comm.get_backend(), "accelerator": accelerator.name, "ranks": size}
     job |= {"hosts": len(set(hosts)), "dtype": "float32"}
-    if speaks and not as_json:
+    if is_root and not as_json:
         print(
             ", ".join(f"{key} {value}" for key, value in job.items()), _line(_COLUMNS), sep="\n", flush=True
         )
@@ -60,14 +60,14 @@ def measure(op: str, backend: str | None, *, as_json: bool) -> int:
         case = prepare(op, count, accelerator.current_device_name())
         if case.count or op == "barrier":
             rows.append(_row(op, case, size))
-            if speaks and not as_json:
+            if is_root and not as_json:
                 print(_line(rows[-1].cells()), flush=True)
-    if speaks and as_json:
+    if is_root and as_json:
         print(json.dumps({"version": 1, **job, "results": [asdict(row) for row in rows]}), flush=True)
     wrong = sum(row.wrong for row in rows)
-    if speaks and wrong:
+    if is_root and wrong:
         print(f"rankwise bench: {wrong} elements were wrong. Do not train over this link.", file=sys.stderr)
-    comm.barrier()  # a rank that exits with 1 has the launcher stop the others, so all must have spoken
+    comm.barrier()  # a rank that exits with 1 has the launcher stop the others, so rank 0 must print first
     comm.destroy_process_group()
     return int(wrong > 0)
 
@@ -76,7 +76,7 @@ def _row(op: str, case: Case, size: int) -> Row:
     case.call()
     wrong = sum(_from_all(case.wrong()))
     for output in case.outputs:
-        output.zero_()  # summed in place again and again, anything else would overflow
+        output.zero_()  # any other value would overflow when summed in place repeatedly
     trial = max(_from_all(_nanoseconds(case, 3))) / 3
     calls = min(max(int(_SECONDS_PER_SIZE * 1e9 / max(trial, 1)), _FEWEST_CALLS), _MOST_CALLS)
     nanoseconds = max(_from_all(_nanoseconds(case, calls))) / calls
@@ -99,7 +99,7 @@ def _nanoseconds(case: Case, calls: int) -> int:
 
 
 def _from_all(value: int) -> list[int]:
-    """Gathered, not reduced: the verdict on a reduction must not rest on one."""
+    """Every rank's value. It is gathered, since checking a reduction must not rely on one."""
     device = get_accelerator().communication_device_name()
     values = torch.zeros(comm.get_world_size(), dtype=torch.int64).to(device)
     comm.all_gather_into_tensor(values, torch.tensor([value]).to(device))

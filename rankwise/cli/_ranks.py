@@ -16,10 +16,10 @@ def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None
     if ranks < 1:
         raise InputError(f"--ranks must be 1 or more, not {ranks}.")
     if os.environ.get("DS_ACCELERATOR", "").strip():
-        get_accelerator()._require()  # said once here, and not by every rank
+        get_accelerator()._require()  # fail once here, not on every rank
     if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
         return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
-    if backend is not None:  # likewise
+    if backend is not None:
         from rankwise.comm import backends
         from rankwise.comm._bootstrap import startup
 

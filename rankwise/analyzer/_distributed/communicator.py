@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 import rankwise.comm as dist
 from rankwise.analyzer._model.arrays import Array
 from rankwise.analyzer._model.errors import ErrorInfo
+from rankwise.comm._bytes import all_gather_padded, padded, to_tensor
 
 _LOG_NAME = "data_analyzer"
 _SHORT_BYTES = 248
@@ -57,14 +59,13 @@ class Communicator:
             return array
         entry = _entry_bytes(array)
         outgoing, incoming = [count * entry for count in sent], [count * entry for count in received]
-        send_slots, receive_slots = list(map(_padded, outgoing)), list(map(_padded, incoming))
+        send_slots, receive_slots = list(map(padded, outgoing)), list(map(padded, incoming))
         outbox = np.zeros(sum(send_slots), np.uint8)
         _copy(outgoing, _as_bytes(array), outgoing, outbox, send_slots)
         inbox = torch.empty(sum(receive_slots), dtype=torch.uint8, device=self._device)
-        dist.all_to_all_single(
-            inbox, self._on_device(outbox), receive_slots, send_slots, group=self._group, log_name=_LOG_NAME
-        )
-        del outbox
+        data = torch.from_numpy(outbox).to(self._device)
+        dist.all_to_all_single(inbox, data, receive_slots, send_slots, group=self._group, log_name=_LOG_NAME)
+        del outbox, data
         result = np.empty((sum(received), *array.shape[1:]), array.dtype)
         _copy(incoming, inbox.cpu().numpy(), receive_slots, _as_bytes(result), incoming)
         return result
@@ -114,19 +115,8 @@ class Communicator:
         return [body[:length] for body, length in zip(bodies, lengths, strict=True)]
 
     def _gather_padded(self, text: bytes, width: int) -> list[bytes]:
-        width = _padded(width)
-        inbox = torch.empty(self.size * width, dtype=torch.uint8, device=self._device)
-        outbox = self._on_device(np.frombuffer(bytearray(text.ljust(width)), np.uint8))
-        dist.all_gather_into_tensor(inbox, outbox, group=self._group, log_name=_LOG_NAME)
-        return [row.tobytes() for row in inbox.cpu().numpy().reshape(self.size, width)]
-
-    def _on_device(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
-
-
-def _padded(nbytes: int) -> int:
-    """Some backends skip an empty tensor, and resize one that has an odd number of bytes."""
-    return max(8, nbytes + -nbytes % 8)
+        all_gather = partial(dist.all_gather_into_tensor, group=self._group, log_name=_LOG_NAME)
+        return all_gather_padded(to_tensor(text, width, self._device), self.size, all_gather)
 
 
 def _entry_bytes(array: Array) -> int:

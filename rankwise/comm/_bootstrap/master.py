@@ -143,7 +143,7 @@ def _ask_mpi(info: RankInfo, port: int | None) -> tuple[str, int]:
     if not info.launcher.is_mpi:
         raise SetupError(f"{problem}.")
     # The mpi backend's loader makes a failing rank abort the job. Finalizing MPI instead would hang.
-    from rankwise.comm.backends._mpi_library import library
+    from rankwise.comm.backends._transports.mpi_library import library
 
     try:
         mpi = library().mpi

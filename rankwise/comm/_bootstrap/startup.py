@@ -21,7 +21,7 @@ from rankwise.comm._bootstrap.groups import get_world_group, require_membership
 from rankwise.comm._bootstrap.launchers import number
 from rankwise.comm._bootstrap.rendezvous import job_store
 from rankwise.comm._names import OUR_NAMES, STAGED_GLOO, TORCH_NAMES, backend_of
-from rankwise.comm.backends._torch import HashStore
+from rankwise.comm._store import HashStore
 
 
 def init_distributed(

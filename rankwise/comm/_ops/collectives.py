@@ -22,7 +22,7 @@ from rankwise.comm._ops import store_barrier
 from rankwise.comm._ops.calling import Debug, call, check_rank
 from rankwise.comm._ops.fallbacks import conclude
 from rankwise.comm._ops.routing import exchanging, flattened, moving, reducing, scattering
-from rankwise.comm.backends import shortcut
+from rankwise.comm.backends import fast_all_reduce
 
 Group = ProcessGroup | None
 Op = ReduceOp | ReduceOp.RedOpType
@@ -43,7 +43,7 @@ def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None, async
 def inference_all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None, async_op: bool = False,
                          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """`all_reduce`, by the path with the least latency."""
-    if not async_op and call("all_reduce", prof, log_name, debug, shortcut, tensor, op, group):
+    if not async_op and call("all_reduce", prof, log_name, debug, fast_all_reduce, tensor, op, group):
         return None
     return all_reduce(tensor, op, group, async_op, prof, log_name, debug)
 

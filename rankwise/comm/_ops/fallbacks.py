@@ -1,6 +1,6 @@
-"""Collectives made from what a library does have: data as bytes, wider types, and gathering in order to sum.
+"""Fallbacks for what a backend lacks: moving data as bytes, reducing in a wider type, or by an all-gather.
 
-Each takes the library's limits, then the arguments of the torch function that it stands for.
+Each takes the backend's limits, then the arguments of the torch function that it replaces.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from rankwise._errors import InputError
 from rankwise.accelerator._common.backends import Limits
 from rankwise.comm import _torch
+from rankwise.comm._reduction import BY_NAME
 
 Group = ProcessGroup | None
 Finish = Callable[[], object]
@@ -23,15 +24,6 @@ Finish = Callable[[], object]
 GATHERED_BYTES = 256 << 20
 """The most that is gathered at once in order to be reduced. A larger tensor goes in several calls."""
 
-_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "SUM": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
-}
 _ON_BOOLS = {"SUM": "MAX", "BOR": "MAX", "PRODUCT": "MIN", "BAND": "MIN"}  # "any" and "all", as NCCL has it
 
 
@@ -45,7 +37,7 @@ def op_name(op: Any) -> str | None:
 
 
 class Handle(dist.Work):
-    """An asynchronous call whose result is put in place when its caller learns that it has ended."""
+    """An asynchronous call whose result is copied to its output when the caller waits for it or polls it."""
 
     def __init__(self, works: Sequence[Any], finish: Finish, results: list[Tensor]) -> None:
         super().__init__()
@@ -94,7 +86,7 @@ def conclude(works: Sequence[Any], finish: Finish, results: list[Tensor], async_
 
 
 def as_bytes(limits: Limits, tensor: Tensor) -> Tensor:
-    """The tensor with one more dimension, of bytes: a view of it, unless only the host can see them."""
+    """The tensor as uint8, with one more dimension. It is a view, unless the dtype is `host_only`."""
     source = tensor.cpu() if dtype_name(tensor.dtype) in limits.host_only else tensor
     return source.detach().unsqueeze(-1).view(torch.uint8).to(tensor.device)
 
@@ -124,7 +116,7 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
             tensor.detach().copy_(_from_bytes(data, tensor.dtype))
 
     converted = [convert(value, place == writes) for place, value in enumerate(args)]
-    if len(dtypes) > 1:  # as bytes, the library could no longer tell
+    if len(dtypes) > 1:  # the backend sees only bytes, so it cannot check this
         raise InputError(
             f"The tensors of one call must have one dtype, not {sorted(map(dtype_name, dtypes))}."
         )
@@ -138,7 +130,7 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
 
 
 def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Group, async_op: bool) -> Handle | None:
-    """As one exchange of bytes."""
+    """`all_to_all` of lists, as one `all_to_all_single` of bytes."""
     sizes = [output.nbytes for output in outputs]
     sent = torch.cat([tensor.detach().contiguous().view(-1) for tensor in inputs]).view(torch.uint8)
     received = sent.new_empty(sum(sizes))
@@ -154,13 +146,13 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Group, async_
 
 
 def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
-    if name not in (*_FOLDS, "AVG"):
+    if name not in BY_NAME or name == "PREMUL_SUM":
         if name in limits.ops:
             return "the library has it for floating-point types only"
         return "this group's library lacks it. Multiply the tensor, then use SUM"
     if name.startswith("B") and (dtype.is_floating_point or dtype.is_complex):
         return "it is for integers and bools"
-    if dtype.is_complex and name not in ("SUM", "AVG"):
+    if dtype.is_complex and not BY_NAME[name].sums:
         return "libraries reduce the real and imaginary parts separately, which is right only for SUM and AVG"
     if name == "AVG" and dtype == torch.bool:
         return "an average is not a bool. Convert the tensor to float32 first"
@@ -170,7 +162,7 @@ def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
 
 
 class _Reduction:
-    """A copy of the input in a type that the library can work on, and the way back to the caller's."""
+    """Converts the input to a dtype that the backend can reduce, and the result back to the caller's."""
 
     def __init__(self, limits: Limits, source: Tensor, op: Any, group: Group) -> None:
         name, dtype = op_name(op), source.dtype
@@ -181,28 +173,29 @@ class _Reduction:
         if reason := _refusal(name, dtype, limits):
             raise InputError(f"ReduceOp.{name} cannot be used on a {dtype_name(dtype)} tensor: {reason}.")
         self._limits, self._group, self._size = limits, group, dist.get_world_size(group)
-        self._averages = name == "AVG"
-        self._name = "SUM" if self._averages else _ON_BOOLS.get(name, name) if dtype == torch.bool else name
+        self._rule = BY_NAME[name]
+        self._name = _ON_BOOLS.get(name, name) if dtype == torch.bool else "SUM" if name == "AVG" else name
         source = torch.view_as_real(source.resolve_conj()) if dtype.is_complex else source
-        self.data = source.detach().to(self._carrier(source.dtype)).reshape(-1)
+        self.data = source.detach().to(self._working_dtype(source.dtype)).reshape(-1)
         self.op = getattr(ReduceOp, self._name)
         self.is_native = self._name in limits.ops and dtype_name(self.data.dtype) in limits.reduces
 
-    def _carrier(self, dtype: torch.dtype) -> torch.dtype:
-        """A type that holds every value, and for an average their sum. Integers wrap alike in a wider one."""
+    def _working_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """A dtype that holds every value, and for an average their sum. Integers wrap when narrowed."""
         if dtype.is_floating_point:
             return torch.float32 if dtype.itemsize == 1 or dtype == torch.float16 else dtype
         if dtype == torch.bool and self._name in self._limits.ops and "uint8" in self._limits.reduces:
             return torch.uint8
-        return torch.int64 if self._averages or dtype.itemsize == 8 or dtype == torch.uint32 else torch.int32
+        needs_64_bits = self._rule.average or dtype.itemsize == 8 or dtype == torch.uint32
+        return torch.int64 if needs_64_bits else torch.int32
 
     def gather(self, async_op: bool) -> tuple[list[Any], Callable[[], Tensor]]:
-        """Start the reduction as a gathering, which every library does exactly. Each rank folds in order."""
+        """Start an all-gather, which is exact on every backend. Each rank then reduces in rank order."""
         step = max(1, GATHERED_BYTES // (self._size * self.data.itemsize))
         *earlier, last = self.data.split(step)
         done = [self._gather(part, False)[1]() for part in earlier]
-        work, fold = self._gather(last, async_op)
-        return [work], lambda: torch.cat([*done, fold()])
+        work, combine = self._gather(last, async_op)
+        return [work], lambda: torch.cat([*done, combine()])
 
     def _gather(self, part: Tensor, async_op: bool) -> tuple[Any, Callable[[], Tensor]]:
         opaque = dtype_name(part.dtype) in self._limits.host_only
@@ -210,17 +203,15 @@ class _Reduction:
         rows = sent.new_empty((self._size, *sent.shape))
         work = _torch.all_gather_single(rows.view(-1), sent.view(-1), self._group, async_op)
 
-        def fold() -> Tensor:
+        def combine() -> Tensor:
             values = _from_bytes(rows, part.dtype) if opaque else rows
-            return functools.reduce(_FOLDS[self._name], values.unbind())
+            return functools.reduce(BY_NAME[self._name].binary_op, values.unbind())
 
-        return work, fold
+        return work, combine
 
     def deliver(self, reduced: Tensor, target: Tensor) -> None:
-        if self._averages:  # an integer's is cut toward zero, as NCCL's is
-            reduced = reduced.div(self._size, rounding_mode=None if reduced.is_floating_point() else "trunc")
         target = torch.view_as_real(target.detach()) if target.is_complex() else target.detach()
-        target.copy_(reduced.view(target.shape))
+        target.copy_(self._rule.divide(reduced, self._size).view(target.shape))
 
 
 def _reduce(limits: Limits, tensor: Tensor, dst: int | None, op: Any, group: Group, async_op: bool) -> Any:
@@ -274,10 +265,8 @@ def _reduce_scatter(
         whole = torch.cat([tensor.reshape(-1) for tensor in inputs])
         return _reduce_scatter_single(limits, output, whole, op, group, async_op)
     # Parts of different sizes: each is reduced on its own rank.
-    parts, members = (
-        [tensor.clone() for tensor in inputs],
-        dist.get_process_group_ranks(group or dist.group.WORLD),
-    )
+    parts = [tensor.clone() for tensor in inputs]
+    members = dist.get_process_group_ranks(group or dist.group.WORLD)
     works = [
         _reduce(limits, part, dst, op, group, async_op) for part, dst in zip(parts, members, strict=True)
     ]

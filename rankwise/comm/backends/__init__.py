@@ -15,7 +15,7 @@ __all__: list[str] = []
 
 
 def register() -> None:
-    """Teach `torch.distributed` the backends' names. No library is loaded until a group is made."""
+    """Register the backends with `torch.distributed`. Nothing is loaded until a group is made."""
     for torch_name, name in OUR_NAMES.items():
         # Listing a device would make the backend torch's default for it. Its tensors are staged all the same.
         dist.Backend.register_backend(torch_name, partial(_create, name), extended_api=True, devices=["cpu"])
@@ -25,20 +25,20 @@ def register() -> None:
 def require(torch_name: str) -> None:
     """Raise SetupError, with the remedy, if this is one of our backends and its library is missing."""
     if torch_name in OUR_NAMES:
-        _module(f"_{OUR_NAMES[torch_name]}").require()
+        _module(f"_transports.{OUR_NAMES[torch_name]}").require()
 
 
-def shortcut(tensor: Tensor, op: object, group: dist.ProcessGroup | None) -> bool:
-    """All-reduce through shared memory if the tensor and the group allow it. Say whether it was done."""
+def fast_all_reduce(tensor: Tensor, op: object, group: dist.ProcessGroup | None) -> bool:
+    """All-reduce through shared memory if the tensor and the group allow it. Returns whether it did."""
     if torch.compiler.is_compiling():
         return False
     group = dist.group.WORLD if group is None else group
-    return isinstance(group, dist.ProcessGroup) and _module("_shortcut").all_reduce(tensor, op, group)
+    fast_path = _module("_process_group.fast_path") if isinstance(group, dist.ProcessGroup) else None
+    return fast_path is not None and fast_path.all_reduce(tensor, op, group)
 
 
-def _create(name: str, options: Any, _backend_options: object) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = _module("_group").create(name, options)
-    return group
+def _create(name: str, options: Any, _backend_options: object) -> Any:
+    return _module("_process_group.host_group").create(name, _module(f"_transports.{name}"), options)
 
 
 @cache

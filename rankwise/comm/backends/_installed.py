@@ -67,7 +67,7 @@ def availability() -> list[Availability]:
 
 
 def clash() -> str | None:
-    """What is wrong if both the mpich and impi-rt wheels are installed in one place, which pip allows."""
+    """An error message if the mpich and impi-rt wheels share an environment, which pip allows."""
     try:
         mpich, impi = metadata.distribution("mpich"), metadata.distribution("impi-rt")
     except metadata.PackageNotFoundError:
@@ -103,17 +103,17 @@ def mpi_library() -> MpiLibrary:
 
 
 def mpi_name(banner: str) -> str:
-    """The name and version with which a library's description of itself begins."""
+    """The name and version at the start of `MPI.Get_library_version()`."""
     return " ".join(banner.strip("\0").splitlines()[0].split(",")[0].split())
 
 
 def mpiexec(library: MpiLibrary) -> Path:
-    """The starter that belongs to `library`. Any other would start several jobs of one rank each."""
+    """The launcher that belongs to `library`. Any other would start several jobs of one rank each."""
     folders = [str(parent / "bin") for parent in (library.path.parents[1:4] if library.path else ())]
     for folder in [*folders, *os.get_exec_path()]:
         for name in (f"mpiexec.{library.family}", "mpiexec", "mpirun"):
             candidate = shutil.which(name, path=folder)
-            if candidate and _starter_family(candidate) == library.family:
+            if candidate and _launcher_family(candidate) == library.family:
                 return Path(candidate)
     raise SetupError(
         f"No mpiexec for {library.version} was found beside {library.path or 'the library'} or on PATH. "
@@ -121,7 +121,7 @@ def mpiexec(library: MpiLibrary) -> Path:
     )
 
 
-def _starter_family(program: str) -> str | None:
+def _launcher_family(program: str) -> str | None:
     try:
         said = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -155,10 +155,10 @@ def require_shm() -> None:
 def _describe_mpi() -> str:
     library = mpi_library()
     try:
-        starter = f"started by {mpiexec(library)}"
+        launcher = f"started by {mpiexec(library)}"
     except SetupError:
-        starter = "no matching mpiexec found, so start it with the cluster's launcher"
-    return f"{library.version} through mpi4py; {starter}"
+        launcher = "no matching mpiexec found, so start it with the cluster's launcher"
+    return f"{library.version} through mpi4py; {launcher}"
 
 
 def _describe_ccl() -> str:

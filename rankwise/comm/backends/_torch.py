@@ -7,10 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
-from torch._C._distributed_c10d import HashStore as HashStore
-from torch._C._distributed_c10d import PrefixStore as PrefixStore
-from torch._C._distributed_c10d import Store as Store
-from torch._C._distributed_c10d import TCPStore as TCPStore
+
+from rankwise.comm._store import PrefixStore, Store
 
 options: Any = c10d  # AllreduceOptions and its siblings, not all of which torch.distributed exports
 
@@ -30,12 +28,6 @@ def store_host(store: Any) -> str:
 
 def group_store(group: dist.ProcessGroup) -> Store:
     return dist.distributed_c10d._get_process_group_store(group)
-
-
-def premul_factor(op: Any) -> float | torch.Tensor:
-    """The factor of a PREMUL_SUM. Older versions of torch show it only to pickle."""
-    factor: float | torch.Tensor = op.__getstate__()[1]
-    return factor
 
 
 def new_gloo(store: Store, rank: int, size: int, timeout: float, *, loopback: bool) -> Any:
@@ -60,7 +52,7 @@ def gloo_timeout(group: dist.ProcessGroup) -> float | None:
 
 
 class GroupBase(dist.ProcessGroup):
-    """What torch asks of a group besides communication. It would ask a C++ backend, and ours have none."""
+    """The group's name, store and capabilities. torch gets these from a C++ backend, which ours lack."""
 
     supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
 

@@ -29,7 +29,7 @@ def job():
 def expendable(job):
     """`expendable(backend, size)`: a started job in which a test may wreck a group of its own.
 
-    A stuck oneCCL call jams its whole process, so only mpi, whose jobs are slow to start, shares one.
+    A stuck oneCCL call blocks its whole process, so only mpi, whose jobs are slow to start, shares one.
     """
     jobs = []
 

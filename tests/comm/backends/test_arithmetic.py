@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import ReduceOp
 
-from rankwise.comm.backends._operations import split_counts
-from rankwise.comm.backends._reduction import reduction_for
+from rankwise.comm._reduction import reduction_for
+from rankwise.comm.backends._process_group.collectives import split_counts
 
 FOLDS = {
     "SUM": sum,

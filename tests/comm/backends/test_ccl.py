@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankwise.comm as dist
-from rankwise.comm.backends._ccl_library import settings
+from rankwise.comm.backends._transports.ccl_library import settings
 from support import backend_jobs
 
 ROOMY = {"loopback": False, "one_host": True, "local_ranks": 2, "cores": [0, 1], "shm_free": 1 << 30}
@@ -39,7 +39,7 @@ def test_the_provider_suits_the_job(environ, facts, provider):
 
 def test_oneccl_carries_every_collective_and_stays_on_loopback(job):
     def exercise():
-        transport, rank = dist.get_world_group().calls.transport, dist.get_rank()
+        transport, rank = dist.get_world_group().transport, dist.get_rank()
         with mock.patch.object(transport, "_gloo", None):
             dist.all_reduce(data := torch.ones(4).bfloat16())
             dist.all_to_all_single(torch.empty(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])

@@ -154,6 +154,9 @@ def test_a_rank_that_never_joins_is_named(fresh_ranks):
 
 def test_a_job_survives_restarts_and_a_fork_and_exits_with_calls_in_flight(backend, tmp_path):
     source = f"""
+        import atexit, pathlib
+
+        exiting = pathlib.Path(__file__).with_name("exiting")
         for _ in range(2):
             dist.all_reduce(torch.ones(3), group=dist.new_group(), async_op=True)
             dist.destroy_process_group()
@@ -173,8 +176,10 @@ def test_a_job_survives_restarts_and_a_fork_and_exits_with_calls_in_flight(backe
         if rank == 0:
             dist.all_reduce(data, async_op=True)
             dist.isend(torch.full((500_000,), 5.0), 1)
+            atexit.register(exiting.touch)  # registered last, so it runs just before the backend's handler
         else:
-            time.sleep(0.5)  # rank 0 is exiting by now
+            while not exiting.exists():
+                time.sleep(0.01)
             dist.all_reduce(data)
             dist.recv(other := torch.zeros(500_000), 0)
             print("last values", data.unique().tolist(), other.unique().tolist())

@@ -78,7 +78,7 @@ def move(count):
 
 def test_messages_longer_than_a_block_arrive_whole(job):
     def exercise():
-        with mock.patch("rankwise.comm.backends._mpi._BLOCK_BYTES", 4096):
+        with mock.patch("rankwise.comm.backends._transports.mpi._BLOCK_BYTES", 4096):
             return move(50_000)
 
     assert job("mpi", 2).run(exercise) == [[], []]

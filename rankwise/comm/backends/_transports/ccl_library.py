@@ -6,16 +6,16 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
-from ctypes import POINTER, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
 from torch.distributed import DistBackendError
 
 from rankwise._errors import SetupError
 from rankwise.comm.backends._installed import INSTALL_CCL, SHM_FOLDER, ccl_folder
-from rankwise.comm.backends._watchdog import watchdog
+from rankwise.comm.backends._scheduling.watchdog import watchdog
 
-# A wheel's folder is not on the loader's path, so what oneCCL will ask for by name is opened first.
+# A wheel's folder is not on the loader's path, so the libraries that oneCCL needs are loaded first.
 _LIBRARIES = (
     *("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so", "libur_loader.so.0", "libsycl.so.9"),
     *("libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so", "libfabric.so.1"),
@@ -53,9 +53,9 @@ def settings(
     wanted = {"CCL_PLUGIN": "ONECCL_LEGACY_CPU", "CCL_ATL_TRANSPORT": "ofi", "CCL_YIELD": "sched_yield"}
     wanted["CCL_LOG_LEVEL"] = "error"
     if local_ranks <= len(cores):
-        wanted["CCL_WORKER_OFFLOAD"] = "0"  # our thread drives the call, which saves a hand-over
+        wanted["CCL_WORKER_OFFLOAD"] = "0"  # our thread drives the call, which saves a thread switch
     else:
-        # That thread would never yield. oneCCL's worker does, but must be told where to run.
+        # With more ranks than cores, use oneCCL's worker thread, which yields but needs an affinity.
         workers = local_ranks * int(environ.get("CCL_WORKER_COUNT") or 1)
         wanted["CCL_SPIN_COUNT"] = "1"
         wanted["CCL_WORKER_AFFINITY"] = ",".join(str(cores[index % len(cores)]) for index in range(workers))
@@ -90,9 +90,7 @@ class Library:
             raise SetupError(f"oneCCL in {folder} could not be loaded ({error}). {INSTALL_CCL}") from error
         for name, parameters in _SIGNATURES.items():
             self._functions[name].argtypes = parameters
-        self._library.onecclGetErrorString.restype = self._library.onecclGetLastError.restype = (
-            ctypes.c_char_p
-        )
+        self._library.onecclGetErrorString.restype = self._library.onecclGetLastError.restype = c_char_p
         self.busy = self.broken = self._has_communicator = False
         self._pid = os.getpid()
         watchdog.at_exit(self._end)
@@ -109,7 +107,7 @@ class Library:
             raise DistBackendError(f"oneCCL's {name} returned {status} ({detail})")
 
     def start(self, name: str, *args: object) -> None:
-        """`call`, for what may be oneCCL's first function, which reports its settings as it starts."""
+        """Like `call`, but sends to standard error the settings that oneCCL prints when it starts."""
         if self._has_communicator or sys.stdout is None:
             self.call(name, *args)
             return
@@ -138,7 +136,7 @@ class Library:
     def _skip_destructors() -> None:
         """oneCCL's destructors hang or crash beside a call that is stuck, and in a forked child.
 
-        C runs exit handlers last first and hands them the status, so this one exits with it before they run.
+        C runs exit handlers in reverse order and passes them the status, so `_exit` runs before them.
         """
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)

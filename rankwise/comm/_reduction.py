@@ -1,4 +1,4 @@
-"""The arithmetic of reductions. Parts are folded in rank order, so every rank gets the same bits."""
+"""What each `ReduceOp` computes. Ranks' parts are combined in rank order, so all get the same bits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from rankwise._errors import InputError
-from rankwise.comm.backends import _torch
 
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _BYTE_FLOATS = frozenset(
@@ -22,9 +21,9 @@ _BITS = _INTEGERS | {torch.bool}
 # torch has no arithmetic on these. Wrapping sums, products and bit operations are those of the signed type.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
-# Sums of these are left to a library. On the rest libraries disagree: they lack bf16, round at each hop,
-# saturate small integers, or drop a NaN from a maximum.
-LIBRARY_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+# Only sums of these are left to MPI, oneCCL or gloo. Otherwise they disagree: they lack bf16, round at each
+# hop, saturate small integers, or drop a NaN from a maximum.
+NATIVE_SUM_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +31,17 @@ class Reduction:
     """One of torch's reductions. Each rank multiplies its input by `factor` first, if there is one."""
 
     name: str
-    fold: Callable[..., Tensor]
+    binary_op: Callable[..., Tensor]
     dtypes: frozenset[torch.dtype]
     average: bool = False
     factor: float | Tensor | None = None
 
     @property
     def sums(self) -> bool:
-        return self.fold is torch.add
+        return self.binary_op is torch.add
 
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The type as which elements of `dtype` are reduced."""
+        """The dtype to view a tensor of `dtype` as, in order to reduce it."""
         if dtype in self.dtypes:
             return dtype
         if dtype.is_complex and self.sums:
@@ -52,61 +51,58 @@ class Reduction:
         raise InputError(f"ReduceOp.{self.name} is not defined on {dtype}. Convert the tensor first.")
 
     def scaled(self, data: Tensor) -> Tensor:
-        """`data` as this rank contributes it. The original is left alone."""
+        """`data` times the factor, if there is one. `data` itself is not changed."""
         if self.factor is None:
             return data
         return ((data.float() if data.dtype in _BYTE_FLOATS else data) * self.factor).to(data.dtype)
 
     def combine(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        """Fold one part per rank into `out`, which may be one of the first two."""
+        """Reduce one part per rank into `out`, which may be one of the first two."""
         count, dtype = len(parts), out.dtype
         if count == 1:
             out.copy_(parts[0])
         elif dtype in _NARROW_FLOATS and (count > 2 or self.average or dtype in _BYTE_FLOATS):
             total = parts[0].float()  # rounded once, at the end
             for part in parts[1:]:
-                self.fold(total, part.float(), out=total)
+                self.binary_op(total, part.float(), out=total)
             out.copy_(total.div_(count) if self.average else total)
         else:
-            self.fold(parts[0], parts[1], out=out)
+            self.binary_op(parts[0], parts[1], out=out)
             for index in range(2, count):
-                self.fold(out, parts[index], out=out)
+                self.binary_op(out, parts[index], out=out)
             if self.average:
-                self.divide(out, count)
+                self.divide(out, count, out)
 
-    def divide(self, total: Tensor, count: int) -> None:
-        """Turn a sum into this reduction's result. A mean of integers is cut toward zero, as NCCL's is."""
-        if self.average:
-            total.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
+    def divide(self, total: Tensor, count: int, out: Tensor | None = None) -> Tensor:
+        """The result, given the sum over `count` ranks. A mean of integers is truncated, as NCCL's is."""
+        rounding = None if total.is_floating_point() else "trunc"
+        return torch.div(total, count, rounding_mode=rounding, out=out) if self.average else total
 
 
 SUM = Reduction("SUM", torch.add, _FLOATS | _BITS)
-MAX = Reduction("MAX", torch.maximum, _FLOATS | _BITS)
-_PREMUL_SUM = Reduction("PREMUL_SUM", torch.add, _FLOATS)
-_BY_CODE = {
-    getattr(ReduceOp.RedOpType, reduction.name).value: reduction
+BY_NAME = {
+    reduction.name: reduction
     for reduction in (
         SUM,
-        MAX,
-        _PREMUL_SUM,
+        Reduction("PREMUL_SUM", torch.add, _FLOATS),
         Reduction("AVG", torch.add, _FLOATS | _INTEGERS, average=True),
         Reduction("PRODUCT", torch.mul, _FLOATS | _BITS),
         Reduction("MIN", torch.minimum, _FLOATS | _BITS),
+        Reduction("MAX", torch.maximum, _FLOATS | _BITS),
         Reduction("BAND", torch.bitwise_and, _BITS),
         Reduction("BOR", torch.bitwise_or, _BITS),
         Reduction("BXOR", torch.bitwise_xor, _BITS),
     )
 }
+_BY_CODE = {getattr(ReduceOp.RedOpType, name).value: reduction for name, reduction in BY_NAME.items()}
 
 
 def reduction_for(op: Any) -> Reduction:
     """The reduction that a `ReduceOp`, or one of its constants, stands for."""
     reduction = _BY_CODE[getattr(op, "op", op).value]
-    if reduction is not _PREMUL_SUM:
+    if reduction.name != "PREMUL_SUM":
         return reduction
     if not hasattr(op, "op"):
         raise InputError("ReduceOp.PREMUL_SUM needs a factor.")
-    factor = _torch.premul_factor(op)
-    return replace(
-        reduction, factor=factor.detach().cpu().reshape(()) if isinstance(factor, Tensor) else factor
-    )
+    factor = op.__getstate__()[1]  # older versions of torch expose it only to pickle
+    return replace(reduction, factor=factor.detach().cpu().reshape(()) if torch.is_tensor(factor) else factor)

@@ -8,10 +8,10 @@ from torch.distributed import DistBackendError
 
 from rankwise._errors import InputError
 from rankwise.comm._session.logger import tracker
-from rankwise.comm.backends._calls import Calls
-from rankwise.comm.backends._staging import Staging, host_empty
-from rankwise.comm.backends._transport import FIRST_USER_TAG, MONITOR_TAG, Transport
-from rankwise.comm.backends._work import Work
+from rankwise.comm.backends._interface.staging import Staging, host_empty
+from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, MONITOR_TAG, Transport
+from rankwise.comm.backends._scheduling.scheduler import Scheduler
+from rankwise.comm.backends._scheduling.work import Work
 
 
 def check(transport: Transport, op: str, peer: int | None, tag: int) -> None:
@@ -27,7 +27,7 @@ def check(transport: Transport, op: str, peer: int | None, tag: int) -> None:
 
 
 def post(
-    calls: Calls,
+    scheduler: Scheduler,
     op: str,
     data: Tensor,
     peer: int | None,
@@ -37,45 +37,45 @@ def post(
     record: Any,
 ) -> Work:
     """Post a send or a receive at once, so that it never queues behind a collective or another transfer."""
-    transport = calls.transport
+    transport = scheduler.transport
     try:
         if transport.failure is not None:
             raise DistBackendError(transport.failure)
         start: Any = transport.send if op == "send" else transport.recv
         transfer = start(data, peer, FIRST_USER_TAG + tag)
     except Exception as error:
-        calls.fail(op, error)
+        scheduler.fail(op, error)
         if record is not None:
             tracker.end(record, failed=True)
         raise DistBackendError(transport.failure) from None
 
     peers = [other for other in range(transport.size) if other != transport.rank] if peer is None else [peer]
-    return calls.submit(op, lambda: staging.run(transfer), results, record, peers)
+    return scheduler.submit(op, lambda: staging.run(transfer), results, record, peers)
 
 
-def monitored_barrier(calls: Calls, seconds: float, name_all: bool) -> None:
-    """All report to rank 0, which then answers. Its error names the first absent rank, or all of them."""
-    transport = calls.transport
+def monitored_barrier(scheduler: Scheduler, seconds: float, name_all: bool) -> None:
+    """Each rank signals rank 0 and waits for its reply. Rank 0's error names one absent rank, or all."""
+    transport = scheduler.transport
 
     def signal(op: str, peer: int) -> Work:
-        return post(calls, op, host_empty(1), peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
+        return post(scheduler, op, host_empty(1), peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
 
     usual = transport.timeout
     transport.timeout = max(usual, 2 * seconds + 1)  # the deadlines below must come first
     try:
         # Rank 0 may itself come up to `seconds` late, and only it can tell who is absent.
-        peers, patience = (range(1, transport.size), seconds) if transport.rank == 0 else ([0], 2 * seconds)
-        deadline = time.monotonic() + patience
+        peers, timeout = (range(1, transport.size), seconds) if transport.rank == 0 else ([0], 2 * seconds)
+        deadline = time.monotonic() + timeout
         reports = {peer: signal("recv", peer) for peer in peers}
         sent = [signal("send", 0)] if transport.rank else []
         for work in reports.values():
-            work.is_completed()  # sets it going, so that all are awaited together
+            work.is_completed()  # starts the receive, so that all are awaited together
         absent = [
             peer for peer, work in reports.items() if not work.join(max(0, deadline - time.monotonic()))
         ]
         if absent:
             names = transport.name_peers(absent if name_all else absent[:1])
-            calls.fail("monitored_barrier", f"{names} did not pass it within {seconds:g} s")
+            scheduler.fail("monitored_barrier", f"{names} did not pass it within {seconds:g} s")
         for work in [*reports.values(), *(sent or [signal("send", peer) for peer in peers])]:
             work.wait()
     finally:

@@ -4,8 +4,8 @@ Ranks advance in steps. In each, a rank fills its own slot, publishes the step's
 peer has published it too, and reads their slots. No rank can be two steps ahead of another, so two sets of
 slots, used in turn, are enough.
 
-Nothing orders "fill, then publish" and "see, then read" but the processor: x86-64 keeps stores in order with
-stores and loads with loads, and memmove fences the non-temporal stores that it may use. See `require_shm`.
+There are no memory fences. This relies on x86-64, which does not reorder a store with a store or a load with
+a load, and on memmove fencing any non-temporal stores that it uses. See `require_shm`.
 """
 
 import logging
@@ -20,34 +20,33 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._process import pid_space
-from rankwise.comm.backends._gloo import GlooTransport
+from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import require_shm
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._reduction import Reduction
-from rankwise.comm.backends._shm_mapping import Mapping
-from rankwise.comm.backends._transport import Transport, pieces
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._interface.transport import Transport, pieces
+from rankwise.comm.backends._transports.gloo import GlooTransport
+from rankwise.comm.backends._transports.shm_mapping import Mapping
 
 # Each rank has two cache lines to itself. They hold its step, then its call in an even and in an odd step.
 _WORDS = 16
 _SLOT_BYTES = 1 << 20
 _GROUP_BYTES = 8 << 20
-# With more than two ranks, above this size each reduces a share and hands it round, rather than all of it.
+# With more than two ranks, above this size each rank reduces only its share, and gathers the rest.
 _ONE_STEP_BYTES = 32 << 10
 _SPINS = range(200)
 
 
-def require() -> None:
-    require_shm()
+require = require_shm
 
 
-def connect(meeting: Meeting) -> Transport:
-    if len(set(meeting.exchange(pid_space()))) == 1:
-        return ShmTransport(meeting)
-    if meeting.rank == 0:
+def connect(rendezvous: Rendezvous) -> Transport:
+    if len(set(rendezvous.exchange(pid_space()))) == 1:
+        return ShmTransport(rendezvous)
+    if rendezvous.rank == 0:
         logging.getLogger("rankwise").warning(
-            "rankwise: a shm group of %d ranks spans hosts, so gloo carries it.", meeting.size
+            "rankwise: a shm group of %d ranks spans hosts, so gloo carries it.", rendezvous.size
         )
-    return GlooTransport(meeting)
+    return GlooTransport(rendezvous)
 
 
 @lru_cache(maxsize=1024)
@@ -59,12 +58,12 @@ def _signature(*call: object) -> int:
 class ShmTransport(GlooTransport):
     name = "shm"
 
-    def __init__(self, meeting: Meeting, *, with_gloo: bool = True) -> None:
-        size = meeting.size
+    def __init__(self, rendezvous: Rendezvous, *, with_gloo: bool = True) -> None:
+        size = rendezvous.size
         self._slot = max(1 << 16, min(_SLOT_BYTES, _GROUP_BYTES // (2 * size) & -4096))
         header = -(-size * _WORDS * 8 // 4096) * 4096
-        self._mapping = Mapping(meeting, header + 2 * size * self._slot)
-        super().__init__(meeting, connect=with_gloo)
+        self._mapping = Mapping(rendezvous, header + 2 * size * self._slot)
+        super().__init__(rendezvous, connect=with_gloo)
         self._words = memoryview(self._mapping.memory)[:header].cast("q")
         with torch.inference_mode(False):  # a tensor made in that mode can be written only in it
             slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header)
@@ -76,7 +75,7 @@ class ShmTransport(GlooTransport):
         self._step = 0
 
     def barrier(self) -> None:
-        self._meet(_signature("barrier"))
+        self._sync(_signature("barrier"))
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
         nbytes = data.nbytes
@@ -93,7 +92,7 @@ class ShmTransport(GlooTransport):
         for start, length in _spans(len(data), self._slot):
             if self.rank == root:
                 memmove(self._next_slot(), address + start, length)
-            side = self._meet(call)
+            side = self._sync(call)
             if self.rank != root:
                 memmove(address + start, self._addresses[side][root], length)
 
@@ -101,7 +100,7 @@ class ShmTransport(GlooTransport):
         call, address, share = _signature("all_gather", len(data)), data.data_ptr(), len(data) // self.size
         for start, length in _spans(share, self._slot):
             memmove(self._next_slot(), address + self.rank * share + start, length)
-            slots = self._addresses[self._meet(call)]
+            slots = self._addresses[self._sync(call)]
             for peer in self._peers:
                 memmove(address + peer * share + start, slots[peer], length)
 
@@ -114,30 +113,27 @@ class ShmTransport(GlooTransport):
             slot = self._next_slot()
             for peer in self._peers:
                 if (count := min(room, counts[peer] - start)) > 0:
-                    memmove(
-                        slot + peer * room * item,
-                        data.data_ptr() + (firsts[peer] + start) * item,
-                        count * item,
-                    )
-            side = self._meet(call)
+                    source = data.data_ptr() + (firsts[peer] + start) * item
+                    memmove(slot + peer * room * item, source, count * item)
+            side = self._sync(call)
             if len(result := out[start : start + room]):
                 parts = self._parts(data.dtype, result.shape, self.rank * room * item)[side].copy()
                 parts[self.rank] = own[start : start + room]
                 reduction.combine(parts, result)
 
     def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        # So that an absent rank is named, and none leaves before all have come.
-        self._meet(_signature("all_to_all"))
+        # Synchronize first, so that a time-out names the absent rank and no rank returns before all arrive.
+        self._sync(_signature("all_to_all"))
         super().all_to_all(out, out_sizes, data, sizes)
 
     def absent(self) -> list[int]:
         return [peer for peer in self._peers if self._words[peer * _WORDS] < self._step]
 
-    def departed(self, *, collective: bool) -> list[int]:
+    def exited_peers(self, *, collective: bool) -> list[int]:
         return [peer for peer in self._peers if not self._mapping.holds(peer)]
 
-    def deserters(self) -> list[int]:
-        # In this order: a peer that published its step and then left is not at fault.
+    def exited_before_call(self) -> list[int]:
+        # Check `absent` again afterwards: a peer may have published its step just before it exited.
         gone = {peer for peer in self.absent() if not self._mapping.holds(peer)}
         return sorted(gone.intersection(self.absent()))
 
@@ -148,7 +144,7 @@ class ShmTransport(GlooTransport):
     def _reduce_whole(self, data: Tensor, reduction: Reduction, call: int) -> None:
         """One step: every rank reduces all of `data`."""
         memmove(self._next_slot(), data.data_ptr(), data.nbytes)
-        parts = self._parts(data.dtype, data.shape, 0)[self._meet(call)]
+        parts = self._parts(data.dtype, data.shape, 0)[self._sync(call)]
         if self.size == 2:
             parts = [parts[0], data] if self.rank else [data, parts[1]]  # one buffer fewer to read
         reduction.combine(parts, data)
@@ -160,10 +156,10 @@ class ShmTransport(GlooTransport):
         edges = [min(rank * share, nbytes) for rank in range(self.size + 1)]
         start, end = edges[self.rank : self.rank + 2]
         memmove(self._next_slot(), address, nbytes)
-        side = self._meet(call)
+        side = self._sync(call)
         parts = self._parts(data.dtype, ((end - start) // data.element_size(),), start)
         reduction.combine(parts[side], parts[1 - side][self.rank])
-        for rank, slot in enumerate(self._addresses[self._meet(call)]):
+        for rank, slot in enumerate(self._addresses[self._sync(call)]):
             memmove(address + edges[rank], slot + edges[rank], edges[rank + 1] - edges[rank])
 
     def _next_slot(self) -> int:
@@ -181,8 +177,8 @@ class ShmTransport(GlooTransport):
             self._views[dtype, shape, offset] = parts
         return parts
 
-    def _meet(self, call: int) -> int:
-        """Take a step, and return the side whose slots may now be read."""
+    def _sync(self, call: int) -> int:
+        """Publish the next step, wait for every peer to, and return which set of slots to read."""
         words = self._words
         step = self._step = self._step + 1
         side = step & 1

@@ -14,46 +14,45 @@ from torch import Tensor
 
 from rankwise._errors import SetupError
 from rankwise._process import pid_space
-from rankwise.comm.backends import _ccl_library
-from rankwise.comm.backends._gloo import GlooTransport
+from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import ccl_folder
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._reduction import Reduction
-from rankwise.comm.backends._staging import host_empty
-from rankwise.comm.backends._transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport, pieces
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport
+from rankwise.comm.backends._transports import ccl_library
+from rankwise.comm.backends._transports.gloo import GlooTransport
 
 _DTYPES = {torch.int32: 2, torch.int64: 4, torch.float32: 7, torch.float64: 8}
 _BYTE, _SUM, _MAX = 1, 0, 2
 
 
-def require() -> None:
-    ccl_folder()
+require = ccl_folder
 
 
-def connect(meeting: Meeting) -> Transport:
+def connect(rendezvous: Rendezvous) -> Transport:
     host = pid_space()
-    members = meeting.exchange([host, sorted(os.sched_getaffinity(0)), _ccl_library.shm_free()])
+    members = rendezvous.exchange([host, sorted(os.sched_getaffinity(0)), ccl_library.shm_free()])
     local = [(cores, free) for where, cores, free in members if where == host]
-    if not _ccl_library.library.cache_info().currsize:  # oneCCL reads its variables once
+    if not ccl_library.library.cache_info().currsize:  # oneCCL reads its variables once
         os.environ.update(
-            _ccl_library.settings(
+            ccl_library.settings(
                 os.environ,
-                loopback=meeting.on_loopback,
-                one_host=meeting.whole_job and len(local) == meeting.size,
+                loopback=rendezvous.on_loopback,
+                one_host=rendezvous.whole_job and len(local) == rendezvous.size,
                 local_ranks=len(local),
                 cores=sorted({core for cores, _ in local for core in cores}),
                 shm_free=min(free for _, free in local),
             )
         )
-    if os.environ.get("CCL_ATL_TRANSPORT") == "mpi" and "PMI_RANK" not in os.environ and meeting.size > 1:
+    if os.environ.get("CCL_ATL_TRANSPORT") == "mpi" and "PMI_RANK" not in os.environ and rendezvous.size > 1:
         raise SetupError(
             "CCL_ATL_TRANSPORT=mpi aborts unless Intel's mpiexec starts the job. Unset it, or use that."
         )
-    return CclTransport(meeting)
+    return CclTransport(rendezvous)
 
 
 @cache
-def _mention_gloo() -> None:
+def _warn_about_gloo() -> None:
     logging.getLogger("rankwise").warning(
         "rankwise: the ccl backend carries send and recv over gloo, since oneCCL's own crash without a GPU."
     )
@@ -64,21 +63,21 @@ class CclTransport(GlooTransport):
     collectives_poll = False
     grace_seconds = 5.0
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._library = _ccl_library.library()
-        super().__init__(meeting)
-        self._meeting = meeting
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._library = ccl_library.library()
+        super().__init__(rendezvous)
+        self._rendezvous = rendezvous
         self._comm = ctypes.c_void_p()
 
     def connect(self) -> None:
-        identity = _ccl_library.UniqueId()
+        identity = ccl_library.UniqueId()
         if self.rank == 0:
             self._library.start("GetUniqueId", identity)
-        shared = bytes.fromhex(self._meeting.exchange(bytes(identity).hex() if self.rank == 0 else "")[0])
-        identity = _ccl_library.UniqueId.from_buffer_copy(shared)
+        shared = bytes.fromhex(self._rendezvous.exchange(bytes(identity).hex() if self.rank == 0 else "")[0])
+        identity = ccl_library.UniqueId.from_buffer_copy(shared)
         self._library.start("CommInitRank", ctypes.byref(self._comm), self.size, identity, self.rank)
-        if self._meeting.whole_job:
-            # Once every pair has spoken, the regions need no names, and a killed job leaves nothing.
+        if self._rendezvous.whole_job:
+            # Once every pair has connected, the shared memory can be unlinked, so a killed job leaves none.
             self.all_to_all(host_empty(self.size), [1] * self.size, host_empty(self.size), [1] * self.size)
             self.barrier()
             self._library.unlink_regions()
@@ -94,33 +93,29 @@ class CclTransport(GlooTransport):
         address, nbytes, item = data.data_ptr(), data.nbytes, data.element_size()
         for start in range(0, nbytes, PIECE_BYTES):
             count = min(PIECE_BYTES, nbytes - start) // item
-            self._library.call(
-                "AllReduce", address + start, address + start, count, dtype, _SUM, self._comm, None
-            )
-        reduction.divide(data, self.size)
+            self._collective("AllReduce", address + start, address + start, count, dtype, _SUM)
+        reduction.divide(data, self.size, data)
 
     def barrier(self) -> None:
         self._largest(0)
 
     def broadcast(self, data: Tensor, root: int) -> None:
-        self.barrier()  # a root that finished and left before a slow rank came would look dead to the rest
-        for piece in pieces(data, 4 * PIECE_BYTES):
+        self.barrier()  # otherwise the root could exit before a slow rank arrives, and be reported dead
+        for piece in data.split(4 * PIECE_BYTES) if len(data) else ():
             address = piece.data_ptr()
-            self._library.call("Broadcast", address, address, len(piece), _BYTE, root, self._comm, None)
+            self._collective("Broadcast", address, address, len(piece), _BYTE, root)
 
     def all_gather(self, data: Tensor) -> None:
         if share := len(data) // self.size:
             own = data.data_ptr() + self.rank * share
-            self._library.call("AllGather", own, data.data_ptr(), share, _BYTE, self._comm, None)
+            self._collective("AllGather", own, data.data_ptr(), share, _BYTE)
 
     def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
         """The C interface exchanges only equal parts, so unequal ones are padded, a piece at a time."""
         longest, negated_shortest = self._largest(max(*sizes, *out_sizes), -min(*sizes, *out_sizes))
         if longest == -negated_shortest:
             if longest:
-                self._library.call(
-                    "AllToAll", data.data_ptr(), out.data_ptr(), longest, _BYTE, self._comm, None
-                )
+                self._collective("AllToAll", data.data_ptr(), out.data_ptr(), longest, _BYTE)
             return
         room = min(longest, PIECE_BYTES // self.size)
         outgoing, incoming = host_empty(2 * self.size * room).zero_().view(2, self.size, room)
@@ -128,29 +123,28 @@ class CclTransport(GlooTransport):
             for row, part in zip(outgoing, data.split(list(sizes)), strict=True):
                 piece = part[start : start + room]
                 row[: len(piece)] = piece
-            self._library.call(
-                "AllToAll", outgoing.data_ptr(), incoming.data_ptr(), room, _BYTE, self._comm, None
-            )
+            self._collective("AllToAll", outgoing.data_ptr(), incoming.data_ptr(), room, _BYTE)
             for row, part in zip(incoming, out.split(list(out_sizes)), strict=True):
                 piece = part[start : start + room]
                 piece.copy_(row[: len(piece)])
 
     def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
         if tag >= FIRST_USER_TAG:
-            _mention_gloo()
+            _warn_about_gloo()
         return super().send(data, peer, tag)
 
-    def departed(self, *, collective: bool) -> list[int]:
+    def exited_peers(self, *, collective: bool) -> list[int]:
         return self.disconnected()
 
     def close(self, *, clean: bool) -> None:
         self._library.broken |= not clean
         super().close(clean=clean)
 
+    def _collective(self, name: str, *args: object) -> None:
+        self._library.call(name, *args, self._comm, None)
+
     def _largest(self, *values: int) -> list[int]:
         """Each value's maximum over the ranks."""
         found = (ctypes.c_int64 * len(values))(*values)
-        self._library.call(
-            "AllReduce", found, found, len(values), _DTYPES[torch.int64], _MAX, self._comm, None
-        )
+        self._collective("AllReduce", found, found, len(values), _DTYPES[torch.int64], _MAX)
         return list(found)

@@ -13,25 +13,26 @@ from torch import Tensor
 from rankwise.comm._session.logger import tracker
 
 if TYPE_CHECKING:
-    from rankwise.comm.backends._calls import Calls
+    from rankwise.comm.backends._scheduling.scheduler import Scheduler
 
 # Does the call's communication. A receive returns its sender.
 Task = Callable[[], Any]
+Peers = list[int] | None  # the ranks that could complete a transfer; None for a collective
 
 
 class Work(dist.Work):
     """A call that has been made. It ends once: by running, or by being failed from another thread."""
 
     def __init__(
-        self, calls: "Calls", op: str, task: Task, results: list[Tensor], record: Any, peers: list[int] | None
+        self, owner: "Scheduler", op: str, task: Task, results: list[Tensor], record: Any, peers: Peers
     ) -> None:
         super().__init__()
         self.op = op
-        self.peers = peers  # those that could end a transfer; None for a collective
+        self.peers = peers
         self.done = False
         self.started: float | None = None
-        self.strikes = 0  # rounds of the watchdog for which its peer has been gone
-        self._calls, self._results, self._record = calls, results, record
+        self.rounds_without_peer = 0  # counted by the watchdog
+        self._scheduler, self._results, self._record = owner, results, record
         self._task: Task | None = task
         self._source: int | None = None
         self._error: str | None = None
@@ -42,7 +43,7 @@ class Work(dist.Work):
         self._running.acquire()
 
     def claim(self) -> bool:
-        """Take on the duty of executing a transfer, unless another thread has."""
+        """Whether this thread is the first to start the transfer, and so must execute it."""
         with self._state:
             free = self.started is None and not self.done
             if free:
@@ -57,7 +58,7 @@ class Work(dist.Work):
         try:
             source = task()
         except BaseException as error:
-            self._calls.fail(self.op, error)
+            self._scheduler.fail(self.op, error)
             if not isinstance(error, Exception):
                 raise
         else:
@@ -71,26 +72,26 @@ class Work(dist.Work):
             if self._record is not None:
                 tracker.end(self._record, failed=error is not None, source=source, queued=True)
             if self._trigger is not None:
-                self._calls.notifier.run(self._resolve)
+                self._scheduler.callback_thread.run(self._resolve)
             self.done = True
-        self._calls.pending.pop(self, None)
+        self._scheduler.pending.pop(self, None)
         self._running.release()
 
     def disown(self, error: str) -> None:
-        """`finish` for a forked child, where a lock may be held by a thread that is not there."""
+        """`finish` for a forked child, where a lock may be held by a thread that no longer exists."""
         self._error, self._task, self.done = error, None, True
 
     def join(self, seconds: float | None = None) -> bool:
-        """Wait for the call to end, well or badly. False if it has not within `seconds`."""
+        """Wait for the call to succeed or fail. False if it has done neither within `seconds`."""
         if not self.done:
             if self._record is not None:
                 self._record.mark_wait(time.perf_counter_ns())
             try:
-                self._calls.advance(self, here=seconds is None)
+                self._scheduler.advance(self, here=seconds is None)
                 if self._running.acquire(timeout=-1 if seconds is None else seconds):
                     self._running.release()
             except KeyboardInterrupt as interrupt:
-                self._calls.fail(self.op, interrupt)
+                self._scheduler.fail(self.op, interrupt)
                 raise
         return self.done
 
@@ -98,26 +99,26 @@ class Work(dist.Work):
         if not self.join(timeout.total_seconds() if timeout else None):
             raise dist.DistBackendError(f"{self.op} had not ended after the {timeout} given to wait().")
         self._outcome()
-        if self._future is not None and not self._calls.notifier.is_current():
+        if self._future is not None and not self._scheduler.callback_thread.is_current():
             self._future.wait()
         return True
 
     def get_future(self) -> Any:
-        if self._calls.notifier.is_current():
+        if self._scheduler.callback_thread.is_current():
             self.join()  # a callback may block on this future, which its own thread would have to resolve
         with self._state:
             if self._future is None:
                 trigger: torch.futures.Future[None] = torch.futures.Future()
-                # C++ sees an exception raised in a callback. It would take set_exception for a result.
+                # Raise in a callback, since C++ would treat the value of `set_exception` as a result.
                 self._future = trigger.then(lambda _: self._outcome())
                 self._trigger = trigger
                 if self.done:
                     self._resolve()
-        self._calls.advance(self, here=False)
+        self._scheduler.advance(self, here=False)
         return self._future
 
     def is_completed(self) -> bool:
-        self._calls.advance(self, here=False)
+        self._scheduler.advance(self, here=False)
         return self.done and (self._future is None or self._future.done())
 
     def is_success(self) -> bool:

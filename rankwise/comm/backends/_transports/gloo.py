@@ -8,43 +8,41 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from rankwise.comm._reduction import NATIVE_SUM_DTYPES, Reduction
 from rankwise.comm._torch import source_rank
 from rankwise.comm.backends import _torch
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
-from rankwise.comm.backends._staging import host_empty
-from rankwise.comm.backends._transport import PRESENCE_TAG, Transfer, Transport
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.transport import PRESENCE_TAG, Transfer, Transport
 
 _SLICE = timedelta(milliseconds=50)
-_MOST_PROBES = 16  # in a larger group, the news of a death spreads as the ranks that saw it exit
+_MOST_PROBES = 16  # in a larger group, ranks that notice a dead peer exit, and others notice them
 
 
 def require() -> None:
     """gloo comes with torch."""
 
 
-def connect(meeting: Meeting) -> Transport:
-    return GlooTransport(meeting)
-
-
 class GlooTransport(Transport):
-    """Everything over gloo. A subclass replaces the primitives that its own library has."""
+    """Everything over gloo. A subclass replaces the primitives that its own backend has."""
 
     name = "gloo"
     transfers_poll = False
 
-    def __init__(self, meeting: Meeting, *, connect: bool = True) -> None:
-        super().__init__(meeting)
+    def __init__(self, rendezvous: Rendezvous, *, connect: bool = True) -> None:
+        super().__init__(rendezvous)
         self._gloo: Any = None
         self._waiting: set[object] = set()
         if connect:
-            loopback = meeting.on_loopback
-            self._gloo = _torch.new_gloo(meeting.store, self.rank, self.size, self.timeout, loopback=loopback)
+            loopback = rendezvous.on_loopback
+            self._gloo = _torch.new_gloo(
+                rendezvous.store, self.rank, self.size, self.timeout, loopback=loopback
+            )
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
-        if reduction.sums and data.dtype in LIBRARY_DTYPES:
+        if reduction.sums and data.dtype in NATIVE_SUM_DTYPES:
             self._await(self._gloo.allreduce([data], self._options("Allreduce")))
-            reduction.divide(data, self.size)
+            reduction.divide(data, self.size, data)
         else:
             super().all_reduce(data, reduction)
 
@@ -90,13 +88,13 @@ class GlooTransport(Transport):
                 closed.append(peer)
         return sorted(closed)
 
-    def _patience(self) -> timedelta:
+    def _gloo_timeout(self) -> timedelta:
         """A little longer than the group's time-out, so that the error is ours and names the peer."""
-        return timedelta(seconds=max(self.timeout, self.limit()) + 2)
+        return timedelta(seconds=max(self.timeout, self.timeout_for()) + 2)
 
     def _options(self, op: str) -> Any:
         options = getattr(_torch.options, f"{op}Options")()
-        options.timeout = self._patience()
+        options.timeout = self._gloo_timeout()
         return options
 
     def _await(self, work: Any) -> None:
@@ -110,7 +108,7 @@ class GlooTransport(Transport):
         try:
             work.wait()
         except RuntimeError as error:
-            gone = self.departed(collective=True) or self.disconnected()
+            gone = self.exited_peers(collective=True) or self.disconnected()
             raise DistBackendError(self.lost(gone) if gone else str(error)) from error
 
     def _transfer(self, peer: int | None, post: Any, *args: object) -> Transfer:
@@ -125,7 +123,7 @@ class GlooTransport(Transport):
         def finish() -> int:
             self._waiting.add(work)
             try:
-                work.wait(self._patience())
+                work.wait(self._gloo_timeout())
             except RuntimeError as error:
                 raise explain(error) from error
             finally:
@@ -133,3 +131,6 @@ class GlooTransport(Transport):
             return source_rank(work) if peer is None else peer
 
         return finish
+
+
+connect = GlooTransport

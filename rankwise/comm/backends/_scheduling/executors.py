@@ -1,4 +1,4 @@
-"""The threads behind asynchronous calls. They are daemons, so one stuck in a library cannot hold up exit."""
+"""The threads behind asynchronous calls. They are daemons, so one stuck in a backend cannot hold up exit."""
 
 import threading
 import time
@@ -8,24 +8,24 @@ from queue import SimpleQueue
 from typing import Protocol
 
 
-class Job(Protocol):
+class Executable(Protocol):
     done: bool
 
     def execute(self) -> None: ...
 
 
-class Crew:
-    """Threads that start when needed and are then reused. An `ordered` crew has one, so tasks run in turn."""
+class ThreadPool:
+    """Threads that start when needed and are reused. An `ordered` pool has one, so tasks run in order."""
 
     def __init__(self, name: str, *, ordered: bool = False) -> None:
         self._name, self._ordered = name, ordered
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._idle = threading.Semaphore(0)
-        self._hiring = threading.Lock()
+        self._spawn_lock = threading.Lock()
 
     def run(self, task: Callable[[], object]) -> None:
-        with self._hiring:
+        with self._spawn_lock:
             self._tasks.put(task)
             if not (self._threads if self._ordered else self._idle.acquire(blocking=False)):
                 self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
@@ -36,7 +36,7 @@ class Crew:
 
     def stop(self) -> None:
         """Let the threads finish their tasks and end. One that is stuck is left behind after a second."""
-        with self._hiring:
+        with self._spawn_lock:
             threads, self._threads, self._idle = self._threads, [], threading.Semaphore(0)
             for _ in threads:
                 self._tasks.put(None)
@@ -53,30 +53,30 @@ class Crew:
                 self._idle.release()
 
 
-class Lane:
-    """Runs collectives one at a time, in the order of their calls. Whoever holds `turn` may run one."""
+class SerialExecutor:
+    """Runs collectives one at a time, in the order of their calls. Whoever holds `lock` may run one."""
 
     def __init__(self, name: str) -> None:
-        self.queue: deque[Job] = deque()
-        self.turn = threading.Lock()
-        self.crew = Crew(name, ordered=True)
-        self.jammed: str | None = None  # why the running job was given up, if it cannot be stopped
+        self.queue: deque[Executable] = deque()
+        self.lock = threading.Lock()
+        self.thread = ThreadPool(name, ordered=True)
+        self.stuck: str | None = None  # the error of a failed call that is still running
 
-    def submit(self, job: Job) -> None:
-        self.queue.append(job)
-        self.crew.run(self._advance)
+    def submit(self, call: Executable) -> None:
+        self.queue.append(call)
+        self.thread.run(self._advance)
 
-    def hurry(self, job: Job) -> None:
-        """Run everything up to `job` on this thread if the lane's has not begun. It saves two wake-ups."""
-        if self.turn.acquire(blocking=False):
+    def run_up_to(self, call: Executable) -> None:
+        """If the executor is idle, run the queue up to `call` on this thread, which saves two wake-ups."""
+        if self.lock.acquire(blocking=False):
             try:
-                while self.queue and not job.done:
+                while self.queue and not call.done:
                     self.queue.popleft().execute()
             finally:
-                self.turn.release()
+                self.lock.release()
 
     def _advance(self) -> None:
-        with self.turn:
+        with self.lock:
             if self.queue:
                 self.queue.popleft().execute()
-                self.jammed = None
+                self.stuck = None

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise import _words
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._reduction import Reduction
-from rankwise.comm.backends._staging import as_bytes, host_empty
+from rankwise.comm._reduction import Reduction
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._interface.staging import as_bytes, host_empty
 
 # Waits for a posted send or receive to end, and returns the peer.
 Transfer = Callable[[], int]
@@ -24,7 +24,7 @@ PRESENCE_TAG, MONITOR_TAG, EXCHANGE_TAG, FIRST_USER_TAG = range(4)
 PIECE_BYTES = 4 << 20
 _ONE_STEP_BYTES = 64 << 10
 
-# Before Python 3.12, os.sched_yield keeps the interpreter's lock.
+# Before Python 3.12, os.sched_yield holds the GIL.
 _yield_core: Callable[[], object] = (
     ctypes.CDLL(None).sched_yield if os.name == "posix" else lambda: time.sleep(0)
 )
@@ -39,23 +39,23 @@ def pieces(data: Tensor, nbytes: int) -> Iterator[Tensor]:
 
 
 class Transport(ABC):
-    """One group's link to a library. Collectives are called one at a time, and return when they have ended.
+    """One group's connection to a backend. Collectives block, and are called one at a time.
 
-    Ranks are places in the group. Tensors are flat and hold bytes, except in reductions.
+    Ranks are relative to the group. Tensors are flat and hold bytes, except in reductions.
     """
 
     name: str
-    # Whether a wait heeds the time-out and Ctrl-C. One that does not is kept off the caller's thread.
+    # Whether waits poll, and so notice the time-out and Ctrl-C. Other waits stay off the caller's thread.
     collectives_poll = True
     transfers_poll = True
     max_tag = 2**31 - 1
-    longest_nap = 0.001
-    # A peer may finish its share and leave before we finish ours, so it must be gone this long to be missed.
+    longest_sleep = 0.001
+    # A peer may finish a call and exit before we finish it, so its exit is an error only after this long.
     grace_seconds = 2.0
 
-    def __init__(self, meeting: Meeting) -> None:
-        self.rank, self.size, self.ranks = meeting.rank, meeting.size, meeting.ranks
-        self.timeout = meeting.timeout
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rank, self.size, self.ranks = rendezvous.rank, rendezvous.size, rendezvous.ranks
+        self.timeout = rendezvous.timeout
         self.own_timeout: float | None = None  # that of the running collective, if it was given one
         self.failure: str | None = None
 
@@ -81,24 +81,24 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self, *, clean: bool) -> None:
-        """Release the library's resources. `clean` is false if a call failed or was cut short."""
+        """Release the backend's resources. `clean` is false if a call failed or was cut short."""
 
     def connect(self) -> None:  # noqa: B027
         """The part of setting up that cannot poll. It runs as the group's first collective."""
 
     def disconnect(self) -> None:  # noqa: B027
-        """Undoes `connect`, as the last collective of a group that is in good order."""
+        """Undoes `connect`, as the last collective of a group in which no call has failed."""
 
-    def departed(self, *, collective: bool) -> list[int]:
-        """Peers known to have left, which a call that is still running would wait for in vain."""
+    def exited_peers(self, *, collective: bool) -> list[int]:
+        """Peers known to have exited or closed the group."""
         return []
 
     def absent(self) -> list[int]:
         """Peers known not to have reached the running collective."""
         return []
 
-    def deserters(self) -> list[int]:
-        """Peers known to have left without reaching it."""
+    def exited_before_call(self) -> list[int]:
+        """Peers known to have exited without reaching the running collective."""
         return []
 
     def barrier(self) -> None:
@@ -126,12 +126,12 @@ class Transport(ABC):
         self.all_to_all(as_bytes(parts), [out.nbytes] * self.size, as_bytes(data), sizes)
         reduction.combine(parts.view(self.size, len(out)).unbind(), out)
 
-    def limit(self, peers: list[int] | None = None) -> float:
+    def timeout_for(self, peers: list[int] | None = None) -> float:
         """The time-out of the running collective, or of a transfer with `peers`."""
         return self.timeout if peers is not None else self.own_timeout or self.timeout
 
     def wait_until(self, ready: Callable[[], object], peers: list[int] | None = None) -> None:
-        """Poll, giving the core to whoever needs it: by yielding at first, then in ever longer naps."""
+        """Poll until `ready()`, yielding the core at first, then sleeping for longer and longer."""
         start = active = checked = time.monotonic()
         while True:
             before = time.monotonic()
@@ -139,28 +139,28 @@ class Transport(ABC):
                 return
             now = time.monotonic()
             if now - before > 30e-6:
-                active = now  # a slow poll is a library moving data, which naps would throttle
+                active = now  # a slow poll means that data is moving, which sleeping would throttle
             if now - checked > _CHECK_SECONDS:
                 checked = now
                 self.check(now - start, peers)
             if now - active < _EAGER_SECONDS:
                 _yield_core()
             else:
-                time.sleep(min((now - active) / 32, self.longest_nap))
+                time.sleep(min((now - active) / 32, self.longest_sleep))
 
     def check(self, waited: float, peers: list[int] | None = None) -> None:
-        """Raise if a wait should not go on. A transfer gives the `peers` that it waits for."""
+        """Raise if the group has failed, a peer has exited or time is up. A transfer passes its `peers`."""
         if self.failure is not None:
             raise DistBackendError(self.failure)
-        if peers is None and (gone := self.deserters()):
+        if peers is None and (gone := self.exited_before_call()):
             raise DistBackendError(self.lost(gone))
-        if waited > self.limit(peers):
+        if waited > self.timeout_for(peers):
             raise DistBackendError(self.timed_out(peers))
 
     def timed_out(self, peers: list[int] | None) -> str:
         awaited = self.absent() if peers is None else peers
         whom = self.name_peers(awaited) if awaited else "a peer, which has died, hangs or made another call"
-        return f"timed out after {self.limit(peers):g} s waiting for {whom}"
+        return f"timed out after {self.timeout_for(peers):g} s waiting for {whom}"
 
     def lost(self, peers: Sequence[int]) -> str:
         return f"{self.name_peers(peers)} died or left the group"

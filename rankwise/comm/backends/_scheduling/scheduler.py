@@ -9,37 +9,39 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.comm._session.logger import tracker
-from rankwise.comm.backends._threads import Crew, Lane
-from rankwise.comm.backends._transport import Transport
-from rankwise.comm.backends._work import Task, Work
+from rankwise.comm.backends._interface.transport import Transport
+from rankwise.comm.backends._scheduling.executors import SerialExecutor, ThreadPool
+from rankwise.comm.backends._scheduling.work import Task, Work
 
 ROUND_SECONDS = 0.25  # between two inspections
 
 
 @cache
-def _shared_lane(library: str) -> Lane:
-    return Lane(f"rankwise-{library}")
+def _shared_executor(backend: str) -> SerialExecutor:
+    return SerialExecutor(f"rankwise-{backend}")
 
 
-class Calls:
+class Scheduler:
     """After one call fails the ranks are out of step, so those in flight and all later ones fail too."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.pending: dict[Work, None] = {}
         name = f"rankwise-{transport.name}"
-        # A library that blocks is not thread-safe either, so all of its groups go through one thread.
-        self.lane = Lane(name) if transport.collectives_poll else _shared_lane(transport.name)
+        # The backend that blocks, oneCCL, is not thread-safe either, so all its groups share one thread.
+        polls = transport.collectives_poll
+        self.executor = SerialExecutor(name) if polls else _shared_executor(transport.name)
         # Futures' callbacks have a thread of their own, since they may make calls and wait for them.
-        self.notifier = Crew(f"{name}-futures", ordered=True)
-        self._helpers = Crew(f"{name}-transfers")
+        self.callback_thread = ThreadPool(f"{name}-futures", ordered=True)
+        self._transfer_pool = ThreadPool(f"{name}-transfers")
         self._closed = False
 
-    def take_turn(self) -> bool:
-        """Whether a blocking collective may run on the caller's thread. If so, `run_in_turn` must follow."""
-        return self.transport.collectives_poll and not self.lane.queue and self.lane.turn.acquire(False)
+    def acquire_inline(self) -> bool:
+        """Whether a blocking collective may run on the caller's thread. If so, `run_inline` must follow."""
+        executor = self.executor
+        return self.transport.collectives_poll and not executor.queue and executor.lock.acquire(False)
 
-    def run_in_turn(self, op: str, record: Any, task: Callable[..., object], *args: object) -> None:
+    def run_inline(self, op: str, record: Any, task: Callable[..., object], *args: object) -> None:
         failed = True
         try:
             if self.transport.failure is None:
@@ -50,7 +52,7 @@ class Calls:
             if not isinstance(error, Exception):
                 raise
         finally:
-            self.lane.turn.release()
+            self.executor.lock.release()
             if record is not None:
                 tracker.end(record, failed=failed)
         if failed:
@@ -66,33 +68,32 @@ class Calls:
             work.finish(self.transport.failure)
             raise dist.DistBackendError(self.transport.failure)
         if peers is None:
-            self.lane.submit(work)
+            self.executor.submit(work)
         return work
 
     def advance(self, work: Work, *, here: bool) -> None:
-        """See that some thread runs `work`: this one, if `here` and the transport allows it."""
+        """Make sure that some thread runs `work`: this one, if `here` and the transport allows it."""
         if work.peers is None:
             if here and self.transport.collectives_poll:
-                self.lane.hurry(work)
+                self.executor.run_up_to(work)
         elif work.claim():
             if here and self.transport.transfers_poll:
                 work.execute()
             else:
-                self._helpers.run(work.execute)
+                self._transfer_pool.run(work.execute)
 
     def fail(self, op: str, cause: BaseException | str) -> None:
         transport = self.transport
         if transport.failure is None:
-            reason = (
-                "it was interrupted" if isinstance(cause, KeyboardInterrupt) else str(cause) or repr(cause)
-            )
+            interrupted = isinstance(cause, KeyboardInterrupt)
+            reason = "it was interrupted" if interrupted else str(cause) or repr(cause)
             transport.failure = (
                 f"{op} failed on rank {transport.ranks[transport.rank]} ({transport.name} backend): "
                 f"{reason.rstrip('.')}. The group cannot be used again."
             )
         for work in list(self.pending):
             if work.peers is None and work.started is not None and not transport.collectives_poll:
-                self.lane.jammed = transport.failure
+                self.executor.stuck = transport.failure
             work.finish(transport.failure)
 
     def inspect(self) -> None:
@@ -100,25 +101,25 @@ class Calls:
         transport, now = self.transport, time.monotonic()
         works = list(self.pending)
         for work in works:
-            if work.peers is None and self.lane.jammed:
-                self.fail(work.op, f"the library is stuck in another group's call ({self.lane.jammed})")
+            if work.peers is None and self.executor.stuck:
+                self.fail(work.op, f"the library is stuck in another group's call ({self.executor.stuck})")
             if work.started is None or work.done or now - work.started < 0.5:
                 continue
-            if now - work.started > transport.limit(work.peers):
+            if now - work.started > transport.timeout_for(work.peers):
                 self.fail(work.op, transport.timed_out(work.peers))
                 return
-            gone = transport.departed(collective=work.peers is None)
+            gone = transport.exited_peers(collective=work.peers is None)
             if gone and set(work.peers or ()) <= set(gone):
-                work.strikes += 1  # counted, not timed, since this process may have been suspended
-                if work.strikes * ROUND_SECONDS > transport.grace_seconds:
+                work.rounds_without_peer += 1  # not timed, since this process may have been suspended
+                if work.rounds_without_peer * ROUND_SECONDS > transport.grace_seconds:
                     self.fail(work.op, transport.lost(work.peers or gone))
-        # A send that nobody waits for must still be driven to its end, and its tensor let go.
+        # A send that nobody waits for must still be completed, so that its tensor is released.
         sends = [work for work in works if work.op == "send"]
         if sends and all(work.started is None for work in sends):
-            self._helpers.run(lambda: self._finish_sends(sends))
+            self._transfer_pool.run(lambda: self._finish_sends(sends))
 
     def close(self, *, drain: bool) -> None:
-        """Stop for good. With `drain`, first finish the calls that peers may be waiting for."""
+        """Close the group. With `drain`, first finish the calls that peers may be waiting for."""
         if self._closed:
             return
         self._closed = True
@@ -132,15 +133,15 @@ class Calls:
             clean = self.transport.failure is None and all(work.op == "recv" for work in list(self.pending))
             self.fail("A call", "its group has been destroyed")
             if self.transport.collectives_poll:
-                self.lane.crew.stop()
+                self.executor.thread.stop()
             if self.transport.transfers_poll:
-                self._helpers.stop()
+                self._transfer_pool.stop()
             self.transport.close(clean=clean)
-            self._helpers.stop()
-            self.notifier.stop()
+            self._transfer_pool.stop()
+            self.callback_thread.stop()
 
     def disown(self) -> None:
-        """In a forked child, which has the parent's memory and connections but none of its threads."""
+        """Fail everything in a forked child, which has the parent's connections but not its threads."""
         self._closed = True
         self.transport.failure = (
             f"A {self.transport.name} group cannot be used in a forked child of the process that made it."
@@ -150,6 +151,5 @@ class Calls:
 
     @staticmethod
     def _finish_sends(sends: list[Work]) -> None:
-        for work in sends:
-            if work.claim():
-                work.execute()
+        for work in filter(Work.claim, sends):
+            work.execute()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rankwise._errors import InputError
 from rankwise.accelerator._selection import accelerator_for
-from rankwise.comm.backends._reduction import Reduction
+from rankwise.comm._reduction import Reduction
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _Result = TypeVar("_Result")
@@ -24,32 +24,32 @@ def as_bytes(data: Tensor) -> Tensor:
 
 
 class Staging:
-    """The buffers of one call. Contiguous host tensors are used where they lie; others go through a copy.
+    """The buffers of one call. Contiguous host tensors are used in place, and others are copied.
 
-    Buffers are taken on the caller's thread, which orders them after its stream's work. `run` may be on any.
+    Take the buffers on the caller's thread, so that copies follow its stream's work. Any thread may `run`.
     """
 
     def __init__(self) -> None:
-        self._returns: list[tuple[Tensor, Tensor]] = []
+        self._write_backs: list[tuple[Tensor, Tensor]] = []
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The tensors' elements, end to end."""
+        """The tensors' elements, concatenated."""
         return self._buffer(tensors, read=True, write=False)
 
     def update(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The same, and what is written there reaches the tensors."""
+        """Like `read`, but changes to the buffer are written back to the tensors."""
         return self._buffer(tensors, read=True, write=True)
 
     def write(self, tensors: Sequence[Tensor], *, apart_from: Tensor | None = None) -> Tensor:
-        """Room for the tensors' new elements, sharing no memory with `apart_from`."""
+        """An output buffer for the tensors that does not overlap `apart_from`."""
         return self._buffer(tensors, read=False, write=True, apart_from=apart_from)
 
     def run(self, step: Callable[[], _Result]) -> _Result:
-        """Communicate, then copy what was written to where it belongs."""
-        # Only in this mode may tensors made in it be written, and it is not passed from thread to thread.
+        """Communicate, then copy the output buffers back to their tensors."""
+        # Inference tensors can be written only in inference mode, which is local to a thread.
         with torch.inference_mode():
             result = step()
-            for tensor, buffer in self._returns:
+            for tensor, buffer in self._write_backs:
                 tensor.copy_(buffer)
         return result
 
@@ -65,8 +65,8 @@ class Staging:
                 raise InputError(
                     f"The tensors must share a dtype: found {tensors[0].dtype} and {tensor.dtype}."
                 )
-        if len(tensors) == 1 and _lies_flat(tensors[0]):
-            # `data` keeps autograd out of it, as it is out of torch's own backends.
+        if len(tensors) == 1 and _is_flat_host_tensor(tensors[0]):
+            # `.data` hides the write from autograd, as torch's own backends do.
             flat = tensors[0].data.as_strided((tensors[0].numel(),), (1,))
             if apart_from is None or not overlap(flat, apart_from):
                 return flat
@@ -81,7 +81,7 @@ class Staging:
                 # Kernels still queued may use the memory that another thread is about to fill.
                 accelerator_for(tensor.device.type).current_stream(tensor.device.index).synchronize()
             if write:
-                self._returns.append((tensor, buffer))
+                self._write_backs.append((tensor, buffer))
         return whole
 
 
@@ -104,6 +104,6 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return one < other + second.nbytes and other < one + first.nbytes
 
 
-def _lies_flat(tensor: Tensor) -> bool:
+def _is_flat_host_tensor(tensor: Tensor) -> bool:
     ordinary = type(tensor) in ORDINARY_TYPES and not tensor.is_conj() and not tensor.is_neg()
     return ordinary and tensor.is_cpu and tensor.is_contiguous()

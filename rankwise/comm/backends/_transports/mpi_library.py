@@ -9,8 +9,8 @@ from typing import Any
 from rankwise._errors import SetupError
 from rankwise._process import uncaught_exception
 from rankwise.comm.backends._installed import INSTALL_MPI, clash, mpi_name
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._watchdog import watchdog
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._scheduling.watchdog import watchdog
 
 _HOW_TO_START = (
     "Start it with that library's mpiexec, which `rankwise doctor` names (`mpiexec -n {size} python ...`), "
@@ -102,7 +102,7 @@ class Library:
         except KeyboardInterrupt as interrupt:
             error = interrupt
         if (error is not None or self._broken) and self.mpi.COMM_WORLD.size > 1:
-            set_abort_status(error or 1)  # acted on last of all, after logs are flushed
+            set_abort_status(error or 1)  # mpi4py aborts last of all, after logs are flushed
             return
         for datatype in self._long_types.values():
             datatype.Free()
@@ -115,23 +115,23 @@ def library() -> Library:
     return Library()
 
 
-def communicator(meeting: Meeting) -> tuple[Library, Any]:
-    """A communicator of exactly the meeting's members, in their order. Other ranks take no part."""
+def communicator(rendezvous: Rendezvous) -> tuple[Library, Any]:
+    """A communicator of exactly the rendezvous's members, in their order. Other ranks take no part."""
     loaded = library()
-    mpi, advice = loaded.mpi, _HOW_TO_START.format(size=meeting.size)
+    mpi, advice = loaded.mpi, _HOW_TO_START.format(size=rendezvous.size)
     name = mpi_name(mpi.Get_library_version())
     if not mpi.Is_initialized():
-        if meeting.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        if rendezvous.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
             raise SetupError(
                 f"torchrun cannot start an MPI job: to {name}, each rank would be alone. {advice}"
             )
-        if not meeting.whole_job:
+        if not rendezvous.whole_job:
             raise SetupError("Every rank must start MPI together. Make the first mpi group one of all ranks.")
     loaded.start()
-    members = meeting.exchange(mpi.COMM_WORLD.rank)
-    if len(set(members)) < meeting.size:
+    members = rendezvous.exchange(mpi.COMM_WORLD.rank)
+    if len(set(members)) < rendezvous.size:
         raise SetupError(
-            f"This job has {meeting.size} ranks, but {name} sees jobs of {mpi.COMM_WORLD.size}: "
+            f"This job has {rendezvous.size} ranks, but {name} sees jobs of {mpi.COMM_WORLD.size}: "
             f"the ranks were not started by its launcher. {advice}"
         )
     world = mpi.COMM_WORLD.Get_group()

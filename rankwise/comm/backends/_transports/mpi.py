@@ -7,40 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.comm.backends import _mpi_library
-from rankwise.comm.backends._meeting import Meeting
-from rankwise.comm.backends._reduction import LIBRARY_DTYPES, Reduction
-from rankwise.comm.backends._staging import host_empty
-from rankwise.comm.backends._transport import EXCHANGE_TAG, PIECE_BYTES, PRESENCE_TAG, Transfer, Transport
+from rankwise.comm._reduction import NATIVE_SUM_DTYPES, Reduction
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
+from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.transport import (
+    EXCHANGE_TAG,
+    PIECE_BYTES,
+    PRESENCE_TAG,
+    Transfer,
+    Transport,
+)
+from rankwise.comm.backends._transports import mpi_library
 
 # Before MPI 4 a count is a C int. A longer message is described as one element of a type made for it.
 _BLOCK_BYTES = 1 << 30
-# Polls before the core is first yielded. A sum gets more by its size: about as many as fit in its transfer.
+# How often to poll before yielding the core. A larger sum polls more, for about the time of its transfer.
 _SPINS, _BYTES_PER_SPIN = 100, 256
 # From here up to one piece, two ranks sum faster by swapping halves than by MPICH's own all-reduce.
 _PAIR_BYTES = 1 << 20
 
 
-def require() -> None:
-    _mpi_library.library()
-
-
-def connect(meeting: Meeting) -> Transport:
-    return MpiTransport(meeting)
-
-
 class MpiTransport(Transport):
     name = "mpi"
-    longest_nap = 0.0002  # MPI moves data only while it is polled
+    longest_sleep = 0.0002  # MPI moves data only while it is polled
 
-    def __init__(self, meeting: Meeting) -> None:
-        super().__init__(meeting)
-        self._library, self._comm = _mpi_library.communicator(meeting)
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        super().__init__(rendezvous)
+        self._library, self._comm = mpi_library.communicator(rendezvous)
         mpi = self._mpi = self._library.mpi
         self.max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
-        self._types = dict(
-            zip(LIBRARY_DTYPES, (mpi.FLOAT, mpi.DOUBLE, mpi.INT32_T, mpi.INT64_T), strict=True)
-        )
+        datatypes = mpi.FLOAT, mpi.DOUBLE, mpi.INT32_T, mpi.INT64_T
+        self._types = dict(zip(NATIVE_SUM_DTYPES, datatypes, strict=True))
         self._memory = mpi.buffer.fromaddress
         self._transfers: dict[int, tuple[Any, Tensor, bool]] = {}
         self._begun = 0
@@ -48,7 +45,9 @@ class MpiTransport(Transport):
         # stuck in a later one, that rank's error ends the job, long before the time-out would.
         self._previous = (self.rank - 1) % self.size
         self._previous_count = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._farewell = self._comm.Irecv(self._message(self._previous_count), self._previous, PRESENCE_TAG)
+        self._exit_notice = self._comm.Irecv(
+            self._message(self._previous_count), self._previous, PRESENCE_TAG
+        )
         self._listening = threading.Lock()
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
@@ -65,7 +64,7 @@ class MpiTransport(Transport):
                 request = self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype))
                 self._collective(request.Test, data, spins=_SPINS + len(piece) // _BYTES_PER_SPIN)
         if reduction.average:
-            reduction.divide(data, self.size)
+            reduction.divide(data, self.size, data)
 
     def barrier(self) -> None:
         self._collective(self._comm.Ibarrier().Test)
@@ -76,7 +75,7 @@ class MpiTransport(Transport):
     def all_gather(self, data: Tensor) -> None:
         if data.nbytes <= _BLOCK_BYTES:
             self._collective(self._comm.Iallgather(self._mpi.IN_PLACE, self._message(data)).Test, data)
-        else:  # libraries overflow in their own sums of counts
+        else:  # MPI libraries overflow when they add up the counts
             parts = data.chunk(self.size)
             self._exchange(parts, [parts[self.rank]] * self.size)
 
@@ -92,30 +91,28 @@ class MpiTransport(Transport):
         request = self._comm.Irecv(self._message(data), self._mpi.ANY_SOURCE if peer is None else peer, tag)
         return self._transfer(request, data, peer, receiving=True)
 
-    def departed(self, *, collective: bool) -> list[int]:
+    def exited_peers(self, *, collective: bool) -> list[int]:
         with self._listening:
-            if self.failure is not None or not self._farewell.Test():
+            if self.failure is not None or not self._exit_notice.Test():
                 return []
         return [] if collective and int(self._previous_count) >= self._begun else [self._previous]
 
-    def deserters(self) -> list[int]:
-        return self.departed(collective=True)
+    def exited_before_call(self) -> list[int]:
+        return self.exited_peers(collective=True)
 
     def close(self, *, clean: bool) -> None:
         if self._mpi.Is_finalized():
             return
         count = torch.tensor([self._begun if clean else -1], device="cpu")
         with self._listening:
-            farewells = [
-                self._farewell,
-                self._comm.Isend(self._message(count), (self.rank + 1) % self.size, PRESENCE_TAG),
-            ]
+            notice = self._comm.Isend(self._message(count), (self.rank + 1) % self.size, PRESENCE_TAG)
+            requests = [self._exit_notice, notice]
         for request, _, receiving in self._transfers.values() if clean else ():
             if receiving and request:
                 request.Cancel()
-                farewells.append(request)
+                requests.append(request)
         self._library.retire(
-            self._comm, farewells, (count, self._previous_count, self._transfers), clean=clean
+            self._comm, requests, (count, self._previous_count, self._transfers), clean=clean
         )
 
     def _sum_in_pair(self, data: Tensor) -> None:
@@ -160,3 +157,6 @@ class MpiTransport(Transport):
         if data.nbytes <= _BLOCK_BYTES:
             return memory, byte
         return memory, 1, self._library.long_type(data.nbytes, _BLOCK_BYTES)
+
+
+require, connect = mpi_library.library, MpiTransport

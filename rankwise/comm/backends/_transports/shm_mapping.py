@@ -13,40 +13,40 @@ import tempfile
 
 from rankwise._errors import SetupError
 from rankwise.comm.backends._installed import SHM_FOLDER
-from rankwise.comm.backends._meeting import Meeting
+from rankwise.comm.backends._interface.rendezvous import Rendezvous
 
 if sys.platform != "win32":
     import fcntl
 
 
 class Mapping:
-    """`nbytes` of zeroed memory, mapped by all of `meeting`. All succeed, or all raise SetupError."""
+    """`nbytes` of zeroed memory, mapped by all of `rendezvous`. All succeed, or all raise SetupError."""
 
-    def __init__(self, meeting: Meeting, nbytes: int) -> None:
+    def __init__(self, rendezvous: Rendezvous, nbytes: int) -> None:
         with contextlib.ExitStack() as on_failure:
             problem = path = None
-            if meeting.rank == 0:
+            if rendezvous.rank == 0:
                 try:
                     self._file = on_failure.enter_context(tempfile.TemporaryFile(dir=SHM_FOLDER, buffering=0))
                     # Reserved now, since touching a page that does not fit would end the process with SIGBUS.
                     os.posix_fallocate(self._file.fileno(), 0, nbytes)
                     path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
                 except OSError as error:
-                    problem = _explain(error, nbytes, meeting.size)
-            path, problem = meeting.exchange([path, problem])[0]
+                    problem = _explain(error, nbytes, rendezvous.size)
+            path, problem = rendezvous.exchange([path, problem])[0]
             if problem is None:
                 try:
-                    if meeting.rank:
+                    if rendezvous.rank:
                         self._file = on_failure.enter_context(open(path, "r+b", buffering=0))
                     self.memory = mmap.mmap(self._file.fileno(), nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-                    # This lock goes when the process dies, and a forked child does not inherit it.
-                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, meeting.rank)
+                    # This lock is released when the process dies, and a forked child does not inherit it.
+                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rendezvous.rank)
                 except OSError as error:
                     problem = (
-                        f"Rank {meeting.ranks[meeting.rank]} could not map the shared memory ({error}). "
-                        "Run all ranks as one user, or use gloo."
+                        f"Rank {rendezvous.ranks[rendezvous.rank]} could not map the shared memory "
+                        f"({error}). Run all ranks as one user, or use gloo."
                     )
-                problem = next(filter(None, meeting.exchange(problem)), None)
+                problem = next(filter(None, rendezvous.exchange(problem)), None)
             if problem is not None:
                 raise SetupError(problem)
             on_failure.pop_all()
@@ -60,7 +60,7 @@ class Mapping:
         return False
 
     def close(self) -> None:
-        """Let the peers see that this rank has left. The pages go when the last view of them does."""
+        """Let the peers see that this rank has left. The pages are freed with their last view."""
         self._file.close()
 
 

@@ -1,0 +1,169 @@
+"""Each collective in terms of a transport's primitives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from rankwise._errors import InputError
+from rankwise.comm._reduction import Reduction
+from rankwise.comm.backends._interface.staging import Staging, as_bytes, host_empty, overlap
+from rankwise.comm.backends._interface.transport import Transport
+
+Tensors = Sequence[Tensor]
+
+
+class Collective:
+    """One call, which may coalesce several operations. `run` does the communication.
+
+    The other methods check the arguments and stage the tensors first, so a mistake leaves the group usable.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._rank, self._size = transport, transport.rank, transport.size
+        self._staging = Staging()
+        self._steps: list[Callable[[], object]] = []
+
+    def run(self) -> None:
+        self._staging.run(lambda: [step() for step in self._steps])
+
+    def all_reduce(self, tensors: Tensors, reduction: Reduction) -> "Collective":
+        """Adjacent tensors of one dtype are reduced together."""
+        for (dtype, sparse), run in groupby(tensors, lambda tensor: (tensor.dtype, tensor.is_sparse)):
+            if sparse:
+                self._steps += [_sparse_sum(self._transport, tensor, reduction) for tensor in run]
+            else:
+                working = reduction.working_dtype(dtype)
+                self._reduce_in_place(self._staging.update(list(run)).view(working), reduction)
+        return self
+
+    def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> "Collective":
+        working = reduction.working_dtype(tensor.dtype)
+        data = self._staging.update([tensor]) if self._rank == root else self._staging.read([tensor]).clone()
+        return self._reduce_in_place(data.view(working), reduction)
+
+    def broadcast(self, tensor: Tensor, root: int) -> "Collective":
+        data = as_bytes(self._staging.read([tensor]) if self._rank == root else self._staging.write([tensor]))
+        return self.add(partial(self._transport.broadcast, data, root))
+
+    def all_gather(self, outputs: Tensors, tensor: Tensor) -> "Collective":
+        """`outputs` is one tensor for all ranks, or one for each."""
+        size, rank = self._size, self._rank
+        _same_dtype(outputs, [tensor])
+        if len(outputs) == size:
+            _expect(outputs[rank].numel(), tensor.numel(), "This rank's own output")
+            if any(output.numel() != tensor.numel() for output in outputs):
+                return self.all_to_all(outputs, _counts(outputs), [tensor] * size, [tensor.numel()] * size)
+        _expect(sum(_counts(outputs)), size * tensor.numel(), f"The output of a gather over {size} ranks")
+        data, out = as_bytes(self._staging.read([tensor])), as_bytes(self._staging.write(outputs))
+        own = out[rank * len(data) : (rank + 1) * len(data)]
+        if own.data_ptr() != data.data_ptr():  # FSDP gathers in place
+            self.add(lambda: own.copy_(data.clone() if overlap(own, data) else data))
+        return self.add(partial(self._transport.all_gather, out))
+
+    def reduce_scatter(self, output: Tensor, inputs: Tensors, reduction: Reduction) -> "Collective":
+        """`inputs` is one tensor for all ranks, or one for each."""
+        transport, size = self._transport, self._size
+        _same_dtype([output], inputs)
+        counts = _counts(inputs) if len(inputs) == size else [output.numel()] * size
+        _expect(output.numel(), counts[self._rank], "The output")
+        _expect(sum(_counts(inputs)), sum(counts), f"The input of a reduce-scatter over {size} ranks")
+        working = reduction.working_dtype(output.dtype)
+        data = self._staging.read(inputs).view(working)
+        out = self._staging.write([output], apart_from=data).view(working)
+        counts = [count * output.element_size() // working.itemsize for count in counts]
+        return self.add(lambda: transport.reduce_scatter(out, reduction.scaled(data), counts, reduction))
+
+    def all_to_all(
+        self, outputs: Tensors, out_counts: list[int], inputs: Tensors, counts: list[int]
+    ) -> "Collective":
+        """Send the next `counts[r]` elements of `inputs` to each rank r, and receive `out_counts[r]`."""
+        _same_dtype(outputs, inputs)
+        _expect(out_counts[self._rank], counts[self._rank], "The part that this rank receives from itself")
+        item = [*outputs, *inputs][0].element_size()
+        data = self._staging.read(inputs)
+        out = self._staging.write(outputs, apart_from=data)
+        out_sizes, sizes = [count * item for count in out_counts], [count * item for count in counts]
+        return self.add(partial(self._transport.all_to_all, as_bytes(out), out_sizes, as_bytes(data), sizes))
+
+    def gather(self, outputs: Tensors, tensor: Tensor, root: int) -> "Collective":
+        """On the root, `outputs` is one tensor for all ranks or one for each. Elsewhere it is empty."""
+        size = self._size
+        out_counts = _counts(outputs) if len(outputs) == size else [tensor.numel() * len(outputs)] * size
+        _expect(sum(_counts(outputs)), sum(out_counts), f"The output of a gather over {size} ranks")
+        return self.all_to_all(outputs, out_counts, [tensor], _only(root, tensor, size))
+
+    def scatter(self, tensor: Tensor, inputs: Tensors, root: int) -> "Collective":
+        counts = _counts(inputs) or [0] * self._size
+        return self.all_to_all([tensor], _only(root, tensor, self._size), inputs, counts)
+
+    def add(self, step: Callable[[], object]) -> "Collective":
+        """A step must not refer to this object, or its tensors would live until a garbage collection."""
+        self._steps.append(step)
+        return self
+
+    def _reduce_in_place(self, data: Tensor, reduction: Reduction) -> "Collective":
+        if reduction.factor is not None:
+            self.add(lambda: data.copy_(reduction.scaled(data)))
+        return self.add(partial(self._transport.all_reduce, data, reduction))
+
+
+def split_counts(tensor: Tensor, splits: Sequence[int] | None, size: int) -> list[int]:
+    """Elements for each rank, from numbers of rows. With no `splits`, the rows are shared equally."""
+    rows = len(tensor) if tensor.dim() else 1
+    splits = list(splits or [rows // size] * size)
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise InputError(
+            f"A tensor of {rows} rows cannot be split as {splits} among {size} ranks. "
+            "Give one size for each rank, adding up to the first dimension."
+        )
+    return [split * tensor.shape[1:].numel() for split in splits]
+
+
+def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> Callable[[], None]:
+    """For the gradients of sparse embeddings: every rank collects every rank's entries, and adds them up."""
+    if reduction.name != "SUM":
+        raise InputError(
+            f"A sparse tensor can be summed, but not reduced with {reduction.name}. Use to_dense()."
+        )
+    own = tensor.detach().coalesce().cpu()
+    indices, values, size = own.indices().t(), own.values(), transport.size
+
+    def collect(rows: Tensor, counts: list[int]) -> Tensor:
+        width = rows.shape[1:].numel()
+        out, data = host_empty(sum(counts) * width, rows.dtype), as_bytes(rows.reshape(-1).repeat(size))
+        out_sizes = [count * width * rows.element_size() for count in counts]
+        transport.all_to_all(as_bytes(out), out_sizes, data, [len(data) // size] * size)
+        return out.view(sum(counts), *rows.shape[1:])
+
+    def step() -> None:
+        lengths = host_empty(size, torch.int64).fill_(len(values))
+        transport.all_gather(as_bytes(lengths))
+        entries = collect(indices, lengths.tolist()).t(), collect(values, lengths.tolist())
+        with torch.inference_mode(False), torch.no_grad():
+            entries = entries[0].clone(), entries[1].clone()
+            tensor.copy_(torch.sparse_coo_tensor(*entries, own.shape, check_invariants=False).coalesce())
+
+    return step
+
+
+def _counts(tensors: Tensors) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _only(root: int, tensor: Tensor, size: int) -> list[int]:
+    return [tensor.numel() * (rank == root) for rank in range(size)]
+
+
+def _expect(found: int, wanted: int, what: str) -> None:
+    if found != wanted:
+        raise InputError(f"{what} must have {wanted} elements, but it has {found}.")
+
+
+def _same_dtype(outputs: Tensors, inputs: Tensors) -> None:
+    if outputs and inputs and outputs[0].dtype is not inputs[0].dtype:
+        raise InputError(
+            f"The output is {outputs[0].dtype} and the input {inputs[0].dtype}: give them one dtype."
+        )

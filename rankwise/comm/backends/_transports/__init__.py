@@ -1,0 +1,1 @@
+"""One `Transport` for each backend. A new backend goes here."""
