@@ -46,7 +46,7 @@ def main() -> None:
         total.update(jobs=len(results), right=right, blamed=blamed)
         print(f"{size:>6} {len(results):>6} {right:>11} {blamed:>15}", flush=True)
     right, blamed = total["right"] / total["jobs"], total["blamed"] / total["jobs"]
-    print(f"{'all':>6} {total['jobs']:>6} {right:>11.2%} {blamed:>15.2%}   (targets: 99% and under 1%)")
+    print(f"{'all':>6} {total['jobs']:>6} {right:>11.2%} {blamed:>15.2%}")
 
 
 if __name__ == "__main__":
