@@ -1,5 +1,6 @@
 """Which device: one interface over CUDA, XPU, Gaudi, MPS, the CPU and plugins. It loads torch late."""
 
+from rankwise.accelerator import real_accelerator as real_accelerator
 from rankwise.accelerator._common.backends import Limits
 from rankwise.accelerator._common.errors import AcceleratorError
 from rankwise.accelerator._interface.accelerator import Accelerator

@@ -1,9 +1,8 @@
-"""Choosing the accelerator: `set_accelerator()`, then `DS_ACCELERATOR`, then the first that has a device."""
+"""Choosing the accelerator: `set_accelerator()`, then the environment, then the first that has a device."""
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._common.variable import request
 from rankwise.accelerator._interface.accelerator import Accelerator
 
-VARIABLE = "DS_ACCELERATOR"
 PLUGIN_GROUP = "rankwise.accelerators"
 
 _BUILT_IN = {
@@ -44,6 +43,8 @@ class Choice(NamedTuple):
     name: str
     accelerator: Accelerator
     why: str
+    passed_over: str = ""
+    """If detection ended at the CPU: why it did not choose a device whose software is installed."""
 
 
 def _load_built_in(name: str) -> object:
@@ -83,9 +84,9 @@ class Selector:
         if self._choice is not None:
             return self._choice
         # Outside the lock: choosing imports torch, and another thread's import of torch may be asking too.
-        value = os.environ.get(VARIABLE, "").strip()
+        variable, value = request()
         choice = (
-            self._named(value, f"{VARIABLE}={value}", f"{VARIABLE}={value!r}") if value else self._detect()
+            self._named(value, f"{variable}={value}", f"{variable}={value!r}") if value else self._detect()
         )
         with self._lock:
             self._choice = self._choice or choice
@@ -115,7 +116,7 @@ class Selector:
     def for_launching(self) -> Accelerator:
         from rankwise.accelerator._common.installation import evident_accelerator
 
-        decided = self._choice or os.environ.get(VARIABLE, "").strip()
+        decided = self._choice or request()[1]
         name = None if decided or "torch" in sys.modules or _plugins() else evident_accelerator()
         return self.choice().accelerator if name is None else self._named(name, "", "").accelerator
 
@@ -138,18 +139,22 @@ class Selector:
             return Finding(name, made, f"asking for devices failed with {summarize(error)}")
 
     def _detect(self) -> Choice:
-        passed_over = []
+        passed_over: list[str] = []
+        installed: list[str] = []
         for name, accelerator, why_not in self.survey():
             if accelerator is not None and not why_not:
-                return Choice(name, accelerator, "it is the first that has a device")
+                why_cpu = "; ".join(installed) if accelerator.name == "cpu" else ""
+                return Choice(name, accelerator, "it is the first that has a device", why_cpu)
             passed_over.append(f"{name}: {why_not}")
             if accelerator is None or accelerator._deserves_notice():
                 import logging
 
                 logging.getLogger("rankwise").warning("rankwise: not using %s: %s.", name, why_not)
+            elif accelerator._is_installed():
+                installed.append(f"not using {name}: {why_not}")
         raise AcceleratorError(f"No accelerator can be used. {'; '.join(passed_over)}.")
 
-    def _named(self, text: str, request: str, quoted: str) -> Choice:
+    def _named(self, text: str, asker: str, quoted: str) -> Choice:
         name = text.strip().lower()
         if name not in _BUILT_IN and name not in _plugins():
             from rankwise.accelerator._torch import is_device_type
@@ -158,9 +163,9 @@ class Selector:
                 raise AcceleratorError(f"{quoted} is not an accelerator. {_suggest(name)}")
         made = self._make(name)
         if isinstance(made, str):
-            raise AcceleratorError(f"{request} cannot be used: {made}. Mend or reinstall that plugin.")
-        made._requested_by = request
-        return Choice(name, made, f"{request} asks for it")
+            raise AcceleratorError(f"{asker} cannot be used: {made}. Mend or reinstall that plugin.")
+        made._requested_by = asker
+        return Choice(name, made, f"{asker} asks for it")
 
     def _make(self, name: str) -> Accelerator | str:
         if name not in self._made:
@@ -200,7 +205,7 @@ def get_accelerator() -> Accelerator:
 
 
 def set_accelerator(accelerator: Accelerator | str) -> None:
-    """Choose the accelerator, by name or as an instance, whatever `DS_ACCELERATOR` says."""
+    """Choose the accelerator, by name or as an instance, whatever the environment says."""
     SELECTOR.choose(accelerator)
 
 

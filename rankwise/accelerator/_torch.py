@@ -13,6 +13,15 @@ GLOO_LACKS_ALL_TO_ALL = torch.__version__ < "2.13"
 """Of lists of tensors. It has `all_to_all_single`."""
 
 
+def require_supported_torch() -> None:
+    """Our metadata sets no lower bound on torch, because pip would meet it by replacing a vendor's build."""
+    if torch.__version__ < "2.8.0a0":
+        raise ImportError(
+            f"rankwise needs torch 2.8 or later, but this is torch {torch.__version__}. Upgrade torch. On "
+            "Gaudi, use the container or installer of release 1.23 or later: do not upgrade torch with pip."
+        )
+
+
 def call_when_initialized(module: Any, callback: Callable[[], object]) -> None:
     if hasattr(module, "_lazy_call"):
         module._lazy_call(callback)
@@ -50,6 +59,13 @@ def cuda_stream_finder(index: int) -> Callable[[], Any]:
         return seen.setdefault(handle, torch.cuda.current_stream(index)) if stream is None else stream
 
     return current
+
+
+def nvml_identity(index: int | None) -> str | int:
+    """A GPU's UUID or, if asking for that would start the driver, its likely index in NVML's order."""
+    if torch.cuda.is_initialized():
+        return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+    return torch.cuda._get_nvml_device_index(index or 0)
 
 
 def mps_generator() -> torch.Generator:

@@ -12,13 +12,17 @@ from rankwise._errors import RankwiseError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
 from rankwise.accelerator._common.backends import REGISTERED_BY_VENDORS
 from rankwise.accelerator._common.errors import summarize
-from rankwise.accelerator._selection import SELECTOR, VARIABLE, Finding
+from rankwise.accelerator._common.variable import VARIABLES
+from rankwise.accelerator._selection import SELECTOR, Finding
 
 _PACKAGES = (
     *("numpy", "triton", "habana-torch-plugin", "intel-extension-for-pytorch", "oneccl-bind-pt"),
     *("oneccl", "impi-rt", "mpi4py", "mpich"),
 )
-_SETTINGS = (VARIABLE, "RANKWISE_LOG_DIR", "HLS_MODULE_ID", "PT_HPU_LAZY_MODE", "ROCR_VISIBLE_DEVICES")
+_SETTINGS = (
+    *(*VARIABLES, "RANKWISE_LOG_DIR", "ROCR_VISIBLE_DEVICES"),
+    *("HLS_MODULE_ID", "PT_HPU_LAZY_MODE", "PT_HPU_GPU_MIGRATION"),
+)
 
 
 def diagnose() -> dict[str, Any]:
@@ -74,7 +78,7 @@ def _simulated() -> dict[str, Any]:
     from rankwise.testing._sim.install import obstacle
 
     reason = "" if hasattr(torch, "sim") else obstacle()
-    usable = f"simulated; chosen only by {VARIABLE}=sim"
+    usable = f"simulated; chosen only by {VARIABLES[0]}=sim"
     return {"name": "sim", "available": not reason, "devices": int(not reason), "reason": reason or usable}
 
 
@@ -104,7 +108,7 @@ def _placement() -> str:
 def _choice() -> tuple[dict[str, Any], str]:
     """The choice, and what is wrong with it."""
     try:
-        name, accelerator, why = SELECTOR.choice()
+        name, accelerator, why, _ = SELECTOR.choice()
     except AcceleratorError as error:
         return {"name": None, "backend": None, "available": False, "reason": str(error)}, str(error)
     backend, problem = _try(accelerator)

@@ -1,4 +1,4 @@
-"""The checks that any accelerator or backend must pass. `DS_ACCELERATOR=sim` selects the simulated device."""
+"""The checks that any accelerator or backend must pass. Here too is `sim`, the simulated device."""
 
 import importlib
 from typing import TYPE_CHECKING

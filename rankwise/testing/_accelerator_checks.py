@@ -170,6 +170,10 @@ def _pinned_memory(accelerator: Accelerator) -> None:
     pinned = accelerator.pin_memory(torch.arange(4, device="cpu"))
     expect(pinned.is_cpu and pinned.tolist() == [0, 1, 2, 3], "pin_memory() must keep the values on the host")
     expect(accelerator.is_pinned(pinned), "is_pinned() must be true of what pin_memory() returned")
+    for empty in (accelerator.pin_empty(4, dtype=pinned.dtype), accelerator.pin_empty_like(pinned)):
+        right = (empty.shape, empty.dtype) == (pinned.shape, pinned.dtype) and accelerator.is_pinned(empty)
+        expect(right, "pin_empty() and pin_empty_like() must give pinned memory of that shape and dtype")
+        accelerator.unpin_memory(empty)
 
 
 def _types(accelerator: Accelerator) -> None:

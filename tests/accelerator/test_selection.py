@@ -7,10 +7,12 @@ import sys
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from rankwise.accelerator import Accelerator, AcceleratorError, _selection
 from rankwise.accelerator._common import installation
 from rankwise.accelerator._selection import Selector
+from rankwise.accelerator._torch import require_supported_torch
 from rankwise.testing import check_accelerator
 from support.vendors import needs_sim
 
@@ -27,7 +29,7 @@ ANSWER_WITHOUT_A_DEVICE = {
     *("is_synchronized_device", "use_host_timers", "resolves_data_dependency", "handles_memory_backpressure"),
     *("export_envs", "visible_devices_envs", "set_visible_devices_envs", "is_pinned"),
     *("is_graph_capture_supported", "is_triton_supported", "get_compile_backend", "set_compile_backend"),
-    *("range_push", "range_pop", "mark_step"),
+    *("range_push", "range_pop", "mark_step", "unpin_memory"),
 }
 
 
@@ -107,13 +109,31 @@ def test_every_use_of_an_absent_accelerator_names_the_variable_and_the_fix(choos
         parameters = inspect.signature(found).parameters.values()
         found(*(0 for each in parameters if each.default is each.empty and each.kind != each.VAR_POSITIONAL))
 
-    answers = {"backend_limits", *["process_group_options"] * (name != "cuda")}
+    answers = {"backend_limits", "pin_empty", "pin_empty_like", *["process_group_options"] * (name != "cuda")}
     answers |= {"communication_device_name"} if name == "mps" else set()
     for member in sorted(public - ANSWER_WITHOUT_A_DEVICE - answers):
         with pytest.raises(AcceleratorError, match=rf"^DS_ACCELERATOR={name} asks for .* (Install|Use) "):
             use(member)
+    with pytest.raises(AcceleratorError, match="asks for"):
+        accelerator.pin_empty_like(torch.ones(1))
     with pytest.raises(AcceleratorError, match="habana-torch-plugin" if name == "hpu" else "torch"):
         accelerator.bind_device(0, 1)
+
+
+def test_our_variable_beats_deepspeeds_and_is_the_one_that_errors_name(choose, monkeypatch):
+    monkeypatch.setenv("RANKWISE_ACCELERATOR", " ")
+    assert choose("cpu").why == "DS_ACCELERATOR=cpu asks for it"
+    monkeypatch.setenv("RANKWISE_ACCELERATOR", "hpu")
+    with pytest.raises(AcceleratorError, match=r"^RANKWISE_ACCELERATOR=hpu .* set RANKWISE_ACCELERATOR=cpu"):
+        choose("cpu").accelerator.synchronize()
+
+
+def test_an_older_torch_is_refused_without_advising_pip_on_gaudi(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0a0+git1234"))
+    require_supported_torch()
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.1+hpu.1.22.0"))
+    with pytest.raises(ImportError, match=r"this is torch 2\.7\.1.*release 1\.23"):
+        require_supported_torch()
 
 
 def test_set_accelerator_beats_the_variable(monkeypatch):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import os
 from collections.abc import Callable
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,9 @@ class CudaAccelerator(Accelerator):
         if (instances := _mig_instances()) and built_for("cuda") and not module.is_initialized():
             return len(instances)  # NVML cannot count these, so torch would start the driver to do it
         return int(module.device_count())
+
+    def _is_installed(self) -> bool:
+        return built_for("cuda") or built_for("hip") or Path("/dev/nvidiactl").exists()
 
     def _why_no_devices(self) -> str:
         import torch
@@ -78,13 +83,33 @@ class CudaAccelerator(Accelerator):
             return False
         return built_for("hip") or self._module.get_device_capability()[0] >= 7
 
-    def range_push(self, msg: str) -> None:
-        self._module.nvtx.range_push(msg)
+    @cached_property
+    def _nvtx(self) -> Any:
+        """NVIDIA's own package, if it is installed. torch's bindings have no domains."""
+        return importlib.import_module("nvtx") if find_spec("nvtx") else None
+
+    def range_push(self, msg: str, domain: str | None = None, category: str | int | None = None) -> None:
+        if domain is not None and self._nvtx:
+            self._nvtx.push_range(message=msg, domain=domain, category=category)
+        else:
+            self._module.nvtx.range_push(msg)
         super().range_push(msg)
 
-    def range_pop(self) -> None:
+    def range_pop(self, domain: str | None = None) -> None:
         super().range_pop()
-        self._module.nvtx.range_pop()
+        if domain is not None and self._nvtx:
+            self._nvtx.pop_range(domain=domain)
+        else:
+            self._module.nvtx.range_pop()
+
+    def _health(self, device_index: int | None) -> dict[str, float | str]:
+        from rankwise.accelerator._devices import nvml
+        from rankwise.accelerator._torch import nvml_identity
+
+        try:
+            return {} if built_for("hip") else nvml.health(nvml_identity(device_index))
+        except Exception:
+            return {}
 
     def _stream_finder(self, device_index: int | None) -> Callable[[], Any]:
         from rankwise.accelerator._torch import cuda_stream_finder

@@ -36,6 +36,9 @@ class HpuAccelerator(Accelerator):
     def _deserves_notice(self) -> bool:
         return self._loaded[1] not in ("", bridge.NOT_INSTALLED)
 
+    def _is_installed(self) -> bool:
+        return self._loaded[0] is not None
+
     def _count(self, module: Any) -> int:
         on_host = super()._count(module)  # this ignores the list of visible modules
         return min(on_host, len(bridge.inherited()) or on_host)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._common.variable import request
 from rankwise.accelerator._interface.accelerator import Accelerator
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class MpsAccelerator(Accelerator):
     def bind_device(self, local_rank: int, local_size: int | None) -> None:
         self._require()
         if local_rank or (local_size or 1) > 1 or self._why_passed_over():
-            raise AcceleratorError(f"mps is for one process: {_ONE_PROCESS}. Set DS_ACCELERATOR=cpu.")
+            raise AcceleratorError(f"mps is for one process: {_ONE_PROCESS}. Set {request()[0]}=cpu.")
 
     def _arguments(self, device_index: int | None) -> tuple[int, ...]:
         self.set_device(device_index or 0)
@@ -121,9 +122,5 @@ class MpsAccelerator(Accelerator):
     def total_memory(self, device_index: int | None = None) -> int:
         return int(self._call("recommended_max_memory", device_index))
 
-    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._require()
-        return tensor  # the GPU and the host share their memory
-
-    def is_pinned(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == "cpu"
+    def _reads_host_memory(self) -> bool:
+        return True

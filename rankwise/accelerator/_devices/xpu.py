@@ -54,6 +54,9 @@ class XpuAccelerator(Accelerator):
     def _notes(self) -> list[str]:
         return [self._why_no_ipex or "intel-extension-for-pytorch is in use"] if self.is_available() else []
 
+    def _is_installed(self) -> bool:
+        return built_for("xpu")
+
     def _why_no_devices(self) -> str:
         import torch
 

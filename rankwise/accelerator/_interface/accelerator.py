@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -16,15 +17,24 @@ if TYPE_CHECKING:
 
 
 _MAX_POOL = 256  # torch's pools have 32 streams
+_LEFT_TO_DEEPSPEED = {
+    *("op_builder_dir", "create_op_builder", "get_op_builder", "build_extension"),
+    *("prefer_triton_grouped_mm", "supported_subchannel_quantization_formats"),
+    *("register_host_memory", "unregister_host_memory", "pin_memory_alignment"),
+}
 
 
 def _tensor_type(legacy_name: str) -> property:
     def get(self: Accelerator) -> Callable[..., torch.Tensor]:
-        def make(*arguments: Any) -> torch.Tensor:
+        def make(*arguments: Any, device: Any = None, **options: Any) -> torch.Tensor:
             import torch
 
-            tensor: torch.Tensor = getattr(torch, legacy_name)(*arguments)
-            return tensor.to(self.current_device_name())
+            legacy = getattr(torch, legacy_name)
+            device = self.current_device_name() if device is None else device
+            if options.keys() - {"size"}:  # on GPUs, DeepSpeed's take the keywords of torch.tensor()
+                return torch.tensor(*arguments, **{"dtype": legacy.dtype, "device": device, **options})
+            tensor: torch.Tensor = legacy(*arguments, **options)
+            return tensor.to(device)
 
         return make
 
@@ -46,6 +56,18 @@ class Accelerator(Device):
 
             return object.__new__(type(cls.__name__, (cls, CpuAccelerator), {"__module__": cls.__module__}))
         return object.__new__(cls)
+
+    if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "_name":  # DeepSpeed's spelling. A subclass may still assign its own.
+                return self.name
+            if name in _LEFT_TO_DEEPSPEED:
+                raise AttributeError(
+                    f"rankwise leaves out {name}(), which serves DeepSpeed's own kernels. Take it from "
+                    f"DeepSpeed's accelerator: deepspeed.accelerator.get_accelerator().{name}()."
+                )
+            return object.__getattribute__(self, name)
 
     # Random numbers
 
@@ -216,14 +238,55 @@ class Accelerator(Device):
 
     # Host memory
 
-    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The CPU tensor in memory that the device can copy from while the host goes on."""
+    def _reads_host_memory(self) -> bool:
+        """Whether the device uses the host's memory directly, so that there is nothing to pin."""
+        return self.is_synchronized_device()
+
+    def pin_memory(
+        self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True, *, align_bytes: int = 1
+    ) -> torch.Tensor:
+        """The CPU tensor in memory that the device can copy from while the host goes on.
+
+        Args:
+            tensor: A tensor on the CPU.
+            make_copy: False to get an uninitialized buffer of the tensor's size and dtype.
+            match_shape: False to get that buffer flat.
+            align_bytes: The address is a multiple of this, or with 0 of the page size.
+        """
+        import torch
+
         self._require()
-        return tensor if self.is_synchronized_device() else tensor.pin_memory()
+        if align_bytes < 0 or align_bytes & (align_bytes - 1):
+            raise AcceleratorError(f"align_bytes={align_bytes} must be a power of two, or 0 for a page.")
+        shape = tensor.shape if make_copy or match_shape else (tensor.numel(),)
+        if align_bytes == 1:
+            source = tensor if make_copy else torch.empty(shape, dtype=tensor.dtype, device="cpu")
+            return source if self._reads_host_memory() else source.pin_memory()
+        alignment = align_bytes or mmap.PAGESIZE
+        padded = self.pin_empty(tensor.nbytes + alignment, dtype=torch.uint8)
+        aligned = padded[-padded.data_ptr() % alignment :][: tensor.nbytes].view(tensor.dtype).view(shape)
+        return aligned.copy_(tensor) if make_copy else aligned
+
+    def pin_empty(self, *size: Any, dtype: torch.dtype, device: str | torch.device = "cpu") -> torch.Tensor:
+        """Like `torch.empty`, in pinned memory."""
+        import torch
+
+        if str(device).partition(":")[0] != "cpu":
+            raise AcceleratorError(f"Pinned memory is on the host, so device must be 'cpu', not {device!r}.")
+        return self.pin_memory(torch.empty(*size or [()], dtype=dtype, device="cpu"))
+
+    def pin_empty_like(
+        self, tensor: torch.Tensor, device: str | torch.device = "cpu", dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`pin_empty()` with the shape, and by default the dtype, of a tensor on any device."""
+        return self.pin_empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
+
+    def unpin_memory(self, tensor: torch.Tensor) -> None:
+        """Nothing needs doing: torch takes pinned memory back when its last tensor is freed."""
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether `pin_memory()` has nothing left to do for this tensor."""
-        return tensor.device.type == "cpu" if self.is_synchronized_device() else tensor.is_pinned()
+        return tensor.device.type == "cpu" if self._reads_host_memory() else tensor.is_pinned()
 
     # Types
 
@@ -345,13 +408,13 @@ class Accelerator(Device):
 
     # Profiler ranges
 
-    def range_push(self, msg: str) -> None:
-        """Open a named range in the profiler's trace."""
+    def range_push(self, msg: str, domain: str | None = None, category: str | int | None = None) -> None:
+        """Open a named range in the profiler's trace. `domain` and `category` are for NVTX."""
         from rankwise.accelerator._interface.ranges import RANGES
 
         RANGES.push(msg)
 
-    def range_pop(self) -> None:
+    def range_pop(self, domain: str | None = None) -> None:
         """Close the range that this thread opened last, if there is one."""
         from rankwise.accelerator._interface.ranges import RANGES
 

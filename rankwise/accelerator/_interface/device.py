@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._common.variable import request
 from rankwise.accelerator._common.visible import entries, narrow, shared_by_torchrun
 
 if TYPE_CHECKING:
@@ -91,6 +92,10 @@ class Device(ABC):
         """Whether to warn when detection skips this accelerator, because the user probably expected it."""
         return bool(self._why_passed_over()) and self.is_available()
 
+    def _is_installed(self) -> bool:
+        """Whether the host has this device's software, so that a user would ask why it was not chosen."""
+        return False
+
     @cached_property
     def _module(self) -> Any:
         """The device module. It raises unless the device can be used."""
@@ -98,7 +103,7 @@ class Device(ABC):
             asked = f"{self._requested_by} asks for" if self._requested_by else "This needs"
             raise AcceleratorError(
                 f"{asked} the {self.name} device, but {reason}. {self._remedy}, "
-                "or set DS_ACCELERATOR=cpu to run without it."
+                f"or set {request()[0]}=cpu to run without it."
             )
         self._prepare()
         return self._loaded[0]
@@ -113,6 +118,10 @@ class Device(ABC):
     def _notes(self) -> list[str]:
         """What `rankwise doctor` should add about this accelerator."""
         return []
+
+    def _health(self, device_index: int | None) -> dict[str, float | str]:
+        """`clock_mhz`, `max_clock_mhz`, `temperature_c` and `throttled` (why, or empty). Never raises."""
+        return {}
 
     def _attribute(self, name: str) -> Any:
         try:
@@ -230,7 +239,7 @@ class Device(ABC):
             raise AcceleratorError(
                 f"This host runs {'' if local_size else 'at least '}{ranks} ranks, but local rank "
                 f"{local_rank} sees only {count} {self.name} device{'' if count == 1 else 's'}{lists}. "
-                f"Start at most {count} per host, make more devices visible, or set DS_ACCELERATOR=cpu."
+                f"Start at most {count} per host, make more devices visible, or set {request()[0]}=cpu."
             )
 
     def communication_device_name(self) -> str:

@@ -21,7 +21,7 @@ from rankwise.comm._bootstrap.groups import is_outsider
 from rankwise.comm._ops import store_barrier
 from rankwise.comm._ops.calling import Debug, call, check_rank
 from rankwise.comm._ops.fallbacks import conclude
-from rankwise.comm._ops.routing import exchanging, flattened, moving, reducing, scattering
+from rankwise.comm._ops.routing import exchanging, flattened, moving, reducing, scattering, torch_op
 from rankwise.comm.backends import fast_all_reduce
 
 Group = ProcessGroup | None
@@ -43,6 +43,7 @@ def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None, async
 def inference_all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None, async_op: bool = False,
                          prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """`all_reduce`, by the path with the least latency."""
+    op = torch_op(op)
     if not async_op and call("all_reduce", prof, log_name, debug, fast_all_reduce, tensor, op, group):
         return None
     return all_reduce(tensor, op, group, async_op, prof, log_name, debug)
@@ -52,7 +53,7 @@ def all_reduce_coalesced(tensors: Sequence[Tensor], op: Op = ReduceOp.SUM, group
                          async_op: bool = False, prof: bool = False, log_name: str | None = None,
                          debug: Debug = None) -> Handle:
     """`all_reduce` of several tensors in one call."""
-    listed = [tensors] if isinstance(tensors, Tensor) else tensors
+    listed, op = [tensors] if isinstance(tensors, Tensor) else tensors, torch_op(op)
     choices = [(reducing(dist.all_reduce, tensor, op, group), tensor, op) for tensor in listed]
     return call("all_reduce", prof, log_name, debug, _coalesced, dist.all_reduce, choices, group, async_op)
 

@@ -165,11 +165,7 @@ class _Reduction:
     """Converts the input to a dtype that the backend can reduce, and the result back to the caller's."""
 
     def __init__(self, limits: Limits, source: Tensor, op: Any, group: Group) -> None:
-        name, dtype = op_name(op), source.dtype
-        if name is None:
-            raise InputError(
-                f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM."
-            )
+        name, dtype = str(op_name(op)), source.dtype
         if reason := _refusal(name, dtype, limits):
             raise InputError(f"ReduceOp.{name} cannot be used on a {dtype_name(dtype)} tensor: {reason}.")
         self._limits, self._group, self._size = limits, group, dist.get_world_size(group)

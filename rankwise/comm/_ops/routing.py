@@ -3,6 +3,7 @@
 This runs on every call, so the answer is cached.
 """
 
+import enum
 import functools
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
+from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
@@ -21,6 +23,7 @@ from rankwise.comm._bootstrap.groups import get_world_group
 from rankwise.comm._capture.scopes import Scope
 from rankwise.comm._ops import fallbacks
 from rankwise.comm._ops.fallbacks import dtype_name, op_name
+from rankwise.comm._reduction import BY_NAME
 from rankwise.comm._session.logger import observer
 
 Function = Callable[..., Any]
@@ -30,6 +33,7 @@ _REDUCED_BY_ALL = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _MOVED_BY_ALL = _REDUCED_BY_ALL | {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 _OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
 _CONSTANT_OPS = {id(kind) for _, kind in _OPS} | {id(None)}
+_TORCH_OPS = (ReduceOp.RedOpType, ReduceOp)
 _WORLD = dist.group
 
 _native: set[tuple[int, int, object, object]] = set()
@@ -45,6 +49,8 @@ def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | Non
         whole = _WORLD.WORLD if group is None else group
         if (id(whole), id(op), dtype, getattr(tensor, "is_cpu", None)) in _native:
             return function
+    if not isinstance(op, _TORCH_OPS):
+        return _translating(reducing, function, tensor, op, group)
     return _choose(function, tensor, op, group, 0)
 
 
@@ -52,7 +58,24 @@ def scattering(function: Function, tensor: Any, op: Any, group: ProcessGroup | N
     """The same for a reduce-scatter."""
     if op is _SUM or not GLOO_SCATTERS_SUMS_ONLY:
         return reducing(function, tensor, op, group)
+    if not isinstance(op, _TORCH_OPS):
+        return _translating(scattering, function, tensor, op, group)
     return _choose(function, tensor, op, group, 0, True)
+
+
+def torch_op(op: Any) -> Any:
+    """torch's `ReduceOp` for a member of another package's enum of that name, such as DeepSpeed's."""
+    if isinstance(op, _TORCH_OPS):
+        return op
+    if isinstance(op, enum.Enum) and op.name in BY_NAME.keys() | {"AVG"}:
+        return getattr(ReduceOp, op.name)
+    raise InputError(f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM.")
+
+
+def _translating(choose: Function, function: Function, tensor: Any, op: Any, group: Any) -> Function:
+    own = torch_op(op)
+    chosen = choose(function, tensor, own, group)
+    return lambda *args: chosen(*(own if argument is op else argument for argument in args))
 
 
 def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -260,3 +261,44 @@ def test_one_process_on_mps_communicates_through_the_host(alone):
         return dist.get_backend(), tensor.tolist(), summary["summary"]["all_reduce"][8]["count"]
 
     assert alone(job, DS_ACCELERATOR="mps") == ("gloo", [1, 1], 1)
+
+
+def test_the_cpu_is_chosen_with_the_reason_why_the_gpus_were_not(alone):
+    def choose():
+        from rankwise.accelerator import _selection
+
+        _selection._other_device_types = list
+        vendors.cuda()
+        choice = _selection.SELECTOR.choice()
+        return choice.name, choice.passed_over
+
+    reason = "not using cuda: torch.cuda finds no device, with CUDA_VISIBLE_DEVICES=''"
+    assert alone(choose, CUDA_VISIBLE_DEVICES="") == ("cpu", reason)
+
+
+def test_a_range_with_a_domain_goes_to_nvidias_package(alone):
+    def push():
+        card, nvtx = vendors.cuda(), mock.Mock(__spec__=object())
+        sys.modules["nvtx"] = nvtx
+        get_accelerator().range_push("plain")
+        get_accelerator().range_push("step", domain="train", category=3)
+        get_accelerator().range_pop(domain="train")
+        return card.ranges, [(name, options) for name, _, options in nvtx.mock_calls]
+
+    pushed = {"message": "step", "domain": "train", "category": 3}
+    assert alone(push) == (["plain"], [("push_range", pushed), ("pop_range", {"domain": "train"})])
+
+
+def test_health_is_read_from_the_visible_gpu_without_starting_the_driver(alone):
+    def read():
+        card, nvml = vendors.cuda(4), mock.Mock(NVMLError=LookupError)
+        sys.modules["pynvml"] = nvml
+        nvml.nvmlDeviceGetHandleByIndex.side_effect = lambda index: index
+        nvml.nvmlDeviceGetClockInfo.side_effect = lambda gpu, _: 1000 + gpu
+        nvml.nvmlDeviceGetMaxClockInfo.return_value = 1980
+        nvml.nvmlDeviceGetTemperature.side_effect = LookupError  # not supported
+        nvml.nvmlDeviceGetCurrentClocksThrottleReasons.return_value = 0x1 | 0x4 | 0x40
+        return get_accelerator()._health(1), get_accelerator()._health(7), card.started
+
+    figures = {"clock_mhz": 1003, "max_clock_mhz": 1980, "throttled": "the power cap, temperature"}
+    assert alone(read, CUDA_VISIBLE_DEVICES="2,3") == (figures, {}, False)

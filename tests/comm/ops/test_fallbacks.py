@@ -1,5 +1,6 @@
 """One result on every vendor: real gloo on the CPU, and fakes for NCCL, oneCCL and hccl on sim."""
 
+import enum
 import functools
 import operator
 from unittest import mock
@@ -299,3 +300,21 @@ def test_the_wrappers_compile_whole_and_a_fallback_breaks_the_graph(ranks):
         ]
 
     assert ranks(SIZE, DS_ACCELERATOR="cpu").run(check) == [[12, 4, 12]] * SIZE
+
+
+def test_another_packages_reduce_op_works_by_its_name(ranks):
+    def check():
+        theirs = enum.Enum("ReduceOp", ["MAX", "AVG", "UNUSED"])  # numbered unlike torch's, as DeepSpeed's is
+        own = [torch.tensor([dist.get_rank()] * SIZE) for _ in range(5)]
+        dist.all_reduce(own[0], theirs.MAX)
+        dist.inference_all_reduce(own[1], theirs.MAX)
+        dist.all_reduce_coalesced([own[2]], theirs.AVG)
+        dist.reduce(own[3], 0, theirs.MAX)
+        dist.broadcast(own[3], 0)
+        dist.reduce_scatter_tensor(part := torch.tensor([0]), own[4], theirs.MAX)
+        for wrong in (theirs.UNUSED, "sum"):
+            with pytest.raises(ValueError, match="is not a reduction"):
+                dist.all_reduce(own[0], wrong)
+        return [tensor[0].item() for tensor in (*own[:4], part)]
+
+    assert ranks(SIZE, DS_ACCELERATOR="cpu").run(check) == [[2, 2, 1, 2, 2]] * SIZE

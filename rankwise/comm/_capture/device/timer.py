@@ -115,6 +115,7 @@ class DeviceTimer:
         self._last_done: dict[int, Timestamp] = {}
         self._polling = threading.Lock()
         self._polls_in_background: bool | None = None
+        self._thread = threading.local()
         # Never freed: destroying an event aborts a forked child, and can hang a stuck process as it exits.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -208,6 +209,12 @@ class DeviceTimer:
                 self._probe_all(channel)
         wait.after = self.clock.stamp(wait.stream)
 
+    def mark(self) -> Timestamp | None:
+        """A timestamp on the current stream. None if it cannot be recorded, or nothing would read it."""
+        if self._is_capturing() or self._polls_in_background is False:
+            return None
+        return self.clock.stamp(self.current_stream())
+
     def note_backward_end(self) -> None:
         """Autograd has just joined all streams to the one on which `backward()` was called."""
         if not self._is_capturing():
@@ -217,11 +224,9 @@ class DeviceTimer:
 
     def poll(self, *, background: bool) -> float:
         """Finish the calls that have ended. Returns the seconds until the next poll."""
-        if not self.pending:
+        if not self.pending and not any(self.clock.unread.copy().values()):
             return math.inf
-        if background and self._polls_in_background is None:
-            self._polls_in_background = self._accelerator._allow_background_queries(self._device.index)
-        if background and not self._polls_in_background:
+        if background and not self._may_query():
             return math.inf
         if not self._polling.acquire(timeout=_LOCK_SECONDS):
             return _POLL_SECONDS
@@ -237,6 +242,21 @@ class DeviceTimer:
             return math.inf
         finally:
             self._polling.release()
+
+    def is_idle(self) -> bool:
+        """On a background thread: whether the computing stream is known to have nothing left to run."""
+        # Querying a stream that is being captured ruins the capture. The default stream never is.
+        return self.stalls.computes_on_default and self._may_query() and bool(self.stalls.computing.query())
+
+    def health(self) -> dict[str, float | str]:
+        return self._accelerator._health(self._device.index)
+
+    def _may_query(self) -> bool:
+        """Each background thread has to be prepared once."""
+        if not hasattr(self._thread, "may_query"):
+            allowed = self._accelerator._allow_background_queries(self._device.index)
+            self._polls_in_background = self._thread.may_query = allowed
+        return bool(self._thread.may_query)
 
     def release_works(self) -> None:
         """At exit, while the backends still exist."""
