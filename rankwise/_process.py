@@ -1,7 +1,6 @@
 """Facts about a process: where it is in its code, what is ending it, and whether it still lives."""
 
 import contextlib
-import gc
 import os
 import signal
 import socket
@@ -11,21 +10,15 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from rankwise._stacks import current_frames
+
 _MAX_FRAMES = 64
 _OUR_WRAPPERS = os.path.join(os.path.dirname(__file__), "comm", "")
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
 def main_stack() -> tuple[str, ...]:
-    # Before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter.
-    pause = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    finally:
-        if pause:
-            gc.enable()
+    frame = current_frames().get(threading.main_thread().ident or 0)
     return _lines(traceback.extract_stack(frame, _MAX_FRAMES)) if frame else ()
 
 

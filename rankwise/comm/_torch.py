@@ -88,6 +88,12 @@ def device_types(group: Any) -> set[str]:
     return {device.type for device in group._device_types}
 
 
+def group_description(group: ProcessGroup) -> str:
+    """The name of its dimension in a device mesh, or the `group_desc` that it was made with, if any."""
+    text = str(group.group_desc)
+    return "" if text in ("undefined", "default_pg") else text.removeprefix("mesh_")[:200]
+
+
 def group_named(name: Any) -> Any:
     """Functional collectives take a group or its name."""
     return c10d._resolve_process_group(name) if isinstance(name, str) else name  # type: ignore
@@ -145,15 +151,18 @@ class Operator:
         return library._destroy
 
 
-def hide_from_compiler(function: Kernel) -> None:
-    """Keep torch.compile from tracing `function` and what it calls. Unlike `disable`, this costs nothing.
-
-    The attribute keeps it out of a caller's graph, and the strategy keeps it from being compiled alone.
-    """
+def hide_from_compiler(function: Kernel, recursively: bool = True) -> None:
+    """Keep `function` out of its callers' compiled graphs. Unlike `disable`, this costs nothing."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    never_compile(function, recursively)
+
+
+def never_compile(function: Kernel, recursively: bool) -> None:
+    """Keep torch.compile from making a graph of `function` itself and, if `recursively`, of what it calls."""
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if recursively else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def on_world_change(listener: Callable[[], None]) -> None:

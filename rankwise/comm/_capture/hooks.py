@@ -21,12 +21,12 @@ Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 
-def _wrap(*targets: tuple[Any, str, Callable[[Function], Function]]) -> Undo:
+def wrap(*targets: tuple[Any, str, Callable[[Function], Function]], recursively: bool = True) -> Undo:
     """Replace each `owner.name` by what its function makes of the original: all of them, or none."""
     with contextlib.ExitStack() as undo:
         for owner, name, make_wrapper in targets:
             wrapper, own = make_wrapper(getattr(owner, name)), vars(owner).get(name)
-            _torch.hide_from_compiler(wrapper)
+            _torch.hide_from_compiler(wrapper, recursively)
             setattr(owner, name, wrapper)
             undo.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
         return undo.pop_all().close
@@ -70,7 +70,7 @@ def wrap_handles(tracker: CompletionTracker) -> Undo:
     def broadcast(original: Function) -> Function:
         return lambda *args, **options: tracker.wait_for_all(original, args, options)
 
-    unwrap = _wrap(
+    unwrap = wrap(
         (Work, "wait", work_wait),
         (Work, "is_completed", work_is_completed),
         (_torch.Future, "wait", future_wait),
@@ -151,7 +151,7 @@ def wrap_streams(tracker: CompletionTracker, accelerator: Accelerator) -> Undo:
 
     blocking = [(accelerator.Event, "synchronize"), (accelerator.Stream, "synchronize")]
     blocking += _torch.device_synchronizers(accelerator.name)
-    return _wrap((accelerator.Event, "wait", event_wait), *((*place, host_wait) for place in blocking))
+    return wrap((accelerator.Event, "wait", event_wait), *((*place, host_wait) for place in blocking))
 
 
 def wrap_batches(tracker: CompletionTracker) -> Undo:
@@ -184,7 +184,7 @@ def wrap_batches(tracker: CompletionTracker) -> Undo:
 
         return _end_coalescing
 
-    unwrap = _wrap((ProcessGroup, _torch.START_BATCH, start), (ProcessGroup, _torch.END_BATCH, end))
+    unwrap = wrap((ProcessGroup, _torch.START_BATCH, start), (ProcessGroup, _torch.END_BATCH, end))
 
     def undo() -> None:
         unwrap()

@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from rankwise._process import reraise_if_from_signal
 from rankwise.comm._capture.gc_clock import GcClock
 from rankwise.comm._capture.scopes import Scope, Scopes
-from rankwise.comm._torch import backward_pass, is_transport_error
+from rankwise.comm._torch import backward_pass, group_description, is_transport_error
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import NEVER, Call, Group, Timing
 from rankwise.logging._model.settings import Settings
@@ -145,7 +145,9 @@ class Observer:
         try:
             is_world = process_group is dist.group.WORLD  # which torch announces before it lists its ranks
             ranks = range(process_group.size()) if is_world else dist.get_process_group_ranks(process_group)
-            group = Group(process_group.group_name, tuple(ranks))
+            group = Group(
+                process_group.group_name, tuple(ranks), description=group_description(process_group)
+            )
         except (KeyError, RuntimeError, ValueError):
             group = Group("unregistered", (-1,) * process_group.size(), shared=False)
         groups = self._recorder.groups

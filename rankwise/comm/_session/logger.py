@@ -92,8 +92,11 @@ def get_logged_comm_ops() -> list[str]:
 
 
 def step() -> None:
-    """Mark the end of a training step, so that figures can be given per step."""
-    _recorder.step += 1
+    """Mark the end of a training step, in place of the optimizer's step, which ends one otherwise."""
+    if is_dynamo_compiling():
+        _recorder.step += 1
+    else:
+        _runtime.profiler.marker.mark_step()
 
 
 def label(name: str) -> contextlib.AbstractContextManager[None]:

@@ -16,6 +16,8 @@ from rankwise.comm._capture.completion import CompletionTracker
 from rankwise.comm._capture.kernels import Capture
 from rankwise.comm._capture.observer import Observer
 from rankwise.comm._capture.scopes import Scope
+from rankwise.comm._capture.steps.phases import NOT_SPLIT
+from rankwise.comm._capture.steps.profiler import Profiler
 from rankwise.comm._names import backend_of
 from rankwise.comm._session import exchange
 from rankwise.logging._model.records import Call, Identity
@@ -34,6 +36,7 @@ class TorchRuntime:
         self._recorder = recorder
         self.tracker = CompletionTracker(self.observer)
         self._capture = Capture(self.tracker)
+        self.profiler = Profiler(recorder, self.tracker)
         self._settings = Settings()
         self._lock = threading.RLock()
         self._writer: LogWriter | None = None
@@ -63,6 +66,7 @@ class TorchRuntime:
 
     def poll(self) -> None:
         self.tracker.poll()
+        self.profiler.build()
 
     def has_peers(self) -> bool:
         return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
@@ -93,6 +97,7 @@ class TorchRuntime:
         with self._lock:
             if not dist.is_initialized():
                 self.tracker.drain()
+                self.profiler.stop()
                 self._close_writer()
                 self.observer.retire_groups()
             self._refresh()
@@ -100,6 +105,11 @@ class TorchRuntime:
     def _refresh(self) -> None:
         """Bring the log file and the verbose lines into line with the settings and the job."""
         settings, observer = self._settings, self.observer
+        try:
+            wanted = settings.enabled and settings.prof_all and dist.is_initialized()
+            (self.profiler.start if wanted else self.profiler.stop)()
+        except Exception as error:
+            observer.warn_once(NOT_SPLIT, error)
         try:
             if self._writer is not None and self._writer.log_dir != settings.log_dir:
                 self._close_writer()
@@ -129,6 +139,7 @@ class TorchRuntime:
     def _at_exit(self) -> None:
         try:
             self.tracker.stop()
+            self.profiler.stop()
         finally:
             self._close_writer()
 
@@ -143,6 +154,7 @@ class TorchRuntime:
         self._lock, self._writer = threading.RLock(), None
         self.observer.on_start = self.observer.on_change = None
         self.tracker.after_fork()
+        self.profiler.after_fork()
         self._recorder.after_fork()
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis.matching import Match
-from rankwise.logging._analysis.spans import Times, disjoint
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.records import NEVER, Timing, exposed_from, placed
+from rankwise.logging._model.spans import Times, disjoint
 
 Lengths = NDArray[np.float32]
 """Nanoseconds. Single precision halves the memory, and is exact to a ten-millionth."""

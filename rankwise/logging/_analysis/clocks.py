@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis.matching import Match
-from rankwise.logging._analysis.spans import Times
 from rankwise.logging._model.job import Job
+from rankwise.logging._model.spans import Times
 
 _CALLS_PER_ESTIMATE = 100
 

@@ -1,13 +1,13 @@
 """Figures per training step, from the marks that `step()` leaves on the records, and the rule for warmup."""
 
-import dataclasses
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._analysis.spans import covered
 from rankwise.logging._model.records import RankLog, exposed_from, placed, timed
+from rankwise.logging._model.spans import covered
 from rankwise.logging._model.summary import Steps
 
 
@@ -49,6 +49,10 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | 
 def mean_step(by_rank: list[Steps]) -> Steps | None:
     if not by_rank:
         return None
-    counts, *columns = zip(*map(dataclasses.astuple, by_rank), strict=True)
-    known = ([value for value in column if value is not None] for column in columns)
-    return Steps(max(counts), *(sum(values) / len(values) if values else None for values in known))
+
+    def mean(name: str) -> Any:
+        known = [value for steps in by_rank if (value := getattr(steps, name)) is not None]
+        return sum(known) / len(known) if known else None
+
+    names = "avg_step_ms", "avg_comm_ms", "avg_wait_ms", "comm_share", "exposed_comm_ms"
+    return Steps(max(steps.count for steps in by_rank), **{name: mean(name) for name in names})

@@ -5,13 +5,16 @@ import itertools
 import operator
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._model.operations import RECV, SEND
+
+if TYPE_CHECKING:
+    from rankwise.logging._model.profile import Profile
 
 Table = NDArray[Any]
 """A structured array: of `RECORD`, or of `BIN`."""
@@ -154,6 +157,8 @@ class Group:
     received: dict[int, int] = field(default_factory=dict)
     shared: bool = True
     """False when other ranks cannot be asked about it: torch does not know it, or its job has ended."""
+    description: str = ""
+    """Its dimension in a device mesh, or torch's `group_desc`."""
 
     def issued(self, op: int, peer: int) -> int:
         """How many calls share their numbering with one of this operation and peer."""
@@ -168,9 +173,7 @@ class Group:
             self.collectives = count
 
     def copy(self) -> "Group":
-        return Group(
-            self.name, self.ranks, self.collectives, self.sent.copy(), self.received.copy(), self.shared
-        )
+        return replace(self, sent=self.sent.copy(), received=self.received.copy())
 
 
 @dataclass(frozen=True)
@@ -213,5 +216,6 @@ class RankLog:
     """Where a quiet rank was, or where an exception ended it; innermost last."""
     error: str = ""
     """The exception that ended the process."""
+    profile: "Profile | None" = None
     version: int = 2
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""

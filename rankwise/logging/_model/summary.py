@@ -64,12 +64,55 @@ class Stragglers:
 
 
 @dataclass(frozen=True)
+class Phases:
+    """Milliseconds per step."""
+
+    input: float
+    forward: float
+    backward: float
+    optimizer: float
+    communication: float
+    other: float
+
+
+@dataclass(frozen=True)
 class Steps:
     count: int
     avg_step_ms: float | None = None
     avg_comm_ms: float | None = None
     avg_wait_ms: float | None = None
     comm_share: float | None = None
+    exposed_comm_ms: float | None = None
+    phases_ms: Phases | None = None
+
+
+Cause = Literal[
+    "input", "compute", "stage", "imbalance", "code", "gc", "cpu", "communication", "unknown", "link"
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason why the job is slow. `lost_share` is the share of its time that mending it would save."""
+
+    cause: Cause
+    ranks: tuple[int, ...]
+    lost_share: float
+    where: str | None
+    since_step: int | None
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class GroupRow:
+    label: str
+    size: int
+    count: int
+    total_bytes: int
+    total_latency_ms: float
+    exposed_ms: float | None
+    busbw_avg_gbps: float | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +125,7 @@ class Stack:
 class Problem:
     """One root cause of a hang or a wrong result. `ranks` are those at fault."""
 
-    kind: Literal["missing", "mismatch", "deadlock", "device"]
+    kind: Literal["missing", "mismatch", "deadlock", "device", "stalled", "start_up"]
     ranks: tuple[int, ...]
     op: str
     message: str
@@ -109,6 +152,10 @@ class RunMetadata(Metadata):
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    status: Literal["running", "finished", "hung", "failed"] = "running"
+    findings: tuple[Finding, ...] | None = None
+    """None when the ranks were not compared."""
+    groups: tuple[GroupRow, ...] = ()
     summary: BySize[CallRow] = field(default_factory=dict)
     steps: Steps | None = None
     straggler_analysis: BySize[StragglerRow] | None = None

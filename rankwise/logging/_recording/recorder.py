@@ -3,11 +3,13 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.profile import Line
 from rankwise.logging._model.records import (
     PAUSED,
     RECORD,
@@ -20,6 +22,7 @@ from rankwise.logging._model.records import (
     pack,
 )
 from rankwise.logging._model.totals import Totals, bins_of
+from rankwise.logging._recording.history import History
 
 MAX_NAMES = 512
 MAX_NAME_LENGTH = 200
@@ -35,6 +38,7 @@ class Accumulator:
     since: int
     first_step: int
     totals: Totals = field(default_factory=Totals)
+    history: History = field(default_factory=History)
 
 
 class Recorder:
@@ -49,6 +53,10 @@ class Recorder:
         self.resumed_at = 0
         self.finished = 0
         """How many calls have entered the window."""
+        self.on_finished: Callable[[Table], None] | None = None
+        """Given those calls."""
+        self.health: dict[str, float | str] = {}
+        self._on_device = False
         self.lock = threading.RLock()
         self._codes = {name: code for code, name in enumerate(self.names)}
         self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
@@ -141,6 +149,27 @@ class Recorder:
         if len(records):
             self._remember(records)
             self._untallied += records.tobytes()
+            if (listener := self.on_finished) is not None:
+                listener(records)
+
+    def unfinished(self) -> Table:
+        """The calls that are under way. All others have entered the window."""
+        with self.lock:
+            self.flush(spare=BATCH)
+            return pack(self._unfinished)
+
+    def add_steps(self, rows: Table, lines: list[Line], *, on_device: bool) -> None:
+        with self.lock:
+            self._on_device = on_device
+            for accumulator in self._accumulators:
+                if len(own := rows[rows["begin"] >= accumulator.since]):
+                    accumulator.history.add(own, lines if len(own) == len(rows) else ())
+
+    def uncount_steps(self, count: int) -> None:
+        """That many of the steps so far were not steps after all. Their numbers are not used again."""
+        with self.lock:
+            for accumulator in self._accumulators:
+                accumulator.first_step = min(accumulator.first_step + count, self.step)
 
     def untallied(self) -> Table:
         """The calls of the window that the totals have yet to count."""
@@ -195,6 +224,7 @@ class Recorder:
                 groups=tuple(group.copy() for group in self.groups),
                 steps=self.step - accumulator.first_step,
                 first_step=accumulator.first_step,
+                profile=accumulator.history.profile(self._on_device, self.health),
             )
 
     def after_fork(self) -> None:

@@ -16,8 +16,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from rankwise import _words
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
-from rankwise.logging._analysis.spans import covered
 from rankwise.logging._model.records import Timing
+from rankwise.logging._model.spans import covered
 from rankwise.logging._model.summary import BySize, CallRow
 
 _BLAME, _WAIT, _TRANSFER = "#c0392b", "#f0a030", "#3b78b0"

@@ -6,7 +6,8 @@ from rankwise._errors import SetupError
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.summary import Summary
-from rankwise.logging._render.terminal import sheets, stack_lines, step_line
+from rankwise.logging._render.problems import stack_lines
+from rankwise.logging._render.terminal import sheets, step_line
 
 
 def render_page(summary: Summary, analysis: Analysis) -> str:

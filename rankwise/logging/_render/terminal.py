@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise import _words
-from rankwise.logging._model.summary import BySize, Problem, Summary
+from rankwise.logging._model.summary import BySize, Summary
+from rankwise.logging._render.problems import heading, stack_lines
 
 _MAX_RANKS = 16
-_MAX_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -96,12 +96,6 @@ def step_line(summary: Summary) -> str:
     return f"{opening} step takes {steps.avg_step_ms:,.1f} ms, with {calls}{wait}."
 
 
-def stack_lines(problem: Problem) -> Iterator[str]:
-    for entry in problem.stacks:
-        yield f"{_words.ranks(entry.ranks).capitalize()}, innermost last:"
-        yield from (f"  {_words.printable(frame)}" for frame in entry.frames[-_MAX_FRAMES:])
-
-
 def print_summary(summary: Summary, *, enabled: bool = True) -> None:
     from rich import box
     from rich.console import Console
@@ -115,6 +109,8 @@ def print_summary(summary: Summary, *, enabled: bool = True) -> None:
         console.print(Text(_words.printable(text), style), soft_wrap=True)
 
     with console.capture() as captured:  # one write, so that other ranks' lines do not land in a table
+        for line in heading(summary):
+            say(line)
         for problem in summary.problems:
             say(problem.message, "bold red")
             for line in stack_lines(problem):
@@ -128,10 +124,8 @@ def print_summary(summary: Summary, *, enabled: bool = True) -> None:
             say(f"No communication has been logged.{hint}")
         for sheet in sheets(summary):
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-            for index, heading in enumerate(sheet.header):
-                table.add_column(
-                    heading, justify="left" if index < sheet.labels else "right", overflow="fold"
-                )
+            for index, title in enumerate(sheet.header):
+                table.add_column(title, justify="left" if index < sheet.labels else "right", overflow="fold")
             for row in sheet.rows:
                 table.add_row(*map(Text, row))
             console.line()

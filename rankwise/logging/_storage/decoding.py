@@ -6,9 +6,10 @@ import json
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.profile import INTERVAL, Line, Profile
 from rankwise.logging._model.records import BIN, RECORD, Group, Identity, RankLog, Status, Table, Timing
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import format1
@@ -34,6 +35,26 @@ class Process(BaseModel):
     space: str
 
 
+class StoredProfile(BaseModel):
+    history: str
+    width: Annotated[int, Field(ge=1, lt=2**48)]
+    lines: tuple[Line, ...]
+    on_device: bool
+    health: dict[str, FiniteFloat | str]
+
+    def decoded(self) -> Profile:
+        rows = _table(self.history, INTERVAL)
+        numbers = np.concatenate(
+            [*(rows[name] for name in INTERVAL.names or ()), [line.ns for line in self.lines]]
+        )
+        in_range = ((numbers >= 0) & (numbers < _MAX_TIME)).all() and all(
+            line.stops >= 0 for line in self.lines
+        )
+        if not (len(rows) and in_range and (np.diff(rows["index"] // self.width) > 0).all()):
+            raise Damaged("its history is not valid")
+        return Profile(rows, self.width, self.lines, self.on_device, self.health)
+
+
 class State(BaseModel):
     version: Annotated[int, Field(ge=1)]
     identity: Identity
@@ -53,6 +74,7 @@ class State(BaseModel):
     untallied: str = ""
     written: _Count = 0
     process: Process | None = None
+    profile: StoredProfile | None = None
     quiet: tuple[int, ...] = ()
 
     @property
@@ -84,6 +106,7 @@ class State(BaseModel):
         plain = {
             name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "bins"}
         }
+        plain["profile"] = self.profile and self.profile.decoded()
         return RankLog(calls=calls, bins=bins, **plain)
 
     def _records(self, text: str) -> Table:

@@ -8,6 +8,7 @@ import struct
 from datetime import datetime, timezone
 from typing import Any
 
+from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import RankLog, Table
 
 VERSION = 2
@@ -48,8 +49,14 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
         "groups": [{field: getattr(group, field) for field in group.__slots__} for group in log.groups],
         "unfinished": table_text(log.calls[log.calls["end"] == 0]),
         "totals": table_text(log.bins),
+        "profile": log.profile and _profile_state(log.profile),
     }
     return json.dumps(state, separators=(",", ":")).encode()
+
+
+def _profile_state(profile: Profile) -> dict[str, Any]:
+    lines = [vars(line) for line in profile.lines]
+    return {**vars(profile), "history": table_text(profile.history), "lines": lines}
 
 
 def table_text(table: Table) -> str:

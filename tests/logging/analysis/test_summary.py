@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from rankwise import _words
 from rankwise.logging._analysis.rows import percentile, trimmed_mean
-from rankwise.logging._analysis.spans import covered, disjoint
 from rankwise.logging._model.records import Timing
+from rankwise.logging._model.spans import covered, disjoint
 from rankwise.logging._model.totals import MAX_SIZES_PER_NAME
 from rankwise.logging._recording.recorder import BATCH, MAX_NAMES
 from support.feed import Feed

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
-from rankwise.logging._analysis.spans import disjoint
 from rankwise.logging._analysis.steps import warmup_calls
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.records import Table
+from rankwise.logging._model.spans import disjoint
 from rankwise.logging._model.summary import RankWait
 
 Amounts = NDArray[np.float64]

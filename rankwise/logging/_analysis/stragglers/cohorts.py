@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.matching import Match
-from rankwise.logging._analysis.spans import Times, covered
 from rankwise.logging._analysis.steps import warmup_calls
 from rankwise.logging._analysis.thresholds import MIN_INTERVALS, STEP_REGULARITY
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER
+from rankwise.logging._model.spans import Times, covered
 
 _MAX_INTERVALS = 1024
 _MAX_PIPELINE_INTERVALS = 24

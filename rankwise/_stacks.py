@@ -1,0 +1,44 @@
+"""Reads other threads' Python stacks, and tells the user's code from libraries'."""
+
+import contextlib
+import functools
+import gc
+import os
+import sys
+from types import FrameType
+
+_PACKAGE = os.path.join(os.path.dirname(__file__), "")
+_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python3")
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame, by the thread's id."""
+    # Before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter.
+    pause = sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}_demo")
+
+
+@functools.lru_cache(4096)
+def is_users(filename: str) -> bool:
+    """Whether a file is the program's own: not ours, not an installed library's and not generated code."""
+    if filename.startswith(_PACKAGE):
+        return not is_ours(filename)
+    generated = filename.startswith(("<frozen ", "<eval_with_key>")) or "/torchinductor_" in filename
+    return not generated and not any(folder in filename for folder in _LIBRARY_FOLDERS)
+
+
+def place(filename: str, line: int, function: str) -> str:
+    """`file:line in function`. A file under the working directory gets its relative path."""
+    with contextlib.suppress(OSError):  # that directory has been deleted
+        filename = filename.removeprefix(os.path.join(os.getcwd(), "") if os.getcwd() != "/" else "")
+    return f"{filename}:{line} in {function}".encode(errors="backslashreplace").decode()
