@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
+from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.rows import Row, call_rows, rows_of
 from rankwise.logging._analysis.steps import per_step
 from rankwise.logging._model.records import RankLog
@@ -122,7 +123,9 @@ class CommsLogger:
 
 def _summarize(log: RankLog) -> Summary:
     metadata = Metadata(**vars(log.identity), timestamp=datetime.now().astimezone().isoformat())
-    return Summary(summary=call_rows(_rows(log)), steps=per_step(log), metadata=metadata)
+    return Summary(
+        summary=call_rows(_rows(log)), steps=per_step(log), groups=group_rows([log]), metadata=metadata
+    )
 
 
 def _rows(log: RankLog) -> Iterator[Row]:

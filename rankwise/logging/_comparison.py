@@ -85,7 +85,16 @@ def _answer(payloads: list[bytes]) -> bytes:
             }
             for at, log in enumerate(analysis.job.logs)
         }
-        return pickle.dumps(({"stragglers": analysis.stragglers, "problems": analysis.problems}, by_rank))
+        return pickle.dumps(
+            (
+                {
+                    "stragglers": analysis.stragglers,
+                    "problems": analysis.problems,
+                    "findings": analysis.findings,
+                },
+                by_rank,
+            )
+        )
     except Exception as error:
         return pickle.dumps(f"{error!r:.200}")
 

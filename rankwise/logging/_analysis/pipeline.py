@@ -1,21 +1,33 @@
 """The one analysis behind `log_summary(show_straggler=True)` and `rankwise report`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rankwise.logging._analysis.arrivals import Arrivals
+from rankwise.logging._analysis.causes.find import slowdowns
+from rankwise.logging._analysis.causes.sentences import finding
+from rankwise.logging._analysis.causes.slowdown import Slowdown
+from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.hangs.root_causes import problems_of
 from rankwise.logging._analysis.matching import Match, channels_of, match
 from rankwise.logging._analysis.rows import rows_of, trimmed_mean
-from rankwise.logging._analysis.steps import per_step
+from rankwise.logging._analysis.steps import mean_step, per_step
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.verdict import Verdict, describe, judge
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import Table, timed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
-from rankwise.logging._model.summary import BySize, Problem, Steps, StragglerRow, Stragglers
+from rankwise.logging._model.summary import (
+    BySize,
+    Finding,
+    GroupRow,
+    Problem,
+    Steps,
+    StragglerRow,
+    Stragglers,
+)
 from rankwise.logging._model.totals import Totals
 
 
@@ -28,9 +40,19 @@ class Analysis:
     verdict: Verdict
     stragglers: Stragglers
     problems: tuple[Problem, ...]
+    findings: tuple[Finding, ...]
+    steps_by_rank: list[Steps | None]
+
+    @property
+    def mean_steps(self) -> Steps | None:
+        return mean_step(list(filter(None, self.steps_by_rank)))
+
+    @property
+    def groups(self) -> tuple[GroupRow, ...]:
+        return group_rows(self.job.logs)
 
     def steps(self, position: int) -> Steps | None:
-        return per_step(self.job.logs[position], self.attribution.waits[self.job.part(position)])
+        return self.steps_by_rank[position]
 
     def straggler_rows(self, positions: list[int], bins: Table) -> BySize[StragglerRow]:
         """Transfer and straggler time of these ranks' matched calls, in the rows that `bins` have."""
@@ -62,5 +84,24 @@ def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
     matches = [found for channel in channels if (found := match(job, channel)) is not None]
     arrivals = Arrivals.of(job, matches)
     attribution, verdict = WaitAttribution.of(job, arrivals), judge(job, matches, arrivals)
-    stragglers = describe(verdict, job, arrivals, attribution)
-    return Analysis(job, matches, arrivals, attribution, verdict, stragglers, problems)
+    steps = [per_step(log, attribution.waits[job.part(at)]) for at, log in enumerate(job.logs)]
+    step_ms = [own.avg_step_ms for own in steps if own and own.avg_step_ms]
+    found = slowdowns(
+        job, matches, arrivals, attribution, verdict, float(np.median(step_ms)) * 1e6 if step_ms else None
+    )
+    stragglers = _in_the_light_of(found, verdict, describe(verdict, job, arrivals, attribution))
+    findings = tuple(finding(job, own) for own in found)
+    return Analysis(job, matches, arrivals, attribution, verdict, stragglers, problems, findings, steps)
+
+
+def _in_the_light_of(found: list[Slowdown], verdict: Verdict, stragglers: Stragglers) -> Stragglers:
+    """Ranks that have more batches are not stragglers, and a job with a finding is not healthy."""
+    uneven = [own for own in found if own.cause == "imbalance" and own.against == "peers"]
+    if uneven and all(suspect.position in uneven[0].positions for suspect in verdict.blamed):
+        message = "No single rank is slow, but some have more batches than others."
+        return replace(
+            stragglers, verdict="imbalance", ranks=(), hosts=(), message=message, lost_share=uneven[0].share
+        )
+    if found and stragglers.verdict == "none":
+        return replace(stragglers, message=f"{stragglers.message} The findings say where the job loses time.")
+    return stragglers

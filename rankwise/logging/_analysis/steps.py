@@ -1,58 +1,134 @@
-"""Figures per training step, from the marks that `step()` leaves on the records, and the rule for warmup."""
+"""Figures per training step, the steps of a program that marks none, and the rule for warmup."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
+from rankwise.logging._model.profile import PHASES, SUMS
 from rankwise.logging._model.records import RankLog, exposed_from, placed, timed
 from rankwise.logging._model.spans import covered
-from rankwise.logging._model.summary import Steps
+from rankwise.logging._model.summary import Phases, Steps
+
+
+def warmup_steps(log: RankLog) -> int:
+    return min(thresholds.WARMUP_STEPS, int(log.steps * thresholds.WARMUP_MAX_SHARE))
 
 
 def warmup_calls(log: RankLog) -> int:
     """How many of the window's first calls are warmup. Some rank is always the last to load its model."""
-    if steps := min(thresholds.WARMUP_STEPS, int(log.steps * thresholds.WARMUP_MAX_SHARE)):
+    if steps := warmup_steps(log):
         return int(np.count_nonzero(log.calls["step"] < log.first_step + steps))
     if log.bins["count"].sum() > len(log.calls):  # the window has moved past it
         return 0
     return min(int(len(log.calls) * thresholds.WARMUP_CALL_SHARE), thresholds.WARMUP_MAX_CALLS)
 
 
+def step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The positions of the rarest kind of call that recurs at a steady interval.
+
+    The interval is counted in these calls or in all calls, since either number may vary from step to step.
+    """
+    values, counts = np.unique(kinds, return_counts=True)
+    for kind in values[np.argsort(counts)][np.sort(counts) > thresholds.MIN_INTERVALS + 1][:16]:
+        places = np.flatnonzero(kinds == kind)
+        gaps = np.diff([places, positions[places]])
+        if any(np.mean(own == np.median(own)) >= thresholds.STEP_REGULARITY for own in gaps):
+            return positions[places]
+    return np.arange(0)
+
+
+def calls_per_step(log: RankLog) -> float | None:
+    """For a program with no `step()` and no optimizer, in which a step is a batch or a repeat of its calls."""
+    calls = log.calls
+    if log.profile and (batches := float(log.profile.history["batches"].sum())) > thresholds.MIN_STEPS:
+        if per_batch := round(float(log.profile.history["calls"].sum()) / batches):
+            return per_batch
+    kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
+    boundaries = step_boundaries(kinds, np.arange(len(calls)))
+    return float(np.median(np.diff(boundaries))) if len(boundaries) else None
+
+
 def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | None:
-    """Averages over the whole steps in the window, after warmup. None if no step was marked.
+    """Averages over the whole steps in the window, after warmup. None if no step was found.
 
     A step is measured from its first call to the next step's. Calls that overlap count once. `waits`
     holds each call's wait for other ranks, where that is known.
     """
-    if not log.steps:
-        return None
-    has_span = placed(log.calls)
-    calls = {name: log.calls[name][has_span] for name in ("start", "end", "step")}
-    # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
-    begins = np.where(timed(log.calls), log.calls["start"], exposed_from(log.calls))[has_span]
-    steps, firsts = np.unique(calls["step"], return_index=True)
-    ended = steps < log.first_step + log.steps  # what follows the last mark is no step
-    steady = ended & (steps > steps.min(initial=2**31)) & (firsts >= has_span[: warmup_calls(log)].sum())
-    steps, firsts = steps[steady], firsts[steady]
+    calls, numbers, total, last = log.calls, log.calls["step"], log.steps, log.first_step + log.steps
+    if not total:
+        if (length := calls_per_step(log)) is None:
+            return None
+        numbers, last = np.arange(len(calls)) // int(length), len(calls) // int(length)
+        total = max(int(log.bins["count"].sum() / length), last)
+    steps, firsts = np.unique(numbers, return_index=True)
+    steady = (steps < last) & (steps > steps.min(initial=2**31)) & (firsts >= warmup_calls(log))
+    steps, firsts = steps[steady & (calls["end"][firsts] > 0)], firsts[steady & (calls["end"][firsts] > 0)]
     if len(steps) < 2:
-        return Steps(log.steps)
-    edges = calls["start"][firsts[[0, -1]]]
+        return _from_history(log, total)
+    edges, has_span = calls["start"][firsts[[0, -1]]], placed(calls)
     count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
-    inside = float(np.diff(covered(begins, calls["end"], edges))[0])
-    within = (log.calls["start"] >= edges[0]) & (log.calls["start"] < edges[1])
-    wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) / count / 1e6
-    return Steps(log.steps, elapsed / count / 1e6, inside / count / 1e6, wait_ms, inside / elapsed)
+    # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
+    begins = np.where(timed(calls), calls["start"], exposed_from(calls)), exposed_from(calls)
+    inside, exposed = (
+        float(np.diff(covered(own[has_span], calls["end"][has_span], edges))[0]) for own in begins
+    )
+    within, per_step_ms = (calls["start"] >= edges[0]) & (calls["start"] < edges[1]), 1 / count / 1e6
+    wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * per_step_ms
+    figures = Steps(total, elapsed * per_step_ms, inside * per_step_ms, wait_ms, inside / elapsed)
+    if log.version == 1 or not has_span[within].all():
+        return figures
+    phases = _phases_between(log, int(edges[0]), int(edges[1]), elapsed * per_step_ms, exposed * per_step_ms)
+    return dataclasses.replace(figures, exposed_comm_ms=exposed * per_step_ms, phases_ms=phases)
+
+
+def split(sums: dict[str, Any]) -> dict[str, Any]:
+    """The phases of summed rows of a history, with the samples that were outside the model moved to `other`."""
+    outside = sums["forward"] * sums["outside"] / np.maximum(sums["sampled"], 1)
+    return {**sums, "forward": sums["forward"] - outside, "other": sums["other"] + outside}
+
+
+def _phases_between(log: RankLog, begin: int, end: int, step_ms: float, exposed_ms: float) -> Phases | None:
+    """The history divides the part of a step that is not exposed communication."""
+    if log.profile is None:
+        return None
+    rows = log.profile.history
+    lengths = np.maximum(sum(rows[name].astype(float) for name in PHASES), 1)
+    overlap = np.clip(np.minimum(rows["begin"] + lengths, end) - np.maximum(rows["begin"], begin), 0, None)
+    sums = split({name: float(rows[name] @ (overlap / lengths)) for name in SUMS})
+    rest = sum(sums[name] for name in PHASES) - sums["communication"]
+    if rest <= 0:
+        return None
+    parts = {name: float(sums[name] / rest * (step_ms - exposed_ms)) for name in PHASES}
+    return Phases(**parts | {"communication": exposed_ms})
+
+
+def _from_history(log: RankLog, total: int) -> Steps:
+    """For a program that makes too few calls to measure its steps by."""
+    if log.profile is None:
+        return Steps(total)
+    rows = log.profile.history[log.profile.history["index"] >= log.first_step + warmup_steps(log)]
+    sums = split({name: float(rows[name].sum(dtype=float)) for name in SUMS})
+    if sums["steps"] < 2:
+        return Steps(total)
+    parts = {name: float(sums[name] / sums["steps"] / 1e6) for name in PHASES}
+    return Steps(
+        total, sum(parts.values()), exposed_comm_ms=parts["communication"], phases_ms=Phases(**parts)
+    )
 
 
 def mean_step(by_rank: list[Steps]) -> Steps | None:
+    """Each figure is the mean over the ranks that have it."""
     if not by_rank:
         return None
-
-    def mean(name: str) -> Any:
+    means: dict[str, Any] = {"count": max(steps.count for steps in by_rank)}
+    for name in ("avg_step_ms", "avg_comm_ms", "avg_wait_ms", "comm_share", "exposed_comm_ms"):
         known = [value for steps in by_rank if (value := getattr(steps, name)) is not None]
-        return sum(known) / len(known) if known else None
-
-    names = "avg_step_ms", "avg_comm_ms", "avg_wait_ms", "comm_share", "exposed_comm_ms"
-    return Steps(max(steps.count for steps in by_rank), **{name: mean(name) for name in names})
+        means[name] = sum(known) / len(known) if known else None
+    if phases := [dataclasses.astuple(steps.phases_ms) for steps in by_rank if steps.phases_ms]:
+        means["phases_ms"] = Phases(
+            *(np.mean(phases, axis=0) * means["avg_step_ms"] / np.sum(phases, axis=1).mean()).tolist()
+        )
+    return Steps(**means)

@@ -52,7 +52,9 @@ class PhaseMarker:
 
     def install(self) -> Undo:
         with contextlib.ExitStack() as undo:
-            undo.callback(wrap(*((owner, name, self._loading) for owner, name in _torch.LOADING), recursively=False))
+            undo.callback(
+                wrap(*((owner, name, self._loading) for owner, name in _torch.LOADING), recursively=False)
+            )
             undo.callback(wrap((*_torch.BACKWARD, self._backward), recursively=False))
             for register, hook in (
                 (register_optimizer_step_pre_hook, self._before_optimizer),

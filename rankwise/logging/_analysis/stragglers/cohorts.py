@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.matching import Match
-from rankwise.logging._analysis.steps import warmup_calls
-from rankwise.logging._analysis.thresholds import MIN_INTERVALS, STEP_REGULARITY
+from rankwise.logging._analysis.stages import Layout
+from rankwise.logging._analysis.steps import step_boundaries, warmup_calls
+from rankwise.logging._analysis.thresholds import MIN_INTERVALS
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER
 from rankwise.logging._model.spans import Times, covered
@@ -39,14 +40,14 @@ class Cohort:
         return lengths
 
 
-def cohorts_of(job: Job, matches: list[Match], arrivals: Arrivals) -> list[Cohort]:
+def cohorts_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals) -> list[Cohort]:
     collectives = [found for found in matches if not found.channel.is_pair]
     plans = [
         (found.channel.members, edges, False)
         for found in collectives
         for edges in _edges_at_calls(job, found)
     ]
-    plans += [(members, edges, True) for members, edges in _pipelines(job, matches)]
+    plans += [(members, edges, True) for members, edges in _pipelines(job, layout, matches)]
     cohorts = [
         Cohort(members, edges, np.diff(edges).astype(float), np.zeros(np.diff(edges).shape), is_pipeline)
         for members, edges, is_pipeline in plans
@@ -89,7 +90,7 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
         blocking = np.flatnonzero((found.column(job, "lead_us") != NEVER).any(axis=0))
         if len(blocking) <= MIN_INTERVALS + 1:  # computing hides them all
             blocking = np.arange(len(first))
-        boundaries = _step_boundaries(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
+        boundaries = step_boundaries(first["bytes"][blocking] * 32 + first["op"][blocking], blocking)
         choices = [blocking, boundaries] if len(boundaries) < len(blocking) else [blocking]
     warmup = warmup_calls(job.logs[found.channel.members[0]])
     for chosen in choices:
@@ -101,34 +102,17 @@ def _edges_at_calls(job: Job, found: Match) -> Iterator[Times]:
             )
 
 
-def _step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The positions of the rarest kind of blocking call that recurs at a steady interval.
-
-    The interval is counted in blocking calls or in all calls, since either number may vary from step to step.
-    """
-    values, counts = np.unique(kinds, return_counts=True)
-    for kind in values[np.argsort(counts)][np.sort(counts) > MIN_INTERVALS + 1][:16]:
-        places = np.flatnonzero(kinds == kind)
-        if any(
-            np.mean(gaps == np.median(gaps)) >= STEP_REGULARITY
-            for gaps in np.diff([places, positions[places]])
-        ):
-            return positions[places]
-    return np.arange(0)
-
-
-def _pipelines(job: Job, matches: list[Match]) -> Iterator[tuple[list[int], Times]]:
+def _pipelines(job: Job, layout: Layout, matches: list[Match]) -> Iterator[tuple[list[int], Times]]:
     """Ranks joined by send and receive. They share no call to cut at, so each one's time is cut evenly."""
-    chains: dict[int, set[int]] = {}
     ends: dict[int, list[Times]] = {}
     for found in matches:
         if found.channel.is_pair:
-            joined = set().union(*(chains.get(member, {member}) for member in found.channel.members))
-            chains |= dict.fromkeys(joined, joined)
             for member, index in zip(found.channel.members, found.index, strict=True):
                 log = job.logs[member]
                 ends.setdefault(member, []).append(log.calls["end"][index[index >= warmup_calls(log)]])
-    for members in (sorted(chain) for member, chain in chains.items() if member == min(chain)):
+    for members in (
+        sorted(layout.pipeline[member]) for member in ends if member == layout.pipeline[member][0]
+    ):
         times = [np.concatenate(ends[member]) for member in members]
         intervals = min(_MAX_PIPELINE_INTERVALS, min(map(len, times)) - 1)
         if intervals >= MIN_INTERVALS:

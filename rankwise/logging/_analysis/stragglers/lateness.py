@@ -38,7 +38,7 @@ def weighted_median(values: NDArray[np.floating]) -> float:
     return float(ordered[np.searchsorted(reached, reached[-1] / 2)]) if len(ordered) else 0.0
 
 
-def _lower_median(values: Values) -> Values:
+def lower_median(values: Values) -> Values:
     """Over ranks. Of two ranks it is the faster, and it holds while no more than half are slow."""
     middle = (len(values) - 1) // 2
     lower: Values = np.partition(values, middle, axis=0)[middle]
@@ -47,8 +47,8 @@ def _lower_median(values: Values) -> Values:
 
 def _excess(values: Values) -> tuple[Values, Values]:
     """Each rank's amount beyond the typical rank's in each interval, and that less what noise gives everyone."""
-    late = values - _lower_median(values)
-    return late, late - _lower_median(late.mean(axis=1))
+    late = values - lower_median(values)
+    return late, late - lower_median(late.mean(axis=1))
 
 
 def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iterator[Suspect]:
@@ -65,7 +65,7 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
     if not len(rows):
         return
     log_p_values, typical = _log_p_value(late, rows), float(np.median(lengths))
-    late_steps = (late >= max(thresholds.LARGE_DELAY_NS, thresholds.SHORT_RUN_DELAY_SHARE * typical)).sum(
+    late_steps = (late >= max(thresholds.SHORT_RUN_DELAY_NS, thresholds.SHORT_RUN_DELAY_SHARE * typical)).sum(
         axis=1
     )
     for row, log_p_value in zip(rows.tolist(), log_p_values.tolist(), strict=True):
@@ -140,7 +140,7 @@ def rotation(cohort: Cohort) -> Rotation | None:
         return None
     own = cohort.compute - cohort.compute.mean(axis=1, keepdims=True)  # a steady difference does not rotate
     intervals, last = np.arange(own.shape[1]), cohort.compute.argmax(axis=0)
-    behind = np.minimum(cohort.compute.max(axis=0) - _lower_median(cohort.compute), np.ptp(own, axis=0))
+    behind = np.minimum(cohort.compute.max(axis=0) - lower_median(cohort.compute), np.ptp(own, axis=0))
     others_lost = np.minimum(cohort.compute.max(axis=0) - cohort.compute.mean(axis=0), np.ptp(own, axis=0))
     share = float(_winsorized(others_lost).sum() / max(cohort.lengths.sum(), 1))
     turns = np.bincount(last[behind >= thresholds.LARGE_DELAY_NS], minlength=1)
@@ -149,7 +149,7 @@ def rotation(cohort: Cohort) -> Rotation | None:
     one_rank = any(part.max() > thresholds.IMBALANCE_MAX_TURNS * part.sum() for part in parts)
     rare = turns.sum() < thresholds.IMBALANCE_MIN_STEPS
     size = weighted_median(_winsorized(behind))
-    if share < thresholds.IMBALANCE_SHARE or size < thresholds.LARGE_DELAY_NS or rare or one_rank:
+    if share < thresholds.FINDING_SHARE or size < thresholds.LARGE_DELAY_NS or rare or one_rank:
         return None
-    collecting = (cohort.gc[last, intervals] - _lower_median(cohort.gc)).sum()
+    collecting = (cohort.gc[last, intervals] - lower_median(cohort.gc)).sum()
     return Rotation(share, size, float(collecting / behind.sum()))

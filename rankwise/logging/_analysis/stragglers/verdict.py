@@ -10,6 +10,7 @@ from rankwise import _words
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.matching import Match
+from rankwise.logging._analysis.stages import Layout
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.cohorts import Cohort, cohorts_of
 from rankwise.logging._analysis.stragglers.lateness import (
@@ -19,6 +20,7 @@ from rankwise.logging._analysis.stragglers.lateness import (
     suspects,
     weighted_median,
 )
+from rankwise.logging._analysis.stragglers.replay import saving
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.summary import Stragglers
@@ -28,31 +30,70 @@ from rankwise.logging._model.summary import Stragglers
 class Verdict:
     blamed: list[Suspect]
     """The worst first."""
-    only_as_stage: bool
-    """None of them has a peer that does the same work, so they were compared with other stages."""
+    beside_peers: set[int]
+    """The suspects that are slower than ranks which do the same work."""
     rotation: Rotation | None
+    rotating: list[int]
+    """The ranks among which lateness rotates."""
+    layout: Layout
     cohorts: list[Cohort]
     calls: int
     """How many were compared."""
 
+    def is_whole_stage(self, suspect: Suspect) -> bool:
+        """Whether it differs only from the other stages of its pipeline, and always has."""
+        return suspect.from_start and suspect.position not in self.beside_peers
+
+    @property
+    def intervals(self) -> int:
+        return max((cohort.compute.shape[1] for cohort in self.cohorts), default=0)
+
 
 def judge(job: Job, matches: list[Match], arrivals: Arrivals) -> Verdict:
-    cohorts = cohorts_of(job, matches, arrivals)
+    layout = Layout.of(job, matches)
+    cohorts = cohorts_of(job, layout, matches, arrivals)
     comparisons = sum(len(cohort.members) for cohort in cohorts)
-    with_peers = {member for cohort in cohorts if not cohort.is_pipeline for member in cohort.members}
     found: dict[int, Suspect] = {}
     beside_peers: set[int] = set()
     for cohort in cohorts:
-        by_design = cohort.is_pipeline and with_peers.issuperset(cohort.members)
+        across_stages = len({layout.stage[member][0] for member in cohort.members}) > 1
+        by_design = across_stages and all(len(layout.stage[member]) > 1 for member in cohort.members)
         for suspect in suspects(cohort, comparisons, thresholds.STAGE_SHARE if by_design else 0.0):
-            if not cohort.is_pipeline:
+            if not across_stages:
                 beside_peers.add(suspect.position)
+            elif (
+                by_design and suspect.from_start
+            ):  # either its whole stage is heavy, or its peers will show it
+                continue
             if suspect.share >= found.get(suspect.position, suspect).share:
                 found[suspect.position] = suspect
     blamed = _holding_others_up(job, arrivals, list(found.values()))
-    only_as_stage = beside_peers.isdisjoint(suspect.position for suspect in blamed)
-    worst = max(filter(None, map(rotation, cohorts)), key=lambda found: found.share, default=None)
-    return Verdict(blamed, only_as_stage, worst, cohorts, sum(found.index.shape[1] for found in matches))
+    blamed = _with_pipeline_costs(job, arrivals, cohorts, blamed)
+    within_stages = (own for own in cohorts if len({layout.stage[member][0] for member in own.members}) == 1)
+    rotations = [(own, cohort.members) for cohort in within_stages if (own := rotation(cohort))]
+    worst = max((own for own, _ in rotations), key=lambda own: own.share, default=None)
+    rotating = sorted({member for _, members in rotations for member in members})
+    calls = sum(found.index.shape[1] for found in matches)
+    return Verdict(blamed, beside_peers, worst, rotating, layout, cohorts, calls)
+
+
+def _with_pipeline_costs(
+    job: Job, arrivals: Arrivals, cohorts: list[Cohort], blamed: list[Suspect]
+) -> list[Suspect]:
+    """The worst suspect's pipeline, if it has one, is replayed with its suspects at their peers' pace."""
+    cohort = next(
+        (own for own in cohorts if own.is_pipeline and blamed and blamed[0].position in own.members), None
+    )
+    if cohort is None:
+        return blamed
+    since = cohort.edges[cohort.members.index(blamed[0].position)] >= blamed[0].since
+    recent = since[:-1] if since[:-1].any() else slice(-1, None)
+    length, scales = float(cohort.lengths[recent].sum()), dict.fromkeys(cohort.members, 1.0)
+    for suspect in (own for own in blamed if own.position in scales):
+        busy = cohort.compute[cohort.members.index(suspect.position), recent].sum()
+        scales[suspect.position] = max(1 - suspect.share * length / max(busy, 1), 0)
+    share = saving(job, arrivals, scales, length)
+    return blamed if share is None else [replace(own, share=min(own.share, share)) for own in blamed]
 
 
 def _evidence(job: Job, arrivals: Arrivals, suspect: Suspect) -> NDArray[np.intp]:
@@ -103,7 +144,7 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
         return _describe_straggler(
             verdict, job, arrivals, replace(found, verdict="straggler", lost_ms=lost_ms)
         )
-    if worst := verdict.rotation:
+    if (worst := verdict.rotation) and worst.share >= thresholds.IMBALANCE_SHARE:
         advice = "Look for uneven batches or stalls in loading data."
         if worst.gc_share >= thresholds.GC_MAJORITY:
             advice = "Garbage collection causes most of it: collect on all ranks at the same step."
@@ -119,10 +160,10 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
     )
     if job.world_size == 1:
         message = "No straggler: the job has one rank."
+    elif 0 < verdict.intervals < thresholds.MIN_STEPS:
+        message = f"No straggler was found, but there are too few steps to tell ({verdict.intervals})."
     elif not verdict.cohorts:
-        message = (
-            f"No straggler was found, but the ranks have too few calls in common to tell ({verdict.calls:,})."
-        )
+        message = f"No straggler was found, but there are too few steps to tell: the ranks have {verdict.calls:,} calls in common."
     return replace(
         found, message=message, lost_share=float(min(attribution.waited.sum() / max(sum(spans), 1), 1))
     )
@@ -150,7 +191,7 @@ def _describe_straggler(verdict: Verdict, job: Job, arrivals: Arrivals, found: S
     step = int(log.calls["step"][at]) if log.steps else None
     if not worst.from_start:
         sentences.append(f"this began at {'' if step is None else f'step {step}, '}{since:%H:%M:%S}")
-    elif verdict.only_as_stage:
+    elif all(map(verdict.is_whole_stage, verdict.blamed)):
         sentences.append("this compares the stages of a pipeline, so check that they have equal work")
     if hosts:
         sentences.append(f"all ranks on {_words.listed(list(hosts))} are slow together, so suspect the host")

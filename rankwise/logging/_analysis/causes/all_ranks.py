@@ -1,0 +1,86 @@
+"""Causes that all ranks share, so that comparing ranks shows nothing: present throughout, or since a change."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.causes.histories import Histories, costliest_run
+from rankwise.logging._analysis.causes.slow_ranks import divide, typical
+from rankwise.logging._analysis.causes.slowdown import Slowdown
+from rankwise.logging._model.summary import Cause
+
+
+def throughout(histories: Histories) -> Iterator[Slowdown]:
+    """Time in the loader, in other code, in garbage collection or without a core, which could all be zero."""
+    whole = slice(None)
+    causes, span, positions = histories.causes(whole), histories.span(whole), np.array(list(histories.rows))
+    if histories.steps(whole) < thresholds.MIN_STEPS:
+        return
+    least: dict[Cause, float] = {"input": thresholds.FINDING_SHARE, "code": thresholds.FINDING_SHARE}
+    if not histories.on_device:  # where the host's pauses may be hidden
+        least |= {"gc": thresholds.FINDING_SHARE, "cpu": thresholds.ALL_CPU_SHARE}
+    for cause, needed in least.items():
+        ns = typical(causes[cause])
+        rows = np.flatnonzero(causes[cause] >= ns / 2).tolist()
+        where = histories.hottest(cause, rows) if cause in ("input", "code") else None
+        stops = histories.stops(rows[0], where) if cause == "code" else None
+        if stops:
+            ns = min(ns, stops.count * stops.ns)
+        elif cause == "code":
+            if (
+                where is None or typical(causes["compute"]) < needed * span.ns
+            ):  # that code is the program's work
+                continue
+            needed = thresholds.STEADY_CODE_SHARE
+        if ns >= needed * span.ns and (per_step := ns / histories.steps(whole)) >= thresholds.FINDING_NS:
+            yield Slowdown(
+                cause, positions[rows].tolist(), min(ns / span.ns, 1), span, "nothing", per_step, where, stops
+            )
+
+
+def since_a_change(histories: Histories) -> Iterator[Slowdown]:
+    """A part of the run in which every rank's steps took longer than in the rest."""
+    lengths, steps = histories.lengths, np.median(histories.columns["steps"], axis=0)
+    if len(lengths) < 2 * thresholds.CHANGE_MIN_INTERVALS or not steps.all():
+        return
+    logs = np.log(lengths / steps)
+    low, high = np.quantile(logs, [0.05, 0.95])
+    # Only the side of the midpoint counts, so that a few long stops do not pass for a change.
+    run = costliest_run(np.where(logs > (low + high) / 2, 1.0, -1.0))
+    before = np.arange(len(lengths)) < run.start
+    inside = run.stop - run.start
+    if min(inside, before.sum()) < thresholds.CHANGE_MIN_INTERVALS:
+        return
+    if np.quantile(logs[run], 0.25) - np.quantile(logs[before], 0.75) < np.log(thresholds.CHANGE_RATIO) / 2:
+        return
+    ratio = float(np.exp(np.median(logs[run]) - np.median(logs[before])))
+    count, span = histories.steps(run), replace(histories.span(run), began_later=True)
+    lost = span.ns * (1 - 1 / ratio)
+    whole = lengths.sum() if span.has_ended else span.ns
+    if ratio < thresholds.CHANGE_RATIO or lost < max(
+        thresholds.EPISODE_MIN_NS, thresholds.EPISODE_COST_SHARE * whole
+    ):
+        return
+    now, then, scale = histories.causes(run), histories.causes(before), count / histories.steps(before)
+    growth = {name: now[name] - then[name] * scale for name in now}
+    extra = {name: typical(values) for name, values in growth.items()}
+    # If one rank has slowed, the others wait longer and that one does not.
+    transfer, rows = float(growth["communication"].min()), list(range(len(histories.rows)))
+    parts = {cause: part * extra["busy"] for cause, part in divide(extra, histories.on_device).items()}
+    parts["communication"] = transfer if transfer >= lost / 2 else 0
+    for cause, ns in parts.items():
+        if ns >= lost * thresholds.MINOR_CAUSE_RATIO:
+            has_line = cause in ("input", "code") or (cause == "compute" and not histories.on_device)
+            where = histories.hottest(cause, rows) if has_line else None
+            yield Slowdown(
+                cause,
+                list(histories.rows),
+                min(ns / whole, 1),
+                span,
+                "before",
+                ns / count,
+                where,
+                ratio=ratio,
+            )

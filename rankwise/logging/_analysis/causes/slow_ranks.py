@@ -1,0 +1,142 @@
+"""Ranks that are slower than their peers: which of them were so at any time in the run, and why."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.causes.histories import Chosen, Histories, Values, costliest_run
+from rankwise.logging._analysis.causes.slowdown import Slowdown, Span
+from rankwise.logging._analysis.stages import Layout
+from rankwise.logging._analysis.stragglers.lateness import Suspect, lower_median
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.summary import Cause
+
+
+def window_span(job: Job, position: int, since: int = 0) -> Span:
+    log = job.logs[position]
+    calls = log.calls[min(int(np.searchsorted(log.calls["start"], since)), len(log.calls) - 1) :]
+    last = min(int(calls["step"][-1]), log.first_step + log.steps - 1)
+    steps = (int(calls["step"][0]), last) if log.steps else (None, None)
+    return Span(*steps, max(float(calls["end"].max() - calls["start"][0]), 1))
+
+
+def of_straggler(
+    job: Job, layout: Layout, histories: Histories | None, suspect: Suspect, step_ns: float | None
+) -> list[Slowdown]:
+    """The causes of a rank that the window shows to be slow."""
+    at, is_gc = suspect.position, suspect.gc_share >= thresholds.GC_MAJORITY
+    span = replace(window_span(job, at, suspect.since), began_later=not suspect.from_start)
+    unexplained = Slowdown("gc" if is_gc else "unknown", [at], suspect.share, span, "peers")
+    unexplained = replace(unexplained, ns_per_step=step_ns and step_ns * suspect.share)
+    if histories is None or at not in histories.rows or len(peers := _rows(histories, layout.peers(at))) < 2:
+        return [unexplained]
+    late = histories.compute[histories.rows[at]] - lower_median(histories.compute[peers])
+    chosen = slice(costliest_run(late - histories.lengths * suspect.share / 2).start, None)
+    if suspect.from_start:  # of the window, so the history may know of an earlier beginning
+        earlier = histories.span(chosen)
+        span = earlier if earlier.ns > 1.1 * span.ns else span
+    if not span.began_later:
+        chosen = slice(None)
+    return explain(histories, [at], peers, chosen, replace(unexplained, span=span)) or [unexplained]
+
+
+def in_the_history(layout: Layout, histories: Histories, known: set[int]) -> Iterator[Slowdown]:
+    """Ranks that stop now and then, or that were slow for a part of the run and no longer are."""
+    compute, lengths = histories.compute, histories.lengths
+    for members in {id(own): own for own in map(layout.peers, histories.rows)}.values():
+        members = [member for member in members if member in histories.rows]
+        if len(peers := _rows(histories, members)) < 2:
+            continue
+        # A lasting difference is the window's to judge, so each rank's usual one is taken out.
+        late = compute[peers] - lower_median(compute[peers])
+        late -= np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
+        noise = np.sort(np.quantile(np.abs(late), 0.75, axis=1))[(len(peers) - 1) // 2]
+        is_late = late >= np.maximum(
+            thresholds.EPISODE_LATE_SHARE * lengths, thresholds.EPISODE_OVER_NOISE * noise
+        )
+        # Lateness costs only while the others are blocked.
+        waited = histories.columns["communication"][peers].max(axis=0)
+        costs = (np.minimum(late, waited) * is_late).sum(axis=1)
+        least = max(thresholds.EPISODE_MIN_NS, thresholds.EPISODE_COST_SHARE * lengths.sum())
+        least = max(least, thresholds.EPISODE_OVER_NOISE * lower_median(costs))
+        for index in np.flatnonzero(costs >= least).tolist():
+            if members[index] not in known:
+                yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
+
+
+def _episode(histories: Histories, at: int, peers: list[int], is_late: Chosen, cost: float) -> list[Slowdown]:
+    whole, run = slice(None), costliest_run(np.where(is_late, 1, -1) * histories.lengths)
+    is_lasting = run.stop - run.start >= thresholds.CHANGE_MIN_INTERVALS
+    in_run = np.count_nonzero(np.asarray(is_late)[run]) >= 0.8 * np.count_nonzero(np.asarray(is_late))
+    chosen = run if is_lasting and in_run else whole
+    span = histories.span(chosen)
+    share = cost / (histories.lengths.sum() if span.has_ended else span.ns)
+    found = Slowdown("unknown", [at], min(share, 1), span, "peers", histories.per_step(cost, chosen))
+    return explain(histories, [at], peers, is_late, found) or [found]
+
+
+def explain(
+    histories: Histories, positions: list[int], peers: list[int], chosen: Chosen, found: Slowdown
+) -> list[Slowdown]:
+    """`found`, divided among the causes on which these ranks spent more time than their peers."""
+    rows, causes = _rows(histories, positions), histories.causes(chosen)
+    others = [row for row in peers if row not in rows]
+    if not rows or not others:
+        return []
+    own = {name: float(values[rows].mean()) for name, values in causes.items()}
+    usual = {name: float(lower_median(values[others])) for name, values in causes.items()}
+    if (
+        usual["batches"]
+        and own["batches"] >= usual["batches"] * thresholds.BATCHES_RATIO + 1
+        and found.cause != "stage"
+    ):
+        return [replace(found, cause="imbalance", ratio=own["batches"] / usual["batches"])]
+    extra = {name: own[name] - usual[name] for name in own}
+    extra["cpu"] = own["cpu"] - usual["cpu"] * own["busy"] / max(
+        usual["busy"], 1
+    )  # more work means more of it
+    slowdowns = []
+    for cause, part in divide(extra, histories.on_device).items():
+        if (
+            cause == "compute"
+            and not histories.profiles[rows[0]].lines
+            and extra["forward"] > 0.9 * extra["compute"]
+        ):
+            cause = "unknown"  # without samples, a forward pass cannot be told from the code around it
+        has_line = cause in ("input", "code") or (cause == "compute" and not histories.on_device)
+        where = histories.hottest(cause, rows, others) if has_line else None
+        stops = histories.stops(rows[0], where) if cause == "code" else None
+        ns = found.ns_per_step and found.ns_per_step * part
+        slowdowns.append(
+            replace(found, cause=cause, share=found.share * part, ns_per_step=ns, where=where, stops=stops)
+        )
+    return slowdowns
+
+
+def divide(extra: dict[str, float], on_device: bool) -> dict[Cause, float]:
+    """The part of some extra time that each cause has. Minor causes are left out."""
+    phases: dict[Cause, float] = {"input": extra["input"], "compute": extra["compute"], "code": extra["code"]}
+    phases = {cause: ns for cause, ns in phases.items() if ns > 0}
+    if (total := extra["busy"]) <= 0 or not phases:
+        return {}
+    parts: dict[Cause, float] = {}
+    overlays: tuple[Cause, ...] = ("gc", "cpu")
+    for cause in overlays:
+        # A device hides the host's pauses while it has work, so they count only if they match the delay.
+        part = extra[cause] / total
+        if (2 / 3 <= part <= 3 / 2) if on_device else part >= thresholds.MINOR_CAUSE_RATIO:
+            parts[cause] = min(part, 1 - sum(parts.values()))
+    rest = 1 - sum(parts.values())
+    parts |= {cause: rest * ns / sum(phases.values()) for cause, ns in phases.items()}
+    major = {cause: part for cause, part in parts.items() if part >= thresholds.MINOR_CAUSE_RATIO}
+    return {cause: part / sum(major.values()) for cause, part in major.items()}
+
+
+def _rows(histories: Histories, positions: list[int]) -> list[int]:
+    return [histories.rows[at] for at in positions if at in histories.rows]
+
+
+def typical(values: Values) -> float:
+    return float(lower_median(values))
