@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="mpi, ccl, shm or one of torch's (default: the accelerator's library)",
     )
-    add("--slow-rank", type=int, metavar="R", help="delay this rank by 40 ms a step")
+    add("--slow-rank", type=int, metavar="R", help="slow this rank's data loader by 40 ms a step")
     add("--log-dir", metavar="DIR", help="also write logs there, for `rankwise report DIR`")
     add("--json", action="store_true", help="print rank 0's summary and the losses as JSON, and nothing else")
     return parser

@@ -5,6 +5,7 @@ import typing as _typing
 import torch.distributed as _torch_distributed
 from torch.distributed import ReduceOp
 
+from rankwise.accelerator._torch import require_supported_torch as _require_supported_torch
 from rankwise.comm import backends
 from rankwise.comm._bootstrap.discovery import (
     get_local_rank_from_launcher,
@@ -129,6 +130,7 @@ __all__ = [
     "step",
 ]
 
+_require_supported_torch()
 backends.register()
 logger.follow_environment()
 

@@ -109,7 +109,7 @@ class CommsLogger:
             summary = _summarize(self._snapshot())
         if print_log and summary.metadata.rank == 0:
             try:
-                print_summary(summary, enabled=self._settings.enabled)
+                print_summary(summary, self._settings)
             except (OSError, ValueError) as error:
                 logging.getLogger("rankwise").warning(
                     "rankwise: the summary could not be printed (%r).", error

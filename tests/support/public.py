@@ -2,7 +2,17 @@
 
 import inspect
 
-PACKAGES = ["", ".accelerator", ".analyzer", ".cli", ".comm", ".launcher", ".logging", ".testing"]
+PACKAGES = [
+    "",
+    ".accelerator",
+    ".accelerator.real_accelerator",
+    ".analyzer",
+    ".cli",
+    ".comm",
+    ".launcher",
+    ".logging",
+    ".testing",
+]
 MODULES = [f"rankwise{suffix}" for suffix in PACKAGES]
 
 

@@ -81,7 +81,7 @@ class Analysis:
 def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
     channels = channels_of(job)
     problems = problems_of(job, channels, stuck_after)
-    matches = [found for channel in channels if (found := match(job, channel)) is not None]
+    matches = [own for channel in channels if (own := match(job, channel)) is not None]
     arrivals = Arrivals.of(job, matches)
     attribution, verdict = WaitAttribution.of(job, arrivals), judge(job, matches, arrivals)
     steps = [per_step(log, attribution.waits[job.part(at)]) for at, log in enumerate(job.logs)]

@@ -43,9 +43,11 @@ def step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> N
 def calls_per_step(log: RankLog) -> float | None:
     """For a program with no `step()` and no optimizer, in which a step is a batch or a repeat of its calls."""
     calls = log.calls
-    if log.profile and (batches := float(log.profile.history["batches"].sum())) > thresholds.MIN_STEPS:
-        if per_batch := round(float(log.profile.history["calls"].sum()) / batches):
-            return per_batch
+    batches, made = (
+        float(log.profile.history[name].sum()) if log.profile else 0 for name in ("batches", "calls")
+    )
+    if batches > thresholds.MIN_STEPS and (per_batch := round(made / batches)):
+        return per_batch
     kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
     boundaries = step_boundaries(kinds, np.arange(len(calls)))
     return float(np.median(np.diff(boundaries))) if len(boundaries) else None

@@ -32,7 +32,7 @@ LARGE_DELAY_OVER_NOISE = 3
 
 # A run that is too short for the p-value needs a rank that is plainly late, often, and nearly alone.
 SHORT_RUN_DELAY_SHARE = 0.15
-SHORT_RUN_DELAY_NS = 20e6
+SHORT_RUN_DELAY_NS = 10e6
 SHORT_RUN_LATE_STEPS = 0.2  # the share of the steps
 SHORT_RUN_OVER_PEERS = 5  # times as many late steps as all of its peers together
 

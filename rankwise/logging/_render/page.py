@@ -6,8 +6,8 @@ from rankwise._errors import SetupError
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.summary import Summary
-from rankwise.logging._render.problems import stack_lines
-from rankwise.logging._render.terminal import sheets, step_line
+from rankwise.logging._render.problems import heading, stack_lines
+from rankwise.logging._render.terminal import lead, sheets
 
 
 def render_page(summary: Summary, analysis: Analysis) -> str:
@@ -38,6 +38,7 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
         notes=summary.notes,
         pictures=pictures,
         sheets=list(sheets(summary)),
-        step_line=step_line(summary),
+        lead=list(lead(summary)),
+        heading=heading(summary),
         stack_lines=stack_lines,
     )

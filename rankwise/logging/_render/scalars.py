@@ -38,7 +38,9 @@ def scalars(summary: Mapping[str, Any]) -> dict[str, float]:
         for row in rows.values():
             add(name, "total_straggler_ms", row["total_straggler_ms"])
     for key, value in (summary.get("steps") or {}).items():
-        if value is not None:
+        if isinstance(value, Mapping):
+            flat |= {f"comm_steps/{phase}_ms": ms for phase, ms in value.items()}
+        elif value is not None:
             flat[f"comm_steps/{key}"] = value
     if stragglers := summary.get("stragglers"):
         flat["comm_stragglers/count"] = len(stragglers["ranks"])

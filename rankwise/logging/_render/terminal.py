@@ -1,15 +1,19 @@
 """Prints a summary: what is wrong first, then the tables."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rankwise import _words
-from rankwise.logging._model.summary import BySize, Summary
+from rankwise.logging._model.settings import Settings
+from rankwise.logging._model.summary import BySize, Finding, Steps, Summary
 from rankwise.logging._render.problems import heading, stack_lines
 
 _MAX_RANKS = 16
+_MAX_FINDINGS = 6
+_STYLES = {"title": "bold", "finding": "yellow", "straggler": "bold yellow", "imbalance": "bold yellow"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,14 @@ _STRAGGLING = {
     "Avg transfer": "avg_comm_lat_ms",
     "Avg straggler": "avg_straggler_ms",
 }
+_GROUPS = {
+    "Ranks": "size",
+    "Count": "count",
+    "Bytes": "total_bytes",
+    "Total ms": "total_latency_ms",
+    "Exposed ms": "exposed_ms",
+    "Bus Gbps": "busbw_avg_gbps",
+}
 _WAITS = {
     "Caused wait ms": "caused_wait_ms",
     "Waited ms": "waited_ms",
@@ -49,11 +61,17 @@ _WAITS = {
 def sheets(summary: Summary) -> Iterator[Sheet]:
     metadata = summary.metadata
     whose = "summed over all ranks" if metadata.rank is None else f"of rank {metadata.rank}"
+    if len(summary.groups) > 1:
+        rows = [
+            [_words.printable(row.label), *(_figure(getattr(row, key)) for key in _GROUPS.values())]
+            for row in summary.groups
+        ]
+        yield Sheet(f"Recent calls by group, {whose}", ["Group", *_GROUPS], rows)
     if summary.summary:
         untimed = sum(row.untimed for rows in summary.summary.values() for row in rows.values())
-        caption = (
-            f"Counted without a time (unfinished, failed or not observable): {untimed:,}" if untimed else ""
-        )
+        total = sum(row.count for rows in summary.summary.values() for row in rows.values())
+        caption = f"{total - untimed:,} of {total:,} calls were timed; the rest are unfinished, failed or only counted."
+        caption = caption if untimed else ""
         yield _by_size(f"Calls {whose}", summary.summary, _TRAFFIC, caption)
     if summary.straggler_analysis:
         yield _by_size(f"Transfer and straggler time {whose}", summary.straggler_analysis, _STRAGGLING)
@@ -70,7 +88,7 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
             ]
             for entry in ranks
         ]
-        yield Sheet("Wait by rank", ["Rank", "Host", *_WAITS], rows, 2, caption)
+        yield Sheet("Wait by rank, in recent calls", ["Rank", "Host", *_WAITS], rows, 2, caption)
 
 
 def _by_size(title: str, section: BySize[Any], columns: Mapping[str, str], caption: str = "") -> Sheet:
@@ -82,21 +100,74 @@ def _by_size(title: str, section: BySize[Any], columns: Mapping[str, str], capti
     return Sheet(title, ["Operation", "Size", *columns], rows, caption=caption)
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
 
 
-def step_line(summary: Summary) -> str:
-    steps = summary.steps
-    if not steps or steps.avg_step_ms is None:
-        return ""
-    opening = "On the average rank, a" if summary.metadata.rank is None else "A"
-    wait = "" if steps.avg_wait_ms is None else f", of which {steps.avg_wait_ms:,.1f} ms is waiting"
-    calls = f"a call under way for {steps.avg_comm_ms:,.1f} ms ({steps.comm_share:.0%})"
-    return f"{opening} step takes {steps.avg_step_ms:,.1f} ms, with {calls}{wait}."
+def saving(findings: Sequence[Finding], world_size: int) -> float:
+    """What mending everything would gain. Ranks that are slow in every step hide each other's delay."""
+    by_ranks: defaultdict[tuple[int, ...], float] = defaultdict(float)
+    shared = 0.0
+    for finding in findings:
+        if len(finding.ranks) < world_size and finding.cause in ("input", "compute", "cpu", "gc", "unknown"):
+            by_ranks[finding.ranks] += finding.lost_share
+        else:
+            shared += finding.lost_share
+    return min(shared + max(by_ranks.values(), default=0), max(0.95, *(own.lost_share for own in findings)))
 
 
-def print_summary(summary: Summary, *, enabled: bool = True) -> None:
+def lead(summary: Summary) -> Iterator[tuple[str, str]]:
+    """What a reader needs first, each line with its kind. Nothing reassuring stands beside a problem."""
+    steps, stragglers, findings = summary.steps, summary.stragglers, summary.findings or ()
+    step = (
+        f"A step takes {steps.avg_step_ms:,.{int(steps.avg_step_ms < 100)}f} ms."
+        if steps and steps.avg_step_ms
+        else ""
+    )
+    if findings:
+        share = saving(findings, summary.metadata.world_size)
+        yield "title", f"{step} About {share:.0%} of {'it' if step else 'the time'} can be saved.".strip()
+    elif step and not summary.problems:
+        yield "title", step
+    for number, finding in enumerate(findings[:_MAX_FINDINGS], 1):
+        yield "finding", f"{number}. {finding.message} {finding.advice}"
+    if len(findings) > _MAX_FINDINGS:
+        yield "detail", f"{len(findings) - _MAX_FINDINGS:,} smaller findings are in the JSON output."
+    if stragglers and (
+        stragglers.verdict != "none" or not (findings or summary.problems) or not stragglers.by_rank
+    ):
+        yield "detail" if findings else stragglers.verdict, stragglers.message
+    if steps and steps.avg_step_ms and (parts := _step_parts(steps)) and not summary.problems:
+        whose = "the average rank's" if summary.metadata.rank is None else f"rank {summary.metadata.rank}'s"
+        yield "detail", f"In {whose} recent steps, in ms: {parts}."
+
+
+def _step_parts(steps: Steps) -> str:
+    if steps.phases_ms:
+        parts = {name.replace("comm", "exposed comm"): ms for name, ms in vars(steps.phases_ms).items()}
+    elif steps.exposed_comm_ms is not None:
+        parts = {"exposed communication": steps.exposed_comm_ms}
+    else:
+        parts = {"a call under way": steps.avg_comm_ms, "waiting for other ranks": steps.avg_wait_ms}
+    return ", ".join(f"{name} {ms:,.1f}" for name, ms in parts.items() if ms is not None)
+
+
+def _why_empty(settings: Settings) -> str:
+    if not settings.enabled:
+        return (
+            "Logging is off: add dist.init_distributed(config=ds_config) or dist.configure(enabled=True), "
+            "or set RANKWISE_LOG_DIR."
+        )
+    return (
+        ""
+        if settings.prof_all
+        else f"prof_all is false, and no call matched prof_ops={sorted(settings.prof_ops)}."
+    )
+
+
+def print_summary(summary: Summary, settings: Settings | None = None) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -115,13 +186,12 @@ def print_summary(summary: Summary, *, enabled: bool = True) -> None:
             say(problem.message, "bold red")
             for line in stack_lines(problem):
                 say(f"  {line}")
-        if stragglers := summary.stragglers:
-            say(stragglers.message, "bold" if stragglers.verdict == "none" else "bold yellow")
-        for line in filter(None, [step_line(summary), *summary.notes]):
+        for kind, line in lead(summary):
+            say(line, _STYLES.get(kind, ""))
+        for line in summary.notes:
             say(line)
         if not summary.summary:
-            hint = "" if enabled else " Logging is off: call configure(enabled=True) first."
-            say(f"No communication has been logged.{hint}")
+            say(f"No communication has been logged. {_why_empty(settings) if settings else ''}".strip())
         for sheet in sheets(summary):
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
             for index, title in enumerate(sheet.header):

@@ -195,7 +195,7 @@ def test_a_late_call_that_blocks_nobody_is_no_straggler(ranks, backend, waits):
             if waits:
                 handles[-1].wait()
 
-        return judged(step, steps=8)
+        return judged(step, steps=10)
 
     stragglers = on_backend(ranks, backend).run(run)[0]["stragglers"]
     assert (stragglers["verdict"], stragglers["lost_share"]) == ("none", 0)

@@ -63,6 +63,8 @@ def test_the_figures_are_those_that_were_planted():
         "avg_comm_ms": 23,
         "avg_wait_ms": 20,
         "comm_share": 23 / 123,
+        "exposed_comm_ms": 23,
+        "phases_ms": None,
     }
     assert plain(analysis.steps(0)) == pytest.approx(expected, rel=0.01)
 

@@ -37,11 +37,14 @@ def summary(run, capsys):
     return json.loads(capsys.readouterr().out)
 
 
-def test_the_verdict_comes_first(run, summary, capsys):
+def test_the_findings_come_first(run, summary, capsys):
     assert main(["report", run]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == summary["stragglers"]["message"]
-    assert lines[0].startswith("Rank 2 (")
+    first = next(at for at, line in enumerate(lines) if line.startswith("A step takes"))
+    assert first < 3
+    assert lines[first] == "A step takes 133 ms. About 23% of it can be saved."
+    assert lines[first + 1].startswith("1. Rank 2 (")
+    assert summary["stragglers"]["message"] in lines[: lines.index("")]
     assert summary["summary"][HOSTILE][str(2**24)]["count"] == 4 * 60 * 2
 
 

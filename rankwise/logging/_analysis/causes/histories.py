@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,8 @@ class Histories:
         axes = {at: (_step_axis if has_steps else _time_axis)(job, at, own) for at, own in found.items()}
         # One rank whose log is cut short must not shrink what the rest have in common.
         enough = np.median([last - first for _, first, last in axes.values()]) / 2
+        if enough <= 0:
+            return None
         axes = {at: axis for at, axis in axes.items() if axis[2] - axis[1] >= enough}
         first, last = max(axis[1] for axis in axes.values()), min(axis[2] for axis in axes.values())
         coarsest = np.unique(axes[max(axes, key=lambda at: found[at].width)][0])
@@ -64,12 +67,13 @@ class Histories:
     def on_device(self) -> bool:
         return any(profile.on_device for profile in self.profiles)
 
-    @property
+    @cached_property
     def compute(self) -> Values:
         """Each rank's time outside exposed communication."""
-        return np.sum([self.columns[name] for name in PHASES if name != "communication"], axis=0)
+        total: Values = np.sum([self.columns[name] for name in PHASES if name != "communication"], axis=0)
+        return total
 
-    @property
+    @cached_property
     def lengths(self) -> Values:
         lengths: Values = np.maximum(np.median(self.compute + self.columns["communication"], axis=0), 1)
         return lengths
@@ -94,9 +98,9 @@ class Histories:
     def span(self, chosen: Chosen) -> Span:
         first, last = np.arange(len(self.edges) - 1)[chosen][[0, -1]]
         margin = max(thresholds.MIN_INTERVALS, len(self.edges) // 20)
-        steps = (int(self.edges[first]), int(self.edges[last + 1]) - 1) if self.has_steps else (None, None)
+        steps = (int(self.edges[first]), int(self.edges[last + 1]) - 1) if self.has_steps else None
         ns = float(self.lengths[first : last + 1].sum())
-        return Span(*steps, ns, bool(first >= margin), bool(len(self.edges) - 2 - last >= margin))
+        return Span(steps, ns, bool(first >= margin), bool(len(self.edges) - 2 - last >= margin))
 
     def hottest(self, cause: str, rows: Sequence[int], peers: Sequence[int] = ()) -> str | None:
         """The line that has the most samples on these ranks, beyond what it has on their peers."""

@@ -44,7 +44,7 @@ def finding(job: Job, found: Slowdown) -> Finding:
     text, advice = _what_happens(job, found, who, one)
     message = f"{text}{f', at {found.where}' if found.where else ''}: {found.share:.0%} {_span(found.span)}"
     message = " ".join(filter(None, [_words.sentence(message), _health(job, found)]))
-    since = found.span.first_step if found.span.began_later else None
+    since = found.span.steps[0] if found.span.steps and found.span.began_later else None
     return Finding(found.cause, ranks, float(found.share), found.where, since, message, advice)
 
 
@@ -92,17 +92,13 @@ def _what_happens(job: Job, found: Slowdown, who: str, one: bool) -> tuple[str, 
 
 
 def _span(span: Span) -> str:
-    if span.first_step is None:
+    if span.steps is None:
         during = f"{'an earlier' if span.has_ended else 'the last'} {_words.duration(span.ns)}"
+    elif span.began_later and not span.has_ended:
+        during = f"the time since step {span.steps[0]:,}"
     else:
-        during = f"steps {span.first_step:,} to {span.last_step:,}"
-    if span.has_ended:
-        return f"of the whole run, all in {during}"
-    return (
-        f"of the time since step {span.first_step:,}"
-        if span.began_later and span.first_step
-        else f"of {during}"
-    )
+        during = f"steps {span.steps[0]:,} to {span.steps[1]:,}"
+    return f"of the whole run, all in {during}" if span.has_ended else f"of {during}"
 
 
 def _health(job: Job, found: Slowdown) -> str:

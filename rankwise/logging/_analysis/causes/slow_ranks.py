@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Chosen, Histories, Values, costliest_run
@@ -18,8 +19,8 @@ def window_span(job: Job, position: int, since: int = 0) -> Span:
     log = job.logs[position]
     calls = log.calls[min(int(np.searchsorted(log.calls["start"], since)), len(log.calls) - 1) :]
     last = min(int(calls["step"][-1]), log.first_step + log.steps - 1)
-    steps = (int(calls["step"][0]), last) if log.steps else (None, None)
-    return Span(*steps, max(float(calls["end"].max() - calls["start"][0]), 1))
+    steps = (int(calls["step"][0]), last) if log.steps else None
+    return Span(steps, max(float(calls["end"].max() - calls["start"][0]), 1))
 
 
 def of_straggler(
@@ -66,10 +67,12 @@ def in_the_history(layout: Layout, histories: Histories, known: set[int]) -> Ite
                 yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
 
 
-def _episode(histories: Histories, at: int, peers: list[int], is_late: Chosen, cost: float) -> list[Slowdown]:
+def _episode(
+    histories: Histories, at: int, peers: list[int], is_late: NDArray[np.bool_], cost: float
+) -> list[Slowdown]:
     whole, run = slice(None), costliest_run(np.where(is_late, 1, -1) * histories.lengths)
     is_lasting = run.stop - run.start >= thresholds.CHANGE_MIN_INTERVALS
-    in_run = np.count_nonzero(np.asarray(is_late)[run]) >= 0.8 * np.count_nonzero(np.asarray(is_late))
+    in_run = np.count_nonzero(is_late[run]) >= 0.8 * np.count_nonzero(is_late)
     chosen = run if is_lasting and in_run else whole
     span = histories.span(chosen)
     share = cost / (histories.lengths.sum() if span.has_ended else span.ns)

@@ -10,8 +10,8 @@ from rankwise.logging._model.summary import Cause
 class Span:
     """The part of the run that a figure covers."""
 
-    first_step: int | None
-    last_step: int | None
+    steps: tuple[int, int] | None
+    """The first and the last."""
     ns: float
     began_later: bool = False
     """The slowdown was not there before this."""

@@ -17,7 +17,7 @@ from rankwise.logging._model.records import exposed_from
 
 
 def exposed_transfer(job: Job, attribution: WaitAttribution, step_ns: float | None) -> Iterator[Slowdown]:
-    logs = {at: log for at, log in enumerate(job.logs) if log.calls["end"].any()}
+    logs = {at: log for at, log in enumerate(job.logs) if log.calls["end"][warmup_calls(log) :].any()}
     if len(logs) < 2 or step_ns is None or any(log.version == 1 for log in logs.values()):
         return  # format 1 does not say what was exposed
     spans = {at: window_span(job, at, int(log.calls["start"][warmup_calls(log)])) for at, log in logs.items()}

@@ -37,7 +37,7 @@ def saving(
     """
     for member in scales:
         calls = job.logs[member].calls[warmup_calls(job.logs[member]) :][-_MAX_CALLS:]
-        longest = min(longest, calls["end"].max() - calls["start"][0])
+        longest = min(longest, calls["end"].max() - calls["start"][0] if len(calls) else 0)
     events = {member: _events(job, arrivals, member, longest) for member in scales}
     before, after = _replay(events, dict.fromkeys(scales, 1.0)), _replay(events, scales)
     return max(1 - after / before, 0) if before and after else None
