@@ -1,24 +1,40 @@
 """Reads the `comms_logger` block of a DeepSpeed config, and `configure`'s keywords, into settings."""
 
+import base64
+import contextlib
 import dataclasses
-import json
 import logging
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import hjson
 import webencodings
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rankwise._errors import InputError
 from rankwise._words import nearest, suggest
+from rankwise.logging._model.operations import CODES
 from rankwise.logging._model.settings import DEFAULT_WINDOW, MAX_WINDOW, Settings
 
 BLOCK = "comms_logger"
 MAX_FILE_BYTES = 16 * 2**20
 
-Config = Mapping[str, Any] | str | os.PathLike[str]
+Config = Mapping[str, Any] | str | bytes | os.PathLike[str]
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]+=*\s*")
+# What `prof_ops` can name besides a `log_name`: the operations, and functions logged under their own names.
+_OPERATION_NAMES = (
+    *CODES,
+    *("isend", "irecv", "batch_isend_irecv", "allgather_fn", "reduce_scatter_fn", "all_gather_coalesced"),
+    *("all_gather_object", "broadcast_object_list"),
+)
+_SPELLINGS = {name.replace("_", ""): name for name in _OPERATION_NAMES}
+_SPELLINGS |= dict.fromkeys(["allgatherbase", "allgathersingle"], "all_gather_into_tensor")
+_SPELLINGS |= dict.fromkeys(["reducescatterbase", "reducescattersingle"], "reduce_scatter_tensor")
+_SPELLINGS |= dict.fromkeys(["allreducecoalesced", "inferenceallreduce"], "all_reduce")
 
 
 def _trimmed(value: object) -> object:
@@ -27,6 +43,22 @@ def _trimmed(value: object) -> object:
 
 def _listed(value: object) -> object:
     return ([value] if value.strip() else []) if isinstance(value, str) else value
+
+
+def _as_meant(entries: frozenset[str]) -> frozenset[str]:
+    """Each entry is kept, since any text can be a `log_name`, and the names that it spells are added."""
+    return entries.union(*map(_names_in, entries))
+
+
+def _names_in(entry: str) -> Iterator[str]:
+    for part in filter(None, (part.strip(" '\"[]") for part in re.split("[,;]", entry))):
+        words = [_letters(word) for word in ([part] if _letters(part) in _SPELLINGS else part.split())]
+        yield from map(_SPELLINGS.__getitem__, words) if _SPELLINGS.keys() >= set(words) else [part]
+
+
+def _letters(name: str) -> str:
+    """`allreduce`, from `AllReduce`, `all-reduce` or `torch.distributed.all_reduce`."""
+    return re.sub(r"^(?:torch|deepspeed|rankwise|dist|comm)\b[\w.]*\.|[-_ ]", "", name.lower())
 
 
 def _not_a_flag(value: object) -> object:
@@ -46,7 +78,7 @@ class _Block(BaseModel):
 
     enabled: _Flag = Settings.enabled
     prof_all: _Flag = Settings.prof_all
-    prof_ops: Annotated[frozenset[_Name], BeforeValidator(_listed)] = Field(
+    prof_ops: Annotated[frozenset[_Name], BeforeValidator(_listed), AfterValidator(_as_meant)] = Field(
         Settings.prof_ops, description='a name or a list of names, such as ["all_reduce"]'
     )
     verbose: _Flag = Settings.verbose
@@ -67,17 +99,34 @@ def updated(settings: Settings, config: Config | None, **keywords: object) -> Se
         changes = dict(block)
         if settings.log_dir is not None and "enabled" not in block.model_fields_set:
             del changes["enabled"]  # a block that is silent about it does not stop the log files
+        elif not block.enabled and settings.log_dir and os.environ.get("RANKWISE_LOG_DIR", "").strip():
+            changes = {}  # the variable wins, and the filters of a disabled block would leave the log empty
     given = _validated(_Keywords, keywords, "configure()")
     if given.log_dir is not None:
         given.log_dir = given.log_dir.expanduser().absolute()
         changes["enabled"] = True
     changes |= {key: getattr(given, key) for key in given.model_fields_set}
-    return dataclasses.replace(settings, **changes)
+    result = dataclasses.replace(settings, **changes)
+    if not result.prof_all and changes.keys() & {"prof_all", "prof_ops"}:
+        _warn_of_misspelt_operations(result.prof_ops)
+    return result
 
 
 def names(value: object, place: str) -> frozenset[str]:
     """One name or several, as `prof_ops` takes them."""
     return frozenset(_validated(_Block, {"prof_ops": value}, place).prof_ops)
+
+
+def _warn_of_misspelt_operations(prof_ops: frozenset[str]) -> None:
+    for name in sorted({name for entry in prof_ops for name in _names_in(entry)} - set(_OPERATION_NAMES)):
+        near = nearest(_letters(name), _SPELLINGS, cutoff=0.8)
+        if near and abs(len(near) - len(_letters(name))) < 2:  # a longer one is a label, like `dp_all_reduce`
+            logging.getLogger("rankwise").warning(
+                "rankwise: prof_ops has %r, which is not an operation, so it matches only that log_name. "
+                "Did you mean %r?",
+                name,
+                _SPELLINGS[near],
+            )
 
 
 def _validated(model: type[BaseModel], values: Mapping[Any, object], place: str) -> Any:
@@ -96,9 +145,9 @@ def _validated(model: type[BaseModel], values: Mapping[Any, object], place: str)
 
 def _block_of(config: object) -> _Block | None:
     place = "the config"
-    if isinstance(config, str | os.PathLike):
-        place = os.fspath(config)
-        config = _read(Path(config).expanduser())
+    if isinstance(config, str | bytes | os.PathLike):
+        place, data = _read(os.fsdecode(config))
+        config = _parse(data, place)
     if not isinstance(config, Mapping):
         raise InputError(
             f"{place} is {config!r:.80}; expected a dict, or a JSON file, with a {BLOCK!r} block. "
@@ -125,35 +174,50 @@ def _warn_of_near_miss(config: Mapping[Any, object], place: str) -> None:
         log.warning("rankwise: %s is ignored, because its settings are not inside a %r block.", place, BLOCK)
 
 
-def _read(path: Path) -> object:
+def _read(source: str) -> tuple[str, bytes]:
+    """The config's name in messages, and its bytes. As in DeepSpeed, `source` is a path or else base64."""
+    try:
+        with open(os.path.expanduser(source), "rb") as file:
+            return source, file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+    if _BASE64.fullmatch(source):
+        with contextlib.suppress(ValueError):
+            data = base64.urlsafe_b64decode(f"{source}==")
+            if re.match(rb'\s*{\s*["\w#/}]', data) or ":" in data.decode():  # a path decodes to noise
+                return "the base64 config", data
+    # What is not a path may be a whole config, with its secrets.
+    is_path = len(source) < 40 or re.fullmatch(r"[^{\n]*\.\w+|[/~.][^{\n]*", source)
+    raise InputError(
+        f"Cannot read the config file {source if is_path else f'{source[:20]}...'}: {reason}. "
+        "Pass a JSON file's path, its contents in base64, or a dict."
+    )
+
+
+def _parse(data: bytes, place: str) -> object:
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         block: dict[str, object] = {}
         for key, value in pairs:
             if key == BLOCK and block.get(key, value) != value:
-                raise InputError(f"{path} has two different {BLOCK!r} blocks; remove one.")
+                raise InputError(f"{place} has two different {BLOCK!r} blocks; remove one.")
             block[key] = value
         return block
 
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"Cannot read the config file {path}: {reason}. Pass a JSON file's path, or a dict."
-        ) from None
     if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MB, so it is not a config file.")
+        raise InputError(f"{place} is larger than {MAX_FILE_BYTES // 2**20} MB, so it is not a config file.")
+    text, _ = webencodings.decode(data, "utf-8")
+    if not text.strip():
+        raise InputError(f"{place} is empty; expected JSON with a {BLOCK!r} block.")
     try:
-        return json.loads(webencodings.decode(data, "utf-8")[0], object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
+        return hjson.loads(text, object_pairs_hook=without_repeats)
+    except hjson.HjsonDecodeError as error:
         raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "JSON needs straight double quotes, and allows no comments or trailing commas."
+            f"{place}, line {error.lineno}, column {error.colno}: not valid JSON or Hjson ({error.msg}). "
+            "Check the quotes and brackets up to there: a value without quotes runs to the end of its line."
         ) from None
     except InputError:
         raise
-    except (RecursionError, ValueError):
-        raise InputError(
-            f"{path} is nested too deeply or holds too long a number to be a config file."
-        ) from None
+    except IndexError:
+        raise InputError(f"{place} ends inside a /* comment or a ''' string: close it.") from None
+    except (RecursionError, OverflowError, ValueError):
+        raise InputError(f"{place} is nested too deeply or holds too large a number to be read.") from None
