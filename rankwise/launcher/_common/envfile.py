@@ -6,10 +6,10 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 
 from rankwise._errors import InputError
-from rankwise._nodelist import shorten
 from rankwise.launcher._common.text import read_lines
 
-# A value is a sequence of parts: ("text", itself), ("variable", its name) or ("shell", an expansion for sh).
+# A value is a sequence of parts: ("text", itself), ("variable", its name), or ("shell", an expansion for sh,
+# its file and line). A value may be a secret, so no error quotes any part of one.
 Part = Sequence[str]
 Setting = tuple[str, Sequence[Part]]
 
@@ -39,20 +39,19 @@ def parse_settings(lines: Iterable[str], path: str) -> list[Setting]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):
             continue
-        # A value may be a secret, so errors quote only the name.
         where = f"{path}, line {number}"
         if len(line) > _MAX_VALUE:
             raise InputError(f"{where} is longer than the limit of {_MAX_VALUE:,} characters. {_FORM}")
         if not (assignment := _ASSIGNMENT.fullmatch(line)):
-            raise InputError(f"{where}: {shorten(line.partition('=')[0])} does not set a variable. {_FORM}")
+            raise InputError(f"{where}: this line does not set a variable. {_FORM}")
         try:
-            settings.append((assignment[1], _parse_value(assignment[2])))
+            settings.append((assignment[1], _parse_value(assignment[2], where)))
         except InputError as error:
             raise InputError(f"{where}: the value of {assignment[1]} {error}. {_FORM}") from None
     return settings
 
 
-def _parse_value(spaced: str) -> list[Part]:
+def _parse_value(spaced: str, where: str) -> list[Part]:
     """A value that begins with a quote follows the shell's quoting. In any other, quotes are plain text."""
     if re.match(r"\s+#", spaced):  # an empty value, then a comment
         return []
@@ -81,7 +80,7 @@ def _parse_value(spaced: str) -> list[Part]:
             part, end = ("variable", variable[1] or variable[2]), variable.end()
         elif pair in _CLOSERS:
             end = _closing(value, position)
-            part = ("shell", value[position:end])
+            part = ("shell", value[position:end], where)
         else:
             plain.append(character)
         if part is not None:
@@ -113,9 +112,9 @@ def apply_settings(settings: Iterable[Setting], environ: Mapping[str, str]) -> d
     result, total = dict(environ), 0
     for name, parts in settings:
         value = ""
-        for kind, text in parts:
+        for kind, text, *where in parts:
             if kind == "shell":
-                value += _expand_in_shell(name, text, result)
+                value += _expand_in_shell(name, text, where[0], result)
             else:
                 value += text if kind == "text" else result.get(text, "")
             if len(value) > _MAX_VALUE:
@@ -127,16 +126,16 @@ def apply_settings(settings: Iterable[Setting], environ: Mapping[str, str]) -> d
 
 
 def runs_commands(setting: Setting) -> bool:
-    return any(kind == "shell" for kind, _ in setting[1])
+    return any(part[0] == "shell" for part in setting[1])
 
 
-def _expand_in_shell(name: str, expansion: str, environ: Mapping[str, str]) -> str:
+def _expand_in_shell(name: str, expansion: str, where: str, environ: Mapping[str, str]) -> str:
     script = f'value="{expansion}" && printf %s "$value"'
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
     done = subprocess.run([shell, "-c", script], env=environ, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         raise InputError(
-            f"The env file sets {name} from {shorten(expansion)}, which ended with status {done.returncode}. "
-            f"Put the value in single quotes if it is plain text. {os.fsdecode(done.stderr)}".strip()
+            f"{where}: the $(...) or ${{...}} in the value of {name} ended with status {done.returncode}. "
+            "Run it in a shell to see why, or put the value in single quotes if it is plain text."
         )
     return os.fsdecode(done.stdout.replace(b"\0", b""))

@@ -174,7 +174,21 @@ def test_an_env_line_is_read_as_meant(line, expected):
     assert value_of(line, HOME="/h") == expected
 
 
-@pytest.mark.parametrize("line", ["X", "1X=2", "=secret", 'X="secret', "X=$(secret", "X=\u201csecret\u201d"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "secret",
+        "1X=2",
+        "=secret",
+        "X: secret",
+        "export X secret",
+        "X secret=1",
+        "set X=secret",
+        'X="secret',
+        "X=$(secret",
+        "X=\u201csecret\u201d",
+    ],
+)
 def test_a_bad_env_line_is_named_without_its_value(line):
     with pytest.raises(InputError, match=r"^env, line 2: .*NAME=VALUE") as error:
         parse_settings(["# first", line], "env")
@@ -182,8 +196,9 @@ def test_a_bad_env_line_is_named_without_its_value(line):
 
 
 def test_a_command_that_fails_and_a_value_that_keeps_doubling_are_errors():
-    with pytest.raises(InputError, match="ended with status 7"):
-        value_of("X=$(exit 7)")
+    with pytest.raises(InputError, match=r"^env, line 2: .* of X ended with status 127") as error:
+        apply_settings(parse_settings(["", "X=a$(secret)b"], "env"), {})
+    assert "secret" not in str(error.value)
     with pytest.raises(InputError, match="longer than"):
         apply_settings(parse_settings(["X=ab", *["X=$X$X"] * 64], "env"), {})
 
