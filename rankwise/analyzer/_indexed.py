@@ -43,6 +43,7 @@ class IndexedDataset(Sequence[Array]):
         self.dtype = header.dtype
         self.sizes = np.frombuffer(index, SIZE, header.rows, HEADER_BYTES)
         self._pointers = np.frombuffer(index, POINTER, header.rows, header.pointers_at)
+        self._documents = np.frombuffer(index, POINTER, header.documents, header.documents_at)
 
         data = _map(f"{prefix}.bin")
         end = int(self._pointers[-1]) + int(self.sizes[-1]) * self.dtype.itemsize if header.rows else 0
@@ -52,6 +53,7 @@ class IndexedDataset(Sequence[Array]):
             raise self._damaged(0)
         _check_length(f"{prefix}.bin", len(data), end, f"{prefix}.idx")
         self._elements = np.frombuffer(data, self.dtype)
+        self._maps = index, data
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -85,11 +87,11 @@ class IndexedDataset(Sequence[Array]):
         matrix = self._elements.reshape(len(self), len(self._row(0)) if len(self) else 0)
         return matrix.astype(self.dtype if dtype is None else dtype, copy=bool(copy))
 
-    def __reduce__(self) -> tuple[type["IndexedDataset"], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._absolute,)  # a worker process maps the files itself
 
     def __repr__(self) -> str:
-        return f"<IndexedDataset {self._prefix!r}: {len(self)} rows of {self.dtype}>"
+        return f"<{type(self).__name__} {self._prefix!r}: {len(self)} rows of {self.dtype}>"
 
     def _row(self, row: int) -> Array:
         # Checked here and not on opening, which would have to read the whole index.
@@ -105,6 +107,54 @@ class IndexedDataset(Sequence[Array]):
             f"{self._prefix}.idx is damaged: row {row}, of {self.sizes[row]} elements from byte "
             f"{self._pointers[row]}, does not fit the rows around it. {_REMEDY}"
         )
+
+
+class MMapIndexedDataset(IndexedDataset):
+    """`IndexedDataset` with the name, arguments and methods of DeepSpeed's reader.
+
+    Unless `skip_warmup`, the kernel is asked to read the files ahead. Opening does not wait for that.
+    """
+
+    supports_prefetch = False
+
+    doc_idx: Array
+    """The row at which each document starts, then the number of rows."""
+
+    def __init__(self, path: str | os.PathLike[str], skip_warmup: bool = False) -> None:
+        super().__init__(path)
+        self.doc_idx = self._documents
+        for mapped in () if skip_warmup else self._maps:
+            if isinstance(mapped, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED"):
+                mapped.madvise(mmap.MADV_WILLNEED)
+
+    def get(self, idx: SupportsIndex, offset: int = 0, length: int | None = None) -> Array:
+        """`length` elements of a row from `offset`, or by default all the rest."""
+        row = self[idx]
+        end = len(row) if length is None else offset + length
+        if not 0 <= offset <= end <= len(row):
+            raise IndexError(f"Row {idx} has {len(row)} elements, so it has none from {offset} to {end}.")
+        return row[offset:end]
+
+    def size(self, index: SupportsIndex) -> int:
+        """The number of elements in a row."""
+        return len(self[index])
+
+    def get_doc_idx(self) -> Array:
+        """`doc_idx`."""
+        return self.doc_idx
+
+    def set_doc_idx(self, doc_idx_: Array) -> None:
+        """Replace `doc_idx` in this object. The file is not changed."""
+        self.doc_idx = doc_idx_
+
+    @staticmethod
+    def exists(path: str | os.PathLike[str]) -> bool:
+        """Whether both `path.bin` and `path.idx` exist."""
+        return all(os.path.exists(f"{os.fspath(path)}.{suffix}") for suffix in ("bin", "idx"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        replaced = {} if self.doc_idx is self._documents else {"doc_idx": self.doc_idx}
+        return type(self), (self._absolute, True), replaced
 
 
 def _map(path: str) -> mmap.mmap | bytes:

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.analyzer import IndexedDataset
+from rankwise.analyzer._indexed import MMapIndexedDataset
 from rankwise.analyzer._storage.format import PairWriter
 from support.analyzer import SAMPLES, pair, tree
 
@@ -29,6 +30,22 @@ def patch(path, offset, content):
     with open(path, "r+b") as file:
         file.seek(offset)
         file.write(content)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_warmup": True}])
+def test_it_also_has_the_name_and_methods_of_deepspeeds_reader(tmp_path, options):
+    assert not MMapIndexedDataset.exists(tmp_path / "data")
+    dataset = MMapIndexedDataset(path=store(tmp_path), **options)
+    assert MMapIndexedDataset.exists(tmp_path / "data")
+    assert ([row.tolist() for row in dataset], dataset.size(3)) == (TABLE, 2)
+    assert (dataset.get(0, 1).tolist(), dataset.get(0, offset=1, length=1).tolist()) == ([2, 3], [2])
+    with pytest.raises(IndexError, match="Row 0 has 3 elements"):
+        dataset.get(0, 2, 2)
+    stored = np.frombuffer((tmp_path / "data.idx").read_bytes(), "<i8", offset=34 + 12 * len(TABLE))
+    assert dataset.get_doc_idx().tolist() == stored.tolist() != []
+    dataset.set_doc_idx(np.array([0, 4]))
+    copy = pickle.loads(pickle.dumps(dataset))
+    assert (copy.doc_idx.tolist(), copy.get(2).tolist()) == ([0, 4], [400])
 
 
 def test_it_is_a_sequence_of_read_only_rows(tmp_path):
