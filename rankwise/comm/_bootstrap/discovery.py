@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from functools import cache
 
 import psutil
 
@@ -12,7 +13,16 @@ from rankwise._addresses import is_loopback
 from rankwise._errors import InputError, SetupError
 from rankwise.accelerator._common.planted import DEFAULTS, may_be_planted
 from rankwise.comm._bootstrap import master
-from rankwise.comm._bootstrap.launchers import LAUNCHERS, TORCH, Environ, Launcher, number, text
+from rankwise.comm._bootstrap.launchers import (
+    LAUNCHERS,
+    LIGHTNING,
+    TORCH,
+    Environ,
+    Launcher,
+    is_set,
+    number,
+    text,
+)
 
 _LEAST = {"rank": 0, "world_size": 1, "local_rank": 0, "local_size": 1}
 
@@ -44,6 +54,10 @@ class _Claim:
         return f"{self.sources.get(fact, fact)}={self.facts[fact]}"
 
 
+class _Contradiction(SetupError):
+    """Variables disagree, so none of the placement's facts can be trusted."""
+
+
 def discover(environ: Environ = os.environ, *, use_mpi: bool = True) -> Placement:
     """The place that the innermost launcher gave this process: rank 0 of 1 if there is none."""
     environ = _without_planted(environ)
@@ -59,6 +73,7 @@ def discover(environ: Environ = os.environ, *, use_mpi: bool = True) -> Placemen
             f"{claims[0].quote('rank')} is set, but nothing gives this process's rank on its host: "
             "set LOCAL_RANK (0 if each host runs one process)."
         )
+    _report_contradictions(claims[0], facts, environ, use_mpi)
     return Placement(facts["rank"], facts["world_size"], facts["local_rank"], facts.get("local_size"), name)
 
 
@@ -77,7 +92,8 @@ def find_master(
 def describe(environ: Environ = os.environ) -> dict[str, str]:
     """The variables that discovery would read and that are set. It never raises."""
     names = [name for launcher in LAUNCHERS for name in launcher.variables]
-    return {name: environ[name] for name in (*names, "SLURM_STEP_ID", *master.VARIABLES) if name in environ}
+    names += "NODE_RANK", "SLURM_STEP_ID", *master.VARIABLES
+    return {name: environ[name] for name in names if name in environ}
 
 
 def get_local_rank_from_launcher() -> int:
@@ -99,6 +115,8 @@ def _from_launcher(fact: str) -> int:
     """One fact of the placement. It is given even if another one is missing."""
     try:
         return int(getattr(discover(), fact))
+    except _Contradiction:
+        raise
     except SetupError:
         environ = _without_planted(os.environ)
         claims = _innermost(environ, use_mpi=True)
@@ -118,7 +136,9 @@ def _claims(environ: Environ) -> list[_Claim]:
                     if (value := number(environ, name, least)) is not None:
                         facts[fact], sources[fact] = value, name
             claims.append(_Claim(launcher, facts, sources))
-    return claims
+    # Job scripts export Lightning's variables too. A launcher that started every rank knows the ranks better.
+    sizes = [claim.place[1] for claim in claims]
+    return [claim for claim in claims if claim.launcher is not LIGHTNING or sizes.count(claim.place[1]) == 1]
 
 
 def _innermost(environ: Environ, use_mpi: bool) -> list[_Claim]:
@@ -130,7 +150,7 @@ def _innermost(environ: Environ, use_mpi: bool) -> list[_Claim]:
                 "rankwise: auto_mpi_discovery=False, so the ranks that %s gave out are ignored.",
                 claims[0].launcher.title(environ),
             )
-        claims = [claim for claim in claims if claim.launcher is TORCH]
+        claims = [claim for claim in claims if claim.launcher in (TORCH, LIGHTNING)]
     unsized = number(environ, "WORLD_SIZE", 1) is None
     if unsized and len(claims) > 1 and claims[0].launcher is TORCH and None not in claims[1].place:
         del claims[0]  # a lone RANK says less than a launcher does
@@ -149,12 +169,43 @@ def _require_no_peers(environ: Environ) -> None:
         )
 
 
+def _report_contradictions(chosen: _Claim, facts: dict[str, int], environ: Environ, use_mpi: bool) -> None:
+    """Raise or warn if variables disagree in a way that one launcher inside another does not explain."""
+    used = f"rank {facts['rank']} of {facts['world_size']}, local rank {facts['local_rank']}"
+    title = chosen.launcher.title(environ)
+    names = {"rank": "RANK", "world_size": "WORLD_SIZE", "local_rank": "LOCAL_RANK"}
+    given = {fact: number(environ, name) for fact, name in names.items()}
+    overruled = [fact for fact, value in given.items() if value not in (None, facts[fact])]
+    found = " ".join(f"{names[fact]}={given[fact]}" for fact in overruled)
+    # A task that starts processes of its own would otherwise become several copies of one rank.
+    has_children = facts["world_size"] == 1 or "local_rank" in overruled
+    if has_children and given["rank"] is None and (given["world_size"] or 0) > facts["world_size"]:
+        raise _Contradiction(
+            f"Found {found} without RANK, but {title} gives {used}: set RANK too, or unset WORLD_SIZE."
+        )
+    if overruled:
+        _warn_once(f"ignoring {found}, since {title} gives {used}. Unset or correct what is ignored.")
+    elif title in (TORCH.name, LIGHTNING.name):
+        for outer in _claims(environ):
+            # A launcher around this one would have started fewer processes than the job has.
+            encloses = (outer.place[1] or 0) < facts["world_size"] or outer.place == chosen.place
+            if not encloses and outer.place[0] is not None and (use_mpi or not outer.launcher.is_mpi):
+                _warn_once(
+                    f"ignoring {outer.quote('rank')} {outer.quote('world_size')}, since {title} gives "
+                    f"{used}. To use {outer.launcher.title(environ)}'s ranks, unset RANK and WORLD_SIZE."
+                )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("rankwise").warning("rankwise: %s", message)
+
+
 def _require_place(claim: _Claim) -> None:
     rank, size = claim.place
     if rank is None or size is None:
-        absent, meaning = (
-            ("RANK and WORLD_SIZE", "rank") if rank is None else ("WORLD_SIZE", "number of ranks")
-        )
+        absent = " and ".join(name for name, fact in (("RANK", rank), ("WORLD_SIZE", size)) if fact is None)
+        meaning = "rank" if rank is None else "number of ranks"
         seen = " ".join(claim.quote(fact) for fact in claim.sources) or claim.launcher.name
         raise SetupError(f"Found {seen}, but nothing gives the {meaning}: set {absent}.")
     if rank >= size:
@@ -221,7 +272,7 @@ def _without_planted(environ: Environ) -> Environ:
         planted = {n for n, value in DEFAULTS.items() if environ.get(n) == value != at_start.get(n)}
         if [launcher for launcher in LAUNCHERS if launcher.is_present(environ)] == [TORCH]:
             planted.clear()  # with RANK alone these defaults are all there is, and they work on one host
-        elif TORCH.is_present(environ) and text(environ, "LOCAL_RANK") not in ("", "-1"):
+        elif TORCH.is_present(environ) and is_set(environ, "LOCAL_RANK"):
             planted.discard("WORLD_SIZE")
         for name in planted:
             del kept[name]

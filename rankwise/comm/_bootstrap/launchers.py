@@ -17,11 +17,16 @@ def text(environ: Environ, name: str) -> str:
     return environ.get(name, "").strip()
 
 
+def is_set(environ: Environ, name: str) -> bool:
+    """Empty means unset, and so does -1, by a convention of training scripts."""
+    return text(environ, name) not in ("", "-1")
+
+
 def number(environ: Environ, name: str, least: int = 0) -> int | None:
-    """A variable's whole number. Empty means unset, and so does -1, by a convention of training scripts."""
-    value = text(environ, name)
-    if value in ("", "-1"):
+    """A variable's whole number, or None if it is unset."""
+    if not is_set(environ, name):
         return None
+    value = text(environ, name)
     if not re.fullmatch(r"[0-9]{1,18}", value) or int(value) < least:
         raise InputError(f"{name}={shorten(value)} must be a whole number, {least} or more, or be unset.")
     return int(value)
@@ -43,6 +48,21 @@ def _sagemaker(environ: Environ) -> dict[str, int]:
     hosts, host = sagemaker_hosts(environ), text(environ, "SM_CURRENT_HOST")
     position = {"rank": hosts.index(host), "world_size": len(hosts)} if host in hosts else {}
     return {"local_rank": 0, "local_size": 1, **position}
+
+
+def _lightning(environ: Environ) -> dict[str, int]:
+    """Lightning gives a rank its node and local rank. Past the first node, the ranks per node are needed."""
+    node, local_rank = number(environ, "NODE_RANK") or 0, number(environ, "LOCAL_RANK") or 0
+    per_node = number(environ, "LOCAL_WORLD_SIZE", 1) or number(environ, "LOCAL_SIZE", 1)
+    if node and not per_node:
+        size, nodes = number(environ, "WORLD_SIZE", 1) or 1, number(environ, "SLURM_STEP_NUM_NODES") or 0
+        per_node = size // nodes if node < nodes and size % nodes == 0 else None
+    return {"rank": node * (per_node or 0) + local_rank} if per_node or not node else {}
+
+
+def _under_lightning(environ: Environ) -> bool:
+    given = {name for name in ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE") if is_set(environ, name)}
+    return given == {"NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
 def _slurm(environ: Environ) -> dict[str, int]:
@@ -93,7 +113,7 @@ class Launcher:
     def is_present(self, environ: Environ) -> bool:
         if self.present is not None:
             return self.present(environ)
-        return any(text(environ, name) not in ("", "-1") for name in self.rank)
+        return any(is_set(environ, name) for name in self.rank)
 
     def title(self, environ: Environ) -> str:
         return next((name for name, mark in self.members.items() if text(environ, mark)), self.name)
@@ -113,6 +133,9 @@ TORCH = Launcher(
     ("LOCAL_RANK",),
     ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
     members={"torchrun": "TORCHELASTIC_RUN_ID", "rankwise run": "RANKWISE_JOB_ID", "deepspeed": "CROSS_RANK"},
+)
+LIGHTNING = dataclasses.replace(
+    TORCH, name="Lightning", rank=(), members={}, present=_under_lightning, derive=_lightning
 )
 OPEN_MPI = _prefixed("Open MPI", "OMPI_COMM_WORLD", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 HYDRA = Launcher(
@@ -140,6 +163,7 @@ LSF = _prefixed("LSF", "JSM_NAMESPACE", "LSB_JOBID", is_mpi=False)
 # In the order in which launchers usually nest, the innermost first.
 LAUNCHERS = (
     TORCH,
+    LIGHTNING,
     OPEN_MPI,
     _prefixed("MVAPICH", "MV2_COMM_WORLD", "MPIRUN_ID"),
     _prefixed("MVAPICH", "MVP_COMM_WORLD", "MPIRUN_ID"),

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -15,13 +16,16 @@ from rankwise._errors import InputError, RankwiseError, SetupError
 from rankwise._words import suggest
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import ALIASES, REGISTERED_BY_VENDORS
+from rankwise.accelerator._selection import SELECTOR
 from rankwise.comm import backends
 from rankwise.comm._bootstrap.discovery import Placement, discover, find_master
 from rankwise.comm._bootstrap.groups import get_world_group, require_membership
 from rankwise.comm._bootstrap.launchers import number
 from rankwise.comm._bootstrap.rendezvous import job_store
 from rankwise.comm._names import OUR_NAMES, STAGED_GLOO, TORCH_NAMES, backend_of
+from rankwise.comm._session.logger import configure
 from rankwise.comm._store import HashStore
+from rankwise.comm.backends._installed import torch_availability
 
 
 def init_distributed(
@@ -34,6 +38,8 @@ def init_distributed(
     dist_init_required: bool | None = None,
     rank: int = -1,
     world_size: int = -1,
+    *,
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> None:
     """Join the job that the launcher started, or make a job of one rank. A running job is adopted.
 
@@ -47,7 +53,10 @@ def init_distributed(
         dist_init_required: False to demand that the job is running already.
         rank: This process's rank, in place of the launcher's.
         world_size: The number of ranks, in place of the launcher's.
+        config: A DeepSpeed config (a dict, a path or base64), whose `comms_logger` block sets up logging.
     """
+    if config is not None:
+        configure(config)
     if dist.is_initialized():
         _adopt(dist_backend, auto_mpi_discovery)
         return
@@ -58,8 +67,7 @@ def init_distributed(
     if not isinstance(timeout, timedelta):
         raise InputError(f"init_distributed() got timeout={timeout!r}; expected a datetime.timedelta.")
     accelerator = get_accelerator()
-    backend = torch_name(dist_backend)
-    backends.require(backend)
+    backend = require_backend(dist_backend)
     placement = _placed(auto_mpi_discovery, rank, world_size)
     accelerator.bind_device(placement.local_rank, placement.local_size)
 
@@ -81,7 +89,8 @@ def init_distributed(
     )
     if verbose and placement.rank == 0:
         ranks = f"{placement.world_size} rank{'s' if placement.world_size > 1 else ''}"
-        print(f"rankwise: {ranks} on {accelerator.device_name()} over {get_backend()}", file=sys.stderr)
+        why = f" ({passed_over})" if (passed_over := SELECTOR.choice().passed_over) else ""
+        print(f"rankwise: {ranks} on {accelerator.device_name()} over {get_backend()}{why}", file=sys.stderr)
 
 
 def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
@@ -107,6 +116,17 @@ def _adopt(dist_backend: str | None, use_mpi: bool) -> None:
         return  # torch needed no local rank, so the program has its own way to choose
     if placement.launcher is not None and accelerator.is_available():
         accelerator.bind_device(placement.local_rank, placement.local_size)
+
+
+def require_backend(dist_backend: str | None) -> str:
+    """`torch_name`, for a backend that is installed. Otherwise the error gives `rankwise doctor`'s reason."""
+    name, own = torch_name(dist_backend), get_accelerator().communication_backend_name()
+    backends.require(name)
+    # The accelerator's own backend may be registered only when the device is bound.
+    for part in {pair.rpartition(":")[2] for pair in name.split(",")} - {own}:
+        if not (found := torch_availability(part)).available:
+            raise SetupError(f"The {part} backend cannot start: {found.reason}. Use {own}, or install it.")
+    return name
 
 
 def torch_name(dist_backend: str | None) -> str:

@@ -66,6 +66,17 @@ def availability() -> list[Availability]:
     return found
 
 
+def torch_availability(name: str) -> Availability:
+    """The same for a backend that is built into torch, or that a vendor's package registers with it."""
+    import torch.distributed as dist
+
+    if name in ("gloo", "nccl", "xccl", "ucc"):
+        found = getattr(dist, f"is_{name}_available")()
+        return Availability(name, found, "built into torch" if found else "torch was built without it")
+    found = name in dist.Backend.backend_list
+    return Availability(name, found, f"{'a' if found else 'no'} vendor's package registered it")
+
+
 def clash() -> str | None:
     """An error message if the mpich and impi-rt wheels share an environment, which pip allows."""
     try:

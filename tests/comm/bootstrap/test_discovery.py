@@ -27,6 +27,7 @@ SRUN = (
 SRUN_PER_NODE = (
     f"{SRUN} SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x3)"
 )
+ONE_TASK = f"{SRUN_PER_NODE} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"
 SAGEMAKER = 'SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-2'
 GAUDI = "HABANA_PROFILE=profile_api_light MASTER_ADDR=localhost MASTER_PORT=12345 WORLD_SIZE=1"
 
@@ -80,6 +81,45 @@ def test_sagemaker_alone_starts_one_rank_on_each_host():
         assert discover(variables(text)) == Placement(1, 2, 0, 1, "SageMaker")
 
 
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=2", (1, 2, 1)),
+        (f"{ONE_TASK} NODE_RANK=0 LOCAL_RANK=0 WORLD_SIZE=2", (0, 2, 0)),
+        (f"{ONE_TASK} NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=2", (1, 2, 1)),
+        (f"{SRUN_PER_NODE} SLURM_STEP_NUM_NODES=2 NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=8", (5, 8, 1)),
+        ("NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 1)),
+        # A job script that exports Slurm's own numbers under these names.
+        (f"{SRUN} NODE_RANK=2 LOCAL_RANK=1 WORLD_SIZE=8", (5, 8, 1)),
+    ],
+)
+def test_lightnings_children_are_ranks_of_one_job(text, place, caplog):
+    found = discover(variables(text))
+    assert ((found.rank, found.world_size, found.local_rank), caplog.text) == (place, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "rank", "ignored"),
+    [
+        (f"{SRUN} WORLD_SIZE=3", 5, "WORLD_SIZE=3"),
+        (f"{SRUN} WORLD_SIZE=16", 5, "WORLD_SIZE=16"),
+        (f"{OPEN_MPI} LOCAL_RANK=0", 5, "LOCAL_RANK=0"),
+        (f"{SRUN} RANK=2", 5, "RANK=2"),
+        (f"{SRUN} RANK=0 WORLD_SIZE=1", 0, "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8"),
+        (f"{SRUN} RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", 0, "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8"),
+        # One launcher inside another is no contradiction.
+        (f"{SRUN_PER_NODE} RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", 5, None),
+        (f"{SRUN} RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=x", 0, None),
+    ],
+)
+def test_a_variable_that_is_overruled_is_named_once(text, rank, ignored, caplog):
+    discovery._warn_once.cache_clear()
+    assert [discover(variables(text)).rank for _ in range(2)] == [rank, rank]
+    assert [line.partition(",")[0] for line in caplog.messages] == [f"rankwise: ignoring {ignored}"] * bool(
+        ignored
+    )
+
+
 def test_a_master_on_loopback_implies_the_local_rank():
     found = discover(variables("RANK=2 WORLD_SIZE=3 MASTER_ADDR=localhost"))
     assert (found.local_rank, found.local_size) == (2, 3)
@@ -98,6 +138,9 @@ def test_mpi_is_passed_over_on_request_but_not_in_silence(caplog):
         ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE='0' must be a whole number, 1 or more"),
         ("RANK=1.0 WORLD_SIZE=2", "RANK='1.0' must be a whole number"),
         ("WORLD_SIZE=4", "set RANK too"),
+        (f"{ONE_TASK} WORLD_SIZE=2", "Found WORLD_SIZE=2 without RANK, but Slurm gives rank 0 of 1"),
+        (f"{SRUN_PER_NODE} WORLD_SIZE=8 LOCAL_RANK=3", "set RANK too"),
+        (f"{ONE_TASK} NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=4", "nothing gives the rank: set RANK."),
         ("RANK=1", "set WORLD_SIZE."),
         (f"{SBATCH} SLURM_PROCID=5", "pass on SLURM_STEP_ID and SLURM_STEP_NUM_TASKS too"),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=", "pass on SLURM_STEP_NUM_TASKS too"),
@@ -167,6 +210,7 @@ def test_a_jobs_ranks_derive_one_port_and_other_jobs_another():
         ("RANK=2", [2, None, None]),
         ("WORLD_SIZE=3", [None, 3, None]),
         ("LOCAL_RANK=3", [0, 1, 3]),
+        (f"{ONE_TASK} WORLD_SIZE=2", [None, None, None]),
     ],
 )
 def test_the_public_functions_need_only_their_own_fact(monkeypatch, text, facts):
@@ -189,7 +233,7 @@ def test_describe_lists_what_is_set_even_if_it_is_wrong():
 
 NAMES = sorted(
     {name for launcher in LAUNCHERS for name in launcher.variables}
-    | variables(f"{SRUN} {SAGEMAKER} {GAUDI}").keys()
+    | variables(f"{SRUN} {SAGEMAKER} {GAUDI} NODE_RANK=0").keys()
 )
 
 
