@@ -1,5 +1,6 @@
-"""One rank of `rankwise bench`: times each size, and on rank 0 prints the rows as they come."""
+"""One rank of `rankwise bench`: joins the job, times each size, and on rank 0 prints the rows."""
 
+import argparse
 import json
 import socket
 import sys
@@ -12,10 +13,13 @@ from rankwise import _words, comm
 from rankwise._errors import InputError, RankwiseError
 from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
+from rankwise.cli._bench import parse
 from rankwise.cli._bench_cases import DTYPE, Case, prepare
+from rankwise.cli._bench_health import check_health
+from rankwise.cli._ranks import require_usable
 from rankwise.logging._model.operations import CODES, OPERATIONS
 
-_COUNTS = [4**power for power in range(13)]  # 4 bytes to 64 MiB
+_MIN_BYTES, _MAX_BYTES = 4, 64 << 20
 _SECONDS_PER_SIZE = 0.1
 _FEWEST_CALLS, _MOST_CALLS = 5, 2000
 _COLUMNS = ("size", "count", "calls", "latency (us)", "algbw (Gb/s)", "busbw (Gb/s)", "busbw (GB/s)", "wrong")
@@ -40,36 +44,61 @@ class Row:
         return [*counts, *(f"{figure:.3f}" for figure in figures), str(self.wrong)]
 
 
-def measure(op: str, backend: str | None, *, as_json: bool) -> int:
-    """Returns the exit status: 1 if any result was wrong."""
+def run(options: argparse.Namespace) -> int:
+    """Returns the exit status: 1 if any result was wrong, and 3 if a rank is slow."""
     divert_native_output()
-    comm.init_distributed(backend, verbose=False)
-    accelerator, size, is_root = get_accelerator(), comm.get_world_size(), comm.get_rank() == 0
-    if op == "send" and size == 1:
-        raise InputError("--op send needs at least 2 ranks, and this job has 1.")
+    if options.backend is not None:
+        require_usable(options.backend)
+    comm.init_distributed(options.backend, verbose=False)
+    accelerator, size = get_accelerator(), comm.get_world_size()
+    largest = max(options.min_bytes or 0, options.max_bytes or 0)
+    if largest and 3 * largest > (memory := accelerator.total_memory()):
+        raise InputError(
+            f"A size of {_words.size(largest)} needs three times as much memory, and the device has "
+            f"{_words.size(memory)}: lower --max-bytes."
+        )
     hosts: list[str] = [""] * size
     comm.all_gather_object(hosts, socket.gethostname())
-    job = {"op": op, "backend": comm.get_backend(), "accelerator": accelerator.name, "ranks": size}
-    job |= {"hosts": len(set(hosts)), "dtype": "float32"}
-    if is_root and not as_json:
-        print(
-            ", ".join(f"{key} {value}" for key, value in job.items()), _line(_COLUMNS), sep="\n", flush=True
-        )
-    rows = []
-    for count in _COUNTS[:1] if op == "barrier" else _COUNTS:
-        case = prepare(op, count, accelerator.current_device_name())
+    job = {"backend": comm.get_backend(), "accelerator": accelerator.name, "ranks": size}
+    job |= {"hosts": len(set(hosts))}
+    if options.health:
+        status = check_health(options, job, hosts)
+    else:
+        status = _sweep(options, {"op": options.op, **job, "dtype": "float32"})
+    comm.barrier()  # the launcher stops all ranks when one exits with an error, so rank 0 must print first
+    comm.destroy_process_group()
+    return status
+
+
+def _sweep(options: argparse.Namespace, job: dict[str, object]) -> int:
+    op, size, is_root = options.op, comm.get_world_size(), comm.get_rank() == 0
+    if op == "send" and size == 1:
+        raise InputError("--op send needs at least 2 ranks, and this job has 1.")
+    if is_root and not options.json:
+        heading = ", ".join(f"{key} {value}" for key, value in job.items())
+        print(heading, _line(_COLUMNS), sep="\n", flush=True)
+    rows: list[Row] = []
+    for count in [0] if op == "barrier" else _counts(options.min_bytes, options.max_bytes):
+        case = prepare(op, count, get_accelerator().current_device_name())
         if case.count or op == "barrier":
             rows.append(_row(op, case, size))
-            if is_root and not as_json:
+            if is_root and not options.json:
                 print(_line(rows[-1].cells()), flush=True)
-    if is_root and as_json:
+    if not rows:
+        raise InputError(f"{op} needs 4 bytes for each of {size} ranks: raise --max-bytes to {4 * size}.")
+    if is_root and options.json:
         print(json.dumps({"version": 1, **job, "results": [asdict(row) for row in rows]}), flush=True)
     wrong = sum(row.wrong for row in rows)
     if is_root and wrong:
         print(f"rankwise bench: {wrong} elements were wrong. Do not train over this link.", file=sys.stderr)
-    comm.barrier()  # a rank that exits with 1 has the launcher stop the others, so rank 0 must print first
-    comm.destroy_process_group()
     return int(wrong > 0)
+
+
+def _counts(min_bytes: int | None, max_bytes: int | None) -> list[int]:
+    """Numbers of elements: the smallest, four times as many each time, and the largest."""
+    first = (min_bytes or _MIN_BYTES) // DTYPE.itemsize
+    last = max(first, (max_bytes or _MAX_BYTES) // DTYPE.itemsize)
+    return sorted({min(first * 4**power, last) for power in range(last.bit_length())})
 
 
 def _row(op: str, case: Case, size: int) -> Row:
@@ -112,6 +141,6 @@ def _line(cells: list[str] | tuple[str, ...]) -> str:
 
 if __name__ == "__main__":
     try:
-        sys.exit(measure(sys.argv[1], sys.argv[2], as_json=sys.argv[3] == "json"))
+        sys.exit(run(parse(sys.argv[1:])))
     except (RankwiseError, AcceleratorError) as error:
         sys.exit(f"rankwise bench: {error}")

@@ -8,6 +8,7 @@ import sys
 from rankwise._addresses import free_port
 from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
+from rankwise.accelerator._common.variable import request
 from rankwise.launcher._common.cores import threads_per_rank
 
 
@@ -15,19 +16,31 @@ def start_ranks(module: str, args: list[str], *, ranks: int, backend: str | None
     """Run `python -m module args` on `ranks` local processes, and return the job's exit status."""
     if ranks < 1:
         raise InputError(f"--ranks must be 1 or more, not {ranks}.")
-    if os.environ.get("DS_ACCELERATOR", "").strip():
+    if request()[1]:
         get_accelerator()._require()  # fail once here, not on every rank
     if (backend or "").strip().lower() in ("mpi", "rankwise_mpi"):
         return _under_mpiexec([sys.executable, "-m", module, *args], ranks)
     if backend is not None:
-        from rankwise.comm import backends
-        from rankwise.comm._bootstrap import startup
-
-        backends.require(startup.torch_name(backend))
+        require_usable(backend)
     from rankwise.cli import _run
 
     here = ["--hostfile=", "--num_gpus", str(ranks)]  # a cluster's default hostfile would add its other hosts
     return _run.main([*here, "--no_local_rank", "--quiet", "--module", module, *args])
+
+
+def require_usable(backend: str) -> None:
+    """Raise unless the backend is installed and carries the accelerator's tensors, or can stage them."""
+    import torch.distributed as dist
+
+    from rankwise.comm._bootstrap.startup import require_backend
+
+    name, accelerator = require_backend(backend), get_accelerator()
+    devices = dist.Backend.backend_capability.get(name, ["cpu"])
+    if name != accelerator.communication_backend_name() and not {"cpu", accelerator.name} & set(devices):
+        raise InputError(
+            f"The {name} backend needs a {' or '.join(devices)} device, and the accelerator here is "
+            f"{accelerator.name}. Leave out --backend; `rankwise doctor` says which devices were found."
+        )
 
 
 def _under_mpiexec(program: list[str], ranks: int) -> int:

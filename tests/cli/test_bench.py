@@ -14,11 +14,11 @@ from support import backend_jobs
 def bench(*arguments):
     """The command as one rank of a running job sees it, on two sizes."""
     with (
-        mock.patch.multiple(_bench_rank, _COUNTS=[1, 1000], _SECONDS_PER_SIZE=0),
+        mock.patch.object(_bench_rank, "_SECONDS_PER_SIZE", 0),
         mock.patch.object(dist, "destroy_process_group"),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
-        return main(["bench", *arguments]), output.getvalue()
+        return main(["bench", "--min-bytes=2K", "--max-bytes=4000", *arguments]), output.getvalue()
 
 
 # From nccl-tests' PERFORMANCE.md, for 3 ranks: the array's size in bytes, and bus over algorithm bandwidth.
@@ -36,6 +36,30 @@ def test_bandwidth_follows_nccl_tests(ranks, op):
     assert (result["op"], result["ranks"], row["bytes"], row["wrong"]) == (op, 3, nbytes, 0)
     assert row["algbw_gbps"] == pytest.approx(nbytes * 8 / (row["latency_us"] * 1000))
     assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * factor)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "sizes"),
+    [("8", "0.5kb", [8, 32, 128, 512]), ("1k", "5000", [1024, 4096, 5000]), ("1M", "1m", [1 << 20])],
+)
+def test_sizes_run_from_the_smallest_to_the_largest(ranks, low, high, sizes):
+    (_, output), _ = ranks(2).run(bench, "--min-bytes", low, "--max-bytes", high, "--json")
+    assert [row["bytes"] for row in json.loads(output)["results"]] == sizes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--max-bytes", "99999999G"], "lower --max-bytes"),
+        (["--op", "scatter", "--min-bytes", "4", "--max-bytes", "4"], "raise --max-bytes to 8"),
+    ],
+)
+def test_a_size_that_cannot_be_measured_is_explained(ranks, arguments, words):
+    def exercise():
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            return bench(*arguments)[0], words in errors.getvalue()
+
+    assert ranks(2).run(exercise) == [(1, True)] * 2
 
 
 def test_wrong_results_are_counted_and_fail_the_command(ranks):
@@ -59,6 +83,12 @@ def test_wrong_results_are_counted_and_fail_the_command(ranks):
         (["--ranks", "0"], "--ranks must be from 1 to 256"),
         (["--ranks", "1", "--op", "SendRecv"], "--ranks must be from 2 to 256 for send"),
         (["--backend", "glo"], "Did you mean 'gloo'?"),
+        (["--backend", "xccl"], "The xccl backend cannot start: torch was built without it."),
+        (["--backend", "hccl"], "no vendor's package registered it"),
+        (["--min-bytes", "1M", "--max-bytes", "64 KiB"], "(1,048,576) is above --max-bytes (65,536)"),
+        (["--max-bytes", "1,000"], "expected a size of 4 bytes or more"),
+        (["--min-bytes", "0"], "expected a size of 4 bytes or more"),
+        (["--health", "--op", "gather"], "leave out --op"),
     ],
 )
 def test_bad_arguments_are_explained(capsys, arguments, words):
