@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwise.logging._model.operations import CODES, OPERATIONS
+from rankwise.logging._model.profile import INTERVAL, PHASES, Line
+from rankwise.logging._recording.history import History
 from rankwise.logging._model.records import NEVER, RECORD, Group, Identity, RankLog, Timing
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage.format import HEADER, MAGIC, RING_AT, VERSION, encode_state
@@ -38,6 +40,14 @@ class Plan:
     delays: dict = field(default_factory=dict)
     """Rank to a function of the step that gives its delay in ms."""
     delays_are_gc: bool = False
+    delays_in: str | None = None
+    """The phase that the delays are in, or `gc` or `cpu`. Without it, the logs have no profile."""
+    stage_work: tuple = ()
+    """Of each pipeline stage, as a multiple of the usual."""
+    transfer: float = 0.03
+    """The last bucket's time, as a share of `step_ms`."""
+    slow_link: float = 1.0
+    """How many times as long the first data-parallel group takes for that bucket."""
     seed: int = 0
 
     @property
@@ -52,7 +62,7 @@ class _World:
         self.now = 1e12 + self.random.uniform(0, 500 * MS, plan.size)  # ranks start up at different times
         self.gc_ns, self.step = np.zeros(plan.size), 0
         self.batches, self.groups, self.codes = [], [], {}
-        self.counts = {}
+        self.counts, self.history = {}, []
 
     def family(self, name, rows):
         """Make a group of each row of ranks."""
@@ -83,7 +93,9 @@ class _World:
     def all_reduce(self, family, rows, nbytes, share, blocking=True):
         if rows.shape[1] > 1:
             starts = self.now[rows]
-            ends = starts.max(axis=1, keepdims=True) + self.transfer((len(rows), 1), share)
+            lengths = self.transfer((len(rows), 1), share)
+            lengths[0] *= self.plan.slow_link if family == "data" and blocking else 1
+            ends = starts.max(axis=1, keepdims=True) + lengths
             ends = ends + self.random.exponential(0.03 * MS, rows.shape)
             self.record(rows, family, "all_reduce", nbytes, starts, ends, lead=0 if blocking else NEVER)
             self.now[rows] = ends if blocking else starts
@@ -100,6 +112,8 @@ def simulate(plan):
     micro = 1 if plan.pipeline == 1 else 4
     piece = plan.step_ms * MS / (2 * (micro + plan.pipeline - 1))
     speed = 1 + random.normal(0, plan.spread, plan.size)
+    for stage, factor in enumerate(plan.stage_work):
+        speed[grid[:, stage]] *= factor
 
     def sweep(stages, work):
         """Each micro-batch passes through the stages in turn."""
@@ -122,16 +136,24 @@ def simulate(plan):
     for world.step in range(plan.steps):
         work = piece * speed * np.maximum(1 + random.normal(0, plan.noise, plan.size), 0.1)
         work *= random.uniform(1, 4, plan.size) if world.step < 2 else 1  # warming up
-        now += (random.random(plan.size) < plan.stalls) * random.exponential(plan.step_ms * MS / 3, plan.size)
+        row = np.zeros(plan.size, INTERVAL)
+        row["index"], row["begin"], row["steps"], row["batches"] = world.step, now, 1, 1
+        row["forward"] = row["backward"] = row["sampled"] = micro * work
+        row["input"] = (random.random(plan.size) < plan.stalls) * random.exponential(plan.step_ms * MS / 3, plan.size)
+        now += row["input"]
         for rank, delay in plan.delays.items():
             now[rank] += delay(world.step) * MS
-            world.gc_ns[rank] += delay(world.step) * MS * plan.delays_are_gc
+            world.gc_ns[rank] += delay(world.step) * MS * (plan.delays_are_gc or plan.delays_in == "gc")
+            for name in {"gc": ("gc", "forward"), "cpu": ("cpu", "backward")}.get(plan.delays_in, [plan.delays_in or "input"]):
+                row[name][rank] += delay(world.step) * MS
         sweep(range(plan.pipeline), work)
         sweep(range(plan.pipeline)[::-1], work / plan.buckets)
         for _ in range(plan.buckets - 1):
             world.all_reduce("data", replicas, 2**24, 0.005, blocking=False)
             now += work * micro / plan.buckets
-        world.all_reduce("data", replicas, 2**24, 0.03)
+        world.all_reduce("data", replicas, 2**24, plan.transfer)
+        row["communication"] = np.maximum(now - row["begin"] - sum(row[name] for name in PHASES), 0)
+        world.history.append(row)
     return _logs(world)
 
 
@@ -148,7 +170,7 @@ def _logs(world):
         random.normal(1, 3e-5, hosts),
         random.normal(0, 2e9, hosts),
     )
-    logs = []
+    logs, histories = [], np.stack(world.history)
     for rank, index in enumerate(np.split(order, np.cumsum(np.bincount(owners))[:-1])):
         calls, host = records.take(index), rank // plan.per_host
         for column in ("start", "end"):
@@ -158,8 +180,18 @@ def _logs(world):
         log = rank_log(
             rank, plan.size, calls, groups, host=f"node-{host}", steps=plan.steps * plan.marks_steps
         )
-        logs.append(dataclasses.replace(log, clock_origin=ORIGIN + int(errors[host] - boots[host])))
+        profile = plan.delays_in and _profile(histories[:, rank], rates[host], boots[host])
+        logs.append(dataclasses.replace(log, clock_origin=ORIGIN + int(errors[host] - boots[host]), profile=profile))
     return logs
+
+
+def _profile(rows, rate, boot):
+    """Each phase has one line, named after it."""
+    history, rows = History(), rows[1:].copy()
+    rows["begin"] = rows["begin"] * rate + boot
+    stops = {name: int((rows[name] > 250 * MS).sum()) * (name == "other") for name in PHASES}
+    history.add(rows, [Line(code, f"train.py:1 in {name}", float(rows[name].sum()), stops[name]) for code, name in enumerate(PHASES)])
+    return history.profile(on_device=False, health={})
 
 
 def rank_log(rank, size, calls, groups, host="node-0", **fields):

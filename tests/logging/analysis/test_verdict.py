@@ -64,9 +64,10 @@ def test_the_figures_are_those_that_were_planted():
         "avg_wait_ms": 20,
         "comm_share": 23 / 123,
         "exposed_comm_ms": 23,
-        "phases_ms": None,
     }
-    assert plain(analysis.steps(0)) == pytest.approx(expected, rel=0.01)
+    steps = plain(analysis.steps(0))
+    assert steps.pop("phases_ms") is None
+    assert steps == pytest.approx(expected, rel=0.01)
 
 
 def test_buckets_that_overlap_the_backward_pass_do_not_multiply_the_wait():
