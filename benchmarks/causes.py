@@ -38,7 +38,7 @@ def main() -> None:
             right = bool(found) and (found[0].cause, found[0].ranks) == (job.cause, job.ranks)
             close = right and abs(found[0].lost_share - job.cost) <= 0.05
             for row in (kind, "all"):
-                counts[row].update(jobs=1, right=right, close=close)
+                counts[row].update(jobs=1, right=right, close=bool(close))
             if options.verbose and (alarms or not close):
                 print(size, seed, kind, f"{job.cost:.0%}", [own.message for own in (*found, *alarms)])
     print(f"{'planted':>14} {'jobs':>6} {'right cause and ranks':>22} {'and cost within 5 points':>25}")

@@ -6,7 +6,18 @@ import numpy as np
 
 from support.synthetic import Plan, random_plan, simulate
 
-CAUSES = ("input", "compute", "code", "gc", "cpu", "every loader", "stage", "imbalance", "communication", "link")
+CAUSES = (
+    "input",
+    "compute",
+    "code",
+    "gc",
+    "cpu",
+    "every loader",
+    "stage",
+    "imbalance",
+    "communication",
+    "link",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,9 @@ def _slowed(plan: Plan, kind, amount, rank):
     if kind == "every loader":
         return replace(plan, delays=dict.fromkeys(everyone, lambda _: ms)), everyone
     if kind == "code":
-        return replace(plan, delays={rank: lambda step: 20 * ms * (step % 20 == 10)}, delays_in="other"), (rank,)
+        return replace(plan, delays={rank: lambda step: 20 * ms * (step % 20 == 10)}, delays_in="other"), (
+            rank,
+        )
     if kind == "stage":  # work moves from the other stages to the last
         work = (*[1 - amount / (plan.pipeline - 1)] * (plan.pipeline - 1), 1 + amount)
         return replace(plan, stage_work=work), tuple(sorted(grid[:, -1].ravel().tolist()))
@@ -51,21 +64,25 @@ def _slowed(plan: Plan, kind, amount, rank):
 
 
 def plant(kind, seed, size, cost=0.1):
-    """None if the job's layout cannot have that cause."""
+    """None if the job's layout cannot have that cause at that cost."""
     plan = healthy_plan(seed, size)
-    if (kind == "stage" and (plan.pipeline == 1 or size == plan.pipeline)) or (
+    if (kind == "stage" and plan.pipeline == 1) or (
         kind in ("imbalance", "communication", "link") and plan.data == 1
     ):
         return None
     if kind == "link" and plan.data == size:
         return None
+    if kind == "compute" and size == plan.pipeline:  # with one rank to a stage, that is a heavy stage
+        return None
+    if kind == "code":  # stops of under a second in all are not reported
+        plan = replace(plan, step_ms=max(plan.step_ms, 300))
     mended = replace(plan, transfer=0) if kind == "communication" else plan
     best, amount, rank = step_ms(simulate(mended)), cost, int(np.random.default_rng(seed).integers(size))
-    for _ in range(4):
+    for _ in range(6):
         slowed, ranks = _slowed(plan, kind, amount, rank)
         logs = simulate(slowed)
         true_cost = 1 - best / step_ms(logs)
         if abs(true_cost - cost) < cost / 20:
-            break
+            return Planted(logs, "input" if kind == "every loader" else kind, ranks, true_cost)
         amount *= np.clip(cost / max(true_cost, 1e-3), 0.4, 2.5)
-    return Planted(logs, "input" if kind == "every loader" else kind, ranks, true_cost)
+    return None

@@ -137,7 +137,10 @@ def infer(loading=nothing, forward=nothing, steps=40):
 
 def pipeline(last_stage=0.0, extra=nothing, steps=14):
     """Two stages, of ranks 0 and 1 and of ranks 2 and 3, on a mesh. A step has three micro-batches."""
-    mesh, rank = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp")), dist.get_rank()
+    mesh, rank = (
+        dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp")),
+        dist.get_rank(),
+    )
     model, tensor = Model(), torch.ones(4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(steps):

@@ -7,9 +7,9 @@ import numpy as np
 
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.profile import INTERVAL, PHASES, Line
-from rankwise.logging._recording.history import History
 from rankwise.logging._model.records import NEVER, RECORD, Group, Identity, RankLog, Timing
 from rankwise.logging._model.totals import Totals, bins_of
+from rankwise.logging._recording.history import History
 from rankwise.logging._storage.format import HEADER, MAGIC, RING_AT, VERSION, encode_state
 
 MS = 1e6
@@ -47,7 +47,7 @@ class Plan:
     transfer: float = 0.03
     """The last bucket's time, as a share of `step_ms`."""
     slow_link: float = 1.0
-    """How many times as long the first data-parallel group takes for that bucket."""
+    """How many times as long the first data-parallel group takes for its transfers."""
     seed: int = 0
 
     @property
@@ -94,7 +94,7 @@ class _World:
         if rows.shape[1] > 1:
             starts = self.now[rows]
             lengths = self.transfer((len(rows), 1), share)
-            lengths[0] *= self.plan.slow_link if family == "data" and blocking else 1
+            lengths[0] *= self.plan.slow_link if family == "data" else 1
             ends = starts.max(axis=1, keepdims=True) + lengths
             ends = ends + self.random.exponential(0.03 * MS, rows.shape)
             self.record(rows, family, "all_reduce", nbytes, starts, ends, lead=0 if blocking else NEVER)
@@ -139,12 +139,16 @@ def simulate(plan):
         row = np.zeros(plan.size, INTERVAL)
         row["index"], row["begin"], row["steps"], row["batches"] = world.step, now, 1, 1
         row["forward"] = row["backward"] = row["sampled"] = micro * work
-        row["input"] = (random.random(plan.size) < plan.stalls) * random.exponential(plan.step_ms * MS / 3, plan.size)
+        row["input"] = (random.random(plan.size) < plan.stalls) * random.exponential(
+            plan.step_ms * MS / 3, plan.size
+        )
         now += row["input"]
         for rank, delay in plan.delays.items():
             now[rank] += delay(world.step) * MS
             world.gc_ns[rank] += delay(world.step) * MS * (plan.delays_are_gc or plan.delays_in == "gc")
-            for name in {"gc": ("gc", "forward"), "cpu": ("cpu", "backward")}.get(plan.delays_in, [plan.delays_in or "input"]):
+            for name in {"gc": ("gc", "forward"), "cpu": ("cpu", "backward")}.get(
+                plan.delays_in, [plan.delays_in or "input"]
+            ):
                 row[name][rank] += delay(world.step) * MS
         sweep(range(plan.pipeline), work)
         sweep(range(plan.pipeline)[::-1], work / plan.buckets)
@@ -181,7 +185,9 @@ def _logs(world):
             rank, plan.size, calls, groups, host=f"node-{host}", steps=plan.steps * plan.marks_steps
         )
         profile = plan.delays_in and _profile(histories[:, rank], rates[host], boots[host])
-        logs.append(dataclasses.replace(log, clock_origin=ORIGIN + int(errors[host] - boots[host]), profile=profile))
+        logs.append(
+            dataclasses.replace(log, clock_origin=ORIGIN + int(errors[host] - boots[host]), profile=profile)
+        )
     return logs
 
 
@@ -190,7 +196,13 @@ def _profile(rows, rate, boot):
     history, rows = History(), rows[1:].copy()
     rows["begin"] = rows["begin"] * rate + boot
     stops = {name: int((rows[name] > 250 * MS).sum()) * (name == "other") for name in PHASES}
-    history.add(rows, [Line(code, f"train.py:1 in {name}", float(rows[name].sum()), stops[name]) for code, name in enumerate(PHASES)])
+    history.add(
+        rows,
+        [
+            Line(code, f"train.py:1 in {name}", float(rows[name].sum()), stops[name])
+            for code, name in enumerate(PHASES)
+        ],
+    )
     return history.profile(on_device=False, health={})
 
 

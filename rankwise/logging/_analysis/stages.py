@@ -28,6 +28,13 @@ class Layout:
         """What a rank is compared with: its stage or, if it is alone in that, its pipeline."""
         return self.stage[position] if len(self.stage[position]) > 1 else self.pipeline[position]
 
+    def around(self, positions: Iterable[int]) -> list[int]:
+        """The ranks of these ranks' stages, and of the pipelines that pass through those."""
+        stages = {self.stage[at][0] for at in positions}
+        return sorted(
+            {member for first in stages for at in self.stage[first] for member in self.pipeline[at]}
+        )
+
 
 def _joined(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
     """Connected components. networkx has this, but importing it would double the time of a small report."""

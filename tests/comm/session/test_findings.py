@@ -59,7 +59,10 @@ def summary_of_job(folder, name, program):
 @pytest.fixture(scope="module")
 def summaries(tmp_path_factory):
     with ThreadPoolExecutor(6) as pool:
-        running = {name: pool.submit(summary_of_job, tmp_path_factory.mktemp("logs"), name, job) for name, job in JOBS.items()}
+        running = {
+            name: pool.submit(summary_of_job, tmp_path_factory.mktemp("logs"), name, job)
+            for name, job in JOBS.items()
+        }
     return lambda name: running[name].result()
 
 
@@ -113,7 +116,14 @@ def test_a_mesh_gives_figures_for_each_of_its_dimensions(summaries):
     assert counts == {"pp": (2, 4 * 14 * 3), "dp": (2, 4 * 14)}
 
 
-@pytest.mark.parametrize(("job", "count", "least"), [("every loader", 30, {"input": 100, "forward": 100}), ("optimizers", 15, {"forward": 150}), ("inference", 40, {"input": 40, "forward": 50})])
+@pytest.mark.parametrize(
+    ("job", "count", "least"),
+    [
+        ("every loader", 30, {"input": 100, "forward": 100}),
+        ("optimizers", 15, {"forward": 150}),
+        ("inference", 40, {"input": 40, "forward": 50}),
+    ],
+)
 def test_steps_are_found_and_split_without_step(summaries, job, count, least):
     steps = summaries(job)["steps"]
     assert steps["count"] == count
@@ -127,8 +137,12 @@ def test_a_healthy_job_has_no_finding_and_a_short_one_says_so(summaries):
     assert "too few steps to tell" in summaries("short")["stragglers"]["message"]
 
 
-@pytest.mark.parametrize(("program", "cause"), [(slow_jobs.collect_garbage, "gc"), (slow_jobs.share_a_core, "cpu")])
+@pytest.mark.parametrize(
+    ("program", "cause"), [(slow_jobs.collect_garbage, "gc"), (slow_jobs.share_a_core, "cpu")]
+)
 def test_a_rank_that_is_kept_from_its_work_is_told_from_a_slow_one(tmp_path, program, cause):
     summary = summary_of_job(tmp_path, cause, program)
-    assert any(own["cause"] == cause and 1 in own["ranks"] for own in summary["findings"]), summary["findings"]
+    assert any(own["cause"] == cause and 1 in own["ranks"] for own in summary["findings"]), summary[
+        "findings"
+    ]
     assert "compute" not in [own["cause"] for own in summary["findings"]]

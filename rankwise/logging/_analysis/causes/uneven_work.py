@@ -11,6 +11,8 @@ from rankwise.logging._analysis.causes.histories import Histories
 from rankwise.logging._analysis.causes.slow_ranks import explain, typical, window_span
 from rankwise.logging._analysis.causes.slowdown import Slowdown
 from rankwise.logging._analysis.stages import Layout
+from rankwise.logging._analysis.stragglers.cohorts import Cohort
+from rankwise.logging._analysis.stragglers.lateness import rotation
 from rankwise.logging._analysis.stragglers.replay import saving
 from rankwise.logging._analysis.stragglers.verdict import Verdict
 from rankwise.logging._model.job import Job
@@ -52,9 +54,14 @@ def heavy_stages(
     found = replace(found, ratio=top / usual if usual else None)
     if histories is not None:  # the first stage may be slow because it alone loads data
         causes = explain(histories, positions, list(range(len(histories.rows))), slice(None), found)
-        if (loading := next((own for own in causes if own.cause == "input"), None)) and len(causes) == 1:
+        if (other := next((own for own in causes if own.cause in ("input", "gc", "cpu")), None)) and len(
+            causes
+        ) == 1:
             mended = saving(job, arrivals, {at: usual / top if at in positions else 1.0 for at in members})
-            found = replace(loading, share=top - usual if mended is None else mended, ratio=None)
+            ns = histories.per_step((top - usual) * histories.lengths.sum(), slice(None))
+            found = replace(
+                other, share=top - usual if mended is None else mended, ns_per_step=ns, ratio=None
+            )
     if found.share >= thresholds.STAGE_COST_SHARE or not {s.position for s in verdict.blamed}.isdisjoint(
         positions
     ):
@@ -63,8 +70,20 @@ def heavy_stages(
 
 def rotating_lateness(job: Job, verdict: Verdict, histories: Histories | None) -> Iterator[Slowdown]:
     """A different rank is late in each step. If it is late in its loader, that is the cause."""
-    if (worst := verdict.rotation) is None:
+    found = [(verdict.rotation, verdict.rotating)] if verdict.rotation else []
+    # A step waits for the last rank of all, which the history shows and a single group does not.
+    if histories is not None and histories.has_steps:
+        for members in {id(own): own for own in verdict.layout.stage}.values():
+            if len(rows := [histories.rows[at] for at in members if at in histories.rows]) > 1:
+                edges = np.cumsum([[0, *histories.lengths]], axis=1).astype(np.int64)
+                whole = Cohort(members, edges, histories.compute[rows], histories.columns["gc"][rows], False)
+                waits = histories.columns["communication"][rows].mean(axis=0).sum() / edges[0, -1]
+                if (own := rotation(whole)) and waits >= own.share:
+                    found.append((own, verdict.layout.around(members)))
+    if not found:
         return
+    worst = max((own for own, _ in found), key=lambda own: own.share)
+    positions = sorted({at for _, members in found for at in members})
     cause: Cause = "gc" if worst.gc_share >= thresholds.GC_MAJORITY else "imbalance"
     where = None
     if histories is not None and cause == "imbalance":
@@ -73,8 +92,12 @@ def rotating_lateness(job: Job, verdict: Verdict, histories: Histories | None) -
         beyond = {name: (own[last, intervals] - own.mean(axis=0)).sum() for name, own in varies.items()}
         if beyond["input"] >= beyond["all"] / 2 > 0:
             cause, where = "input", histories.hottest("input", list(range(len(histories.rows))))
-    span = window_span(job, verdict.rotating[0])
-    yield Slowdown(cause, verdict.rotating, worst.share, span, "in turn", worst.typical_ns, where)
+    span = (
+        histories.span(slice(None))
+        if histories and worst is not verdict.rotation
+        else window_span(job, positions[0])
+    )
+    yield Slowdown(cause, positions, worst.share, span, "in turn", worst.typical_ns, where)
 
 
 def unequal_steps(job: Job, layout: Layout, step_ns: float | None) -> Iterator[Slowdown]:

@@ -20,49 +20,71 @@ _Key = tuple[int, ...]
 
 
 class _Event(NamedTuple):
-    compute: int
+    compute: float
     """The rank's compute time since its previous event."""
     call: _Key
+    role: _Key
+    """Equal for the same event on a rank that does the same work in another pipeline."""
     transfer: float | None = None
     """None as the rank arrives at the call. Otherwise it waits for it, and this is the call's own length."""
     needs_peers: bool = False
 
 
 def saving(
-    job: Job, arrivals: Arrivals, scales: Mapping[int, float], longest: float = np.inf
+    job: Job,
+    arrivals: Arrivals,
+    scales: Mapping[int, float],
+    peers: Mapping[int, int] | None = None,
+    longest: float = np.inf,
 ) -> float | None:
     """The share of time saved if each member's compute time were multiplied by its scale.
 
-    The last `longest` nanoseconds are replayed at most. None if the calls do not fit together.
+    A member that has an entry in `peers` takes that rank's times instead, since it matters where in the step
+    the time is lost. The last `longest` nanoseconds are replayed at most. None if the calls do not fit together.
     """
     for member in scales:
         calls = job.logs[member].calls[warmup_calls(job.logs[member]) :][-_MAX_CALLS:]
         longest = min(longest, calls["end"].max() - calls["start"][0] if len(calls) else 0)
-    events = {member: _events(job, arrivals, member, longest) for member in scales}
-    before, after = _replay(events, dict.fromkeys(scales, 1.0)), _replay(events, scales)
+    events, mended = {member: _events(job, arrivals, member, longest) for member in scales}, {}
+    for member, own in events.items():
+        peer = (peers or {}).get(member)
+        theirs = (
+            {}
+            if peer is None
+            else {event.role: event.compute for event in _events(job, arrivals, peer, longest)}
+        )
+        mended[member] = [
+            event._replace(compute=theirs.get(event.role, event.compute * scales[member])) for event in own
+        ]
+    before, after = _replay(events), _replay(mended)
     return max(1 - after / before, 0) if before and after else None
 
 
 def _events(job: Job, arrivals: Arrivals, member: int, length: float) -> list[_Event]:
     log, early = job.logs[member], arrivals.early[job.part(member)].tolist()
     calls, rank, (held_from, held_to) = log.calls, log.identity.rank, arrivals.held(job, member)
-    timeline: list[tuple[int, int, _Key, float | None, bool]] = []
+    timeline: list[tuple[int, _Event]] = []
+    order: dict[tuple[int, ...], int] = {}
+    for channel in calls[["group", "op", "peer"]][-2 * _MAX_CALLS :].tolist():
+        order.setdefault(channel, len(order))
     for at in np.flatnonzero(placed(calls) & (calls["start"] >= calls["end"].max() - length)).tolist():
         group, number, op, peer, start = calls[["group", "number", "op", "peer", "start"]][at].item()
         key = (group, number, *({SEND: (rank, peer), RECV: (peer, rank)}.get(op, ())))
-        timeline.append((start, 0, key, None, False))
+        role = order.get((group, op, peer), -1), number
+        timeline.append((start, _Event(0, key, (*role, 0))))
         if held_to[at] > held_from[at]:
             # A send may be buffered, so it depends on its receiver only if it was seen to wait.
             needs_peers = op == RECV or PATTERNS[op] == Pattern.ALL or (op == SEND and early[at] > 0)
-            timeline.append((held_from[at], 1, key, max(held_to[at] - start - early[at], 0), needs_peers))
-    timeline.sort(key=lambda entry: entry[:2])
-    moments = np.array([entry[0] for entry in timeline], np.int64)
+            transfer = max(held_to[at] - start - early[at], 0)
+            timeline.append((held_from[at], _Event(0, key, (*role, 1), transfer, needs_peers)))
+    timeline.sort(key=lambda entry: (entry[0], entry[1].role[-1]))
+    moments = np.array([moment for moment, _ in timeline], np.int64)
     computed = moments - covered(held_from, held_to, moments)
     gaps = np.diff(computed, prepend=computed[:1]).tolist()
-    return [_Event(gap, *entry[2:]) for gap, entry in zip(gaps, timeline, strict=True)]
+    return [event._replace(compute=gap) for gap, (_, event) in zip(gaps, timeline, strict=True)]
 
 
-def _replay(events: Mapping[int, list[_Event]], scales: Mapping[int, float]) -> float | None:
+def _replay(events: Mapping[int, list[_Event]]) -> float | None:
     """When the last rank is done."""
     arrived: dict[_Key, dict[int, float | None]] = {}
     for member, own in events.items():
@@ -74,7 +96,7 @@ def _replay(events: Mapping[int, list[_Event]], scales: Mapping[int, float]) -> 
         for member, own in events.items():
             while done[member] < len(own):
                 event = own[done[member]]
-                now, times = clocks[member] + event.compute * scales[member], arrived[event.call]
+                now, times = clocks[member] + event.compute, arrived[event.call]
                 if event.transfer is None:
                     times[member] = now
                 elif None in (needed := list(times.values()) if event.needs_peers else [times[member]]):

@@ -68,17 +68,17 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals) -> Verdict:
             if suspect.share >= found.get(suspect.position, suspect).share:
                 found[suspect.position] = suspect
     blamed = _holding_others_up(job, arrivals, list(found.values()))
-    blamed = _with_pipeline_costs(job, arrivals, cohorts, blamed)
+    blamed = _with_pipeline_costs(job, layout, arrivals, cohorts, blamed)
     within_stages = (own for own in cohorts if len({layout.stage[member][0] for member in own.members}) == 1)
     rotations = [(own, cohort.members) for cohort in within_stages if (own := rotation(cohort))]
     worst = max((own for own, _ in rotations), key=lambda own: own.share, default=None)
-    rotating = sorted({member for _, members in rotations for member in members})
+    rotating = layout.around(member for _, members in rotations for member in members)
     calls = sum(found.index.shape[1] for found in matches)
     return Verdict(blamed, beside_peers, worst, rotating, layout, cohorts, calls)
 
 
 def _with_pipeline_costs(
-    job: Job, arrivals: Arrivals, cohorts: list[Cohort], blamed: list[Suspect]
+    job: Job, layout: Layout, arrivals: Arrivals, cohorts: list[Cohort], blamed: list[Suspect]
 ) -> list[Suspect]:
     """The worst suspect's pipeline, if it has one, is replayed with its suspects at their peers' pace."""
     cohort = next(
@@ -92,8 +92,14 @@ def _with_pipeline_costs(
     for suspect in (own for own in blamed if own.position in scales):
         busy = cohort.compute[cohort.members.index(suspect.position), recent].sum()
         scales[suspect.position] = max(1 - suspect.share * length / max(busy, 1), 0)
-    share = saving(job, arrivals, scales, length)
-    return blamed if share is None else [replace(own, share=min(own.share, share)) for own in blamed]
+    slow = {own.position for own in blamed}
+    peers = {at: peer for at in slow & scales.keys() for peer in layout.stage[at] if peer not in slow}
+    if (share := saving(job, arrivals, scales, peers, length)) is None:
+        return blamed
+    # A delay that falls into a bubble costs nothing.
+    return [
+        replace(own, share=min(own.share, share)) for own in blamed if share >= thresholds.OCCASIONAL_SHARE
+    ]
 
 
 def _evidence(job: Job, arrivals: Arrivals, suspect: Suspect) -> NDArray[np.intp]:
