@@ -1,6 +1,6 @@
 """Score every sample of a dataset in one parallel pass, and index the samples by score."""
 
 from rankwise.analyzer._analyzers import DataAnalyzer, DistributedDataAnalyzer
-from rankwise.analyzer._indexed import IndexedDataset
+from rankwise.analyzer._indexed import IndexedDataset, MMapIndexedDataset
 
-__all__ = ["DataAnalyzer", "DistributedDataAnalyzer", "IndexedDataset"]
+__all__ = ["DataAnalyzer", "DistributedDataAnalyzer", "IndexedDataset", "MMapIndexedDataset"]

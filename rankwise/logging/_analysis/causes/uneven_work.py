@@ -54,17 +54,15 @@ def heavy_stages(
     found = replace(found, ratio=top / usual if usual else None)
     if histories is not None:  # the first stage may be slow because it alone loads data
         causes = explain(histories, positions, list(range(len(histories.rows))), slice(None), found)
-        if (other := next((own for own in causes if own.cause in ("input", "gc", "cpu")), None)) and len(
-            causes
-        ) == 1:
+        if (
+            other := next((own for own in causes if own.cause in ("input", "gc", "cpu") or own.stops), None)
+        ) and len(causes) == 1:
             mended = saving(job, arrivals, {at: usual / top if at in positions else 1.0 for at in members})
             ns = histories.per_step((top - usual) * histories.lengths.sum(), slice(None))
             found = replace(
                 other, share=top - usual if mended is None else mended, ns_per_step=ns, ratio=None
             )
-    if found.share >= thresholds.STAGE_COST_SHARE or not {s.position for s in verdict.blamed}.isdisjoint(
-        positions
-    ):
+    if found.share >= thresholds.STAGE_COST_SHARE:
         yield found
 
 
