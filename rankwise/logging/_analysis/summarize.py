@@ -6,7 +6,6 @@ import numpy as np
 
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.rows import call_rows, rows_of
-from rankwise.logging._analysis.steps import mean_step
 from rankwise.logging._model.summary import RunMetadata, Summary
 from rankwise.logging._model.totals import Totals
 from rankwise.logging._storage.reader import Run
@@ -28,7 +27,9 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     notes = *run.remarks, *run.faults
     return Summary(
         summary=call_rows(rows_of(totals.bins, calls, job.names, job.groups)),
-        steps=mean_step([steps for position in everyone if (steps := analysis.steps(position))]),
+        findings=analysis.findings,
+        groups=analysis.groups,
+        steps=analysis.mean_steps,
         straggler_analysis=analysis.straggler_rows(everyone, totals.bins),
         stragglers=analysis.stragglers,
         problems=analysis.problems,
