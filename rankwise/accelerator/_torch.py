@@ -9,8 +9,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 GLOO_SCATTERS_SUMS_ONLY = torch.__version__ < "2.13"
 """In torch 2.8 gloo's reduce-scatter adds, whatever it is asked. 2.13 is the first known to be right."""
-GLOO_LACKS_ALL_TO_ALL = torch.__version__ < "2.13"
-"""Of lists of tensors. It has `all_to_all_single`."""
 
 
 def require_supported_torch() -> None:

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankwise.cli._diagnosis import diagnose
+from rankwise.cli._checkup.diagnosis import diagnose
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "not run": "not run"}
 
@@ -19,14 +19,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="also run the conformance suite and a short logged training on the hardware present",
+        help="also run the conformance suite and checks of the logger on the hardware present",
     )
     parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
     options = parser.parse_args(argv)
 
     report = diagnose()
     if options.check:
-        from rankwise.cli._self_check import run_checks
+        from rankwise.cli._checkup.job import run_checks
 
         report["check"] = run_checks(report["choice"])
     print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))

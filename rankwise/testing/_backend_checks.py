@@ -184,6 +184,8 @@ def _exchanges(t: _Trial) -> None:
         outgoing = [t.message(t.rank, peer, share * ((t.rank + 2 * peer) % 3), dtype) for peer in everyone]
         incoming = [t.message(peer, t.rank, share * ((peer + 2 * t.rank) % 3), dtype) for peer in everyone]
         sizes, out_sizes = list(map(len, outgoing)), list(map(len, incoming))
+        comm.all_to_all(outs := [t.blank(size, dtype) for size in out_sizes], outgoing, t.group)
+        t.expect("all_to_all with unequal parts", outs, *incoming)
         out = t.blank(sum(out_sizes), dtype)
         comm.all_to_all_single(out, torch.cat(outgoing), out_sizes, sizes, t.group)
         t.expect("all_to_all_single with uneven splits", out, *incoming)

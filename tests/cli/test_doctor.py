@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rankwise.cli import main
-from rankwise.cli._self_check import merge
+from rankwise.cli._checkup.job import merge
 from support.vendors import needs_sim
 
 
@@ -85,6 +85,7 @@ def test_check_trains_on_two_ranks_and_reports_the_one_broken_promise(tmp_path, 
     assert (status, check["ranks"], check["passed"]) == (1, 2, False)
     assert [name for name, entry in results.items() if entry["status"] != "passed"] == ["pinned memory"]
     assert "8 all_reduce calls" in results["logged training"]["detail"]
+    assert list(results)[-4:] == ["queued call", "slow rank", "cost of logging", "forked worker"]
 
 
 def test_a_crash_is_blamed_on_the_check_that_was_under_way():

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from support import vendor_backends
+from support.gaudi_queues import Queues
 from support.vendors import GIB, Card, FakeModule, Graph
 
 SURFACE = json.loads((Path(__file__).parent / "gaudi_surface.json").read_text())
@@ -52,6 +53,19 @@ class Gaudi(Card):
         self.module_id, self.marked_steps = None, 0
         """The card that was taken at first use: its id, or "any"."""
         self.random = types.SimpleNamespace(default_generators=[torch.default_generator])
+        self.queues = queues = Queues(lazy)
+        self.Event, self.Stream, self.stream = queues.Event, queues.Stream, queues.stream
+        queues.install()
+
+    def current_stream(self, device=None):
+        return self.queues.current
+
+    def default_stream(self, device=None):
+        return self.queues.default
+
+    def synchronize(self):
+        self.init()
+        self.queues.synchronize()
 
     def init(self):
         if not self.started:
@@ -101,6 +115,7 @@ class Gaudi(Card):
 
     def mark_step(self, device_str="", sync=False):
         self.marked_steps += self.lazy
+        self.queues.flush()
 
 
 def _plant_variables():
@@ -177,7 +192,9 @@ class _Package:
         package.hpu = torch.hpu = FakeModule(hpu, self.card)
         sys.modules.update({module.__name__: module for module in (package.core, package.hpu)})
         dist.Backend.register_backend("hccl", make_backend, devices=["sim"])
-        self.library = vendor_backends.route(vendor_backends.hccl)
+        if os.environ.get("PT_HPU_GPU_MIGRATION") == "1":
+            torch.cuda.is_available, torch.cuda.device_count = torch.hpu.is_available, torch.hpu.device_count
+        self.library = vendor_backends.route(self.card.queues.hccl)
 
 
 def install(count=8, *, lazy=False, generation="GAUDI2", failure=None):

@@ -62,6 +62,18 @@ def hccl(name, *args):
     _refuse("hccl", args, _ARITHMETIC)
     if name in ("c10d::send", "c10d::recv_"):
         return _run(name, args)
+    if name == "c10d::alltoall_base_" and not (args[0].numel() and args[1].numel()):
+        raise RuntimeError(
+            "hccl skips a call with an empty input, and asserts that the output has an address"
+        )
+    if name == "c10d::alltoall_":  # every part gets the first one's shape
+        outputs = [torch.empty_like(args[0][0]) for _ in args[0]]
+        inputs = [torch.empty_like(args[1][0]).copy_(part) for part in args[1]]
+        _, work = _run(name, [outputs, inputs, *args[2:]])
+        dist.Work.unbox(work).get_future().wait()
+        for output, part in zip(args[0], outputs, strict=True):
+            output.copy_(part)
+        return args[0], work
     exact = {torch.float32, torch.bfloat16} | ({torch.int32, torch.int64} if not _reduction(args) else set())
     rounds = _reduction(args) or name == "c10d::alltoall_base_"
 

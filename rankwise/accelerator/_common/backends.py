@@ -19,9 +19,11 @@ class Limits(NamedTuple):
     """The dtypes that it broadcasts, gathers and exchanges unchanged."""
     host_only: Set[str] = frozenset()
     """Dtypes that the device stores in its own format, so that only a copy on the host has their bytes."""
+    uneven_all_to_all: bool = True
+    """False if `all_to_all` needs parts of one shape, or `all_to_all_single` fails on an empty tensor."""
 
 
-GLOO = Limits(_ARITHMETIC | {"AVG", "BAND", "BOR", "BXOR"})
+GLOO = Limits(_ARITHMETIC | {"AVG", "BAND", "BOR", "BXOR"}, uneven_all_to_all=False)
 NCCL = Limits(_ARITHMETIC | {"AVG", "PREMUL_SUM"})
 ONECCL = Limits()  # whether it has AVG depends on its release
 # hccl reduces other dtypes through float32, and does the same to float64 in all_to_all_single.
@@ -29,6 +31,7 @@ HCCL = Limits(
     reduces={"float32", "bfloat16", "float16"},
     moves=_MOVED - {"float64"},
     host_only={"float64", "complex128"},
+    uneven_all_to_all=False,
 )
 
 ALIASES = {"xccl": "ccl"}  # a second name for a device's backend: both are oneCCL

@@ -14,6 +14,7 @@ from typing import Any
 from rankwise.accelerator._common.backends import NCCL
 from rankwise.accelerator._common.installation import built_for
 from rankwise.accelerator._common.visible import entries
+from rankwise.accelerator._devices.hpu_bridge import poses_as_cuda
 from rankwise.accelerator._interface.accelerator import Accelerator
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and HIP's value too
@@ -37,6 +38,12 @@ class CudaAccelerator(Accelerator):
         if (instances := _mig_instances()) and built_for("cuda") and not module.is_initialized():
             return len(instances)  # NVML cannot count these, so torch would start the driver to do it
         return int(module.device_count())
+
+    def _why_passed_over(self) -> str:
+        return "Gaudi's GPU migration toolkit maps torch.cuda to hpu" if poses_as_cuda() else ""
+
+    def _deserves_notice(self) -> bool:
+        return False
 
     def _is_installed(self) -> bool:
         return built_for("cuda") or built_for("hip") or Path("/dev/nvidiactl").exists()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.backends import HCCL
@@ -126,22 +124,5 @@ class HpuAccelerator(Accelerator):
         context: AbstractContextManager[Any] = self._module.graph(graph, stream=stream)
         return context
 
-    @cached_property
-    def _side_streams(self) -> dict[Hashable, Any]:
-        return {}
-
-    def _event_after(self, tensors: Sequence[torch.Tensor], channel: Hashable) -> Any:
-        """The bridge makes whatever reads a tensor wait for its writer, so read one on a side stream.
-
-        `work.wait()` there would do as well, but it works only once, and that once is the caller's.
-        """
-        written = [tensor for tensor in tensors if tensor.numel()]
-        if not written:
-            return None
-        if channel not in self._side_streams:
-            self._side_streams[channel] = self.Stream()
-        with self.stream(self._side_streams[channel]):
-            written[-1].detach().as_strided((1,), (1,)).clone()
-            event = self.Event(enable_timing=True)
-            event.record()
-        return event
+    def _allow_background_queries(self, device_index: int | None) -> bool:
+        return True  # a query only takes a mutex

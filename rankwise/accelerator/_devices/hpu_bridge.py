@@ -1,7 +1,7 @@
 """Gaudi's bridge to torch: importing it, and the variables that tell it which card to take at first use."""
 
 import contextlib
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -51,6 +51,14 @@ def load() -> Any:
         if _PACKAGE.startswith(error.name or "?"):
             raise AcceleratorError(NOT_INSTALLED) from None
         raise
+
+
+def poses_as_cuda() -> bool:
+    """Whether Intel's GPU migration toolkit maps `torch.cuda` to the card."""
+    if f"{_PACKAGE}.gpu_migration" in sys.modules:
+        return True
+    wanted = os.environ.get("PT_HPU_GPU_MIGRATION", "").strip().lower() in ("1", "true")
+    return wanted and importlib.util.find_spec("habana_frameworks") is not None
 
 
 def mark_step() -> None:

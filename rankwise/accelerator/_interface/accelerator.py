@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ class Accelerator(Device):
     _compile_backend = "inductor"
 
     _handles_track_calls = True
-    """Whether a `Work` can be asked if its call has ended, and waiting on it only orders streams."""
+    """False if a `Work` cannot tell when its call ends. The logger then times a sample of the calls."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """A plugin whose `name` is `cpu` also inherits from the built-in CPU accelerator, a private class."""
@@ -143,9 +143,6 @@ class Accelerator(Device):
 
     def _capture_probe(self) -> Callable[[], bool]:
         return self.is_current_stream_capturing
-
-    def _event_after(self, tensors: Sequence[torch.Tensor], channel: Hashable) -> Any:
-        """Where handles do not track calls: an event after the call that writes `tensors`, or None."""
 
     def _allow_background_queries(self, device_index: int | None) -> bool:
         """Prepare this thread to query events. False if that could disturb another thread's graph capture."""

@@ -3,6 +3,7 @@
 It hands each call to the host's timer or a device's, and tells them of the program's waits.
 """
 
+import atexit
 import math
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from rankwise._process import uncaught_exception
 from rankwise.accelerator import Accelerator
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.comm import _torch
+from rankwise.comm._capture.device.sampled_timer import SampledTimer
 from rankwise.comm._capture.device.timer import DeviceCall, DeviceTimer
 from rankwise.comm._capture.host_timer import MIN_POLL_SECONDS, HostTimer
 from rankwise.comm._capture.observer import Observer
@@ -26,6 +28,7 @@ from rankwise.logging._model.operations import CODES, OPERATIONS, RECV
 from rankwise.logging._model.records import Call, Timing
 
 _DRAIN_SECONDS = 1.0
+_SAMPLED_DRAIN_SECONDS = 10.0
 NOT_TIMED = "some calls are not timed"
 
 
@@ -93,10 +96,13 @@ class CompletionTracker:
             accelerator = accelerator_for(device.type)
         if accelerator.use_host_timers():
             return self._timers.setdefault(device, None)
-        timer = self._timers[device] = DeviceTimer(accelerator, device, self.observer, self.unwaited)
+        kind = DeviceTimer if accelerator._handles_track_calls else SampledTimer
+        timer = self._timers[device] = kind(accelerator, device, self.observer, self.unwaited)
         self.devices.append(timer)
-        if timer.trusts_handles:
-            self.on_new_device(accelerator)
+        self.on_new_device(accelerator)
+        if kind is SampledTimer:
+            # The vendor's handler, which releases the device, is registered by now. Ours runs before it.
+            atexit.register(self._close_sampled)
         return timer
 
     # Calls that torch has just issued
@@ -110,7 +116,8 @@ class CompletionTracker:
 
     def follow_on_device(self, pending: DeviceCall, work: Work | None, outputs: Any) -> None:
         self._poller.request(pending.timer.follow(pending, work, outputs))
-        if not pending.blocking or pending.stream is not pending.timer.stalls.computing:
+        overlaps = not pending.blocking or pending.stream is not pending.timer.stalls.computing
+        if overlaps and pending.outcome is None:
             self._note_overlap(pending)
 
     def follow_batch(self, batch: Batch, work: Work | None) -> None:
@@ -254,7 +261,19 @@ class CompletionTracker:
         deadline = time.monotonic() + _DRAIN_SECONDS * (uncaught_exception() is None)
         while self.host.poll() < math.inf and time.monotonic() < deadline:
             time.sleep(MIN_POLL_SECONDS)
+        self._drain_sampled()
         self.poll()
+
+    def _drain_sampled(self) -> list[SampledTimer]:
+        deadline = time.monotonic() + _SAMPLED_DRAIN_SECONDS * (uncaught_exception() is None)
+        timers = [timer for timer in self.devices if isinstance(timer, SampledTimer)]
+        for timer in timers:
+            timer.drain(deadline)
+        return timers
+
+    def _close_sampled(self) -> None:
+        for timer in self._drain_sampled():
+            timer.close()
 
     def stop(self) -> None:
         """At exit."""

@@ -100,6 +100,7 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
     payload_at, has_payload = meaning.payload or 0, meaning.payload is not None
     op, varies = CODES[meaning.op], OPERATIONS[CODES[meaning.op]].uneven
     lists_outputs = operator.name == "allgather_"
+    sends_parts = meaning.op in ("gather", "scatter")
     results, may_wait = operator.results, not meaning.finishes_in_wait
     redispatch, below = operator.redispatch, operator.below
     open_group, open_work, is_fake = ProcessGroup.unbox, Work.unbox, _torch.is_fake
@@ -162,9 +163,7 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
             boxed = result[1] if results == 2 else result
             work = None if boxed is None else open_work(boxed)
             if on_device is not None and not on_device.timer.trusts_handles:
-                tracker.follow_on_device(
-                    on_device, work, (flatten(args[0]) or args[1]) if has_payload else []
-                )
+                tracker.follow_on_device(on_device, work, list(args[:2]) if sends_parts else args[0])
                 return result
             if batches and (batch := batches.get(id(group))) is not None:
                 batch.calls.append(call)

@@ -21,7 +21,15 @@ from rankwise.comm._bootstrap.groups import is_outsider
 from rankwise.comm._ops import store_barrier
 from rankwise.comm._ops.calling import Debug, call, check_rank
 from rankwise.comm._ops.fallbacks import conclude
-from rankwise.comm._ops.routing import exchanging, flattened, moving, reducing, scattering, torch_op
+from rankwise.comm._ops.routing import (
+    exchanging,
+    exchanging_single,
+    flattened,
+    moving,
+    reducing,
+    scattering,
+    torch_op,
+)
 from rankwise.comm.backends import fast_all_reduce
 
 Group = ProcessGroup | None
@@ -164,7 +172,7 @@ def all_to_all_single(output: Tensor, tensor: Tensor, output_split_sizes: list[i
                       input_split_sizes: list[int] | None = None, group: Group = None, async_op: bool = False,
                       prof: bool = False, log_name: str | None = None, debug: Debug = None) -> Handle:
     """`all_to_all` of one tensor, split along its first dimension: evenly, unless sizes are given."""
-    function = moving(dist.all_to_all_single, tensor, group)
+    function = exchanging_single(output, tensor, group)
     return call("all_to_all_single", prof, log_name, debug,
                 function, output, tensor, output_split_sizes, input_split_sizes, group, async_op)
 

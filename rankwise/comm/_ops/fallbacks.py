@@ -95,6 +95,12 @@ def _from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.cpu().view(dtype).squeeze(-1)
 
 
+def _require_one_dtype(dtypes: set[torch.dtype]) -> None:
+    if len(dtypes) > 1:
+        names = sorted(map(dtype_name, dtypes))
+        raise InputError(f"The tensors of one call must have one dtype, not {names}.")
+
+
 def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args: Any) -> Any:
     """Call `function` with the bytes of every tensor among its arguments."""
     copies: list[tuple[Tensor, Tensor]] = []
@@ -116,10 +122,7 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
             tensor.detach().copy_(_from_bytes(data, tensor.dtype))
 
     converted = [convert(value, place == writes) for place, value in enumerate(args)]
-    if len(dtypes) > 1:  # the backend sees only bytes, so it cannot check this
-        raise InputError(
-            f"The tensors of one call must have one dtype, not {sorted(map(dtype_name, dtypes))}."
-        )
+    _require_one_dtype(dtypes)  # as bytes, the backend could no longer tell
     if function is _torch.all_gather_single:
         converted[:2] = [data.view(-1) for data in converted[:2]]
     result = function(*converted)
@@ -129,20 +132,47 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
     return result
 
 
-def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Group, async_op: bool) -> Handle | None:
-    """`all_to_all` of lists, as one `all_to_all_single` of bytes."""
-    sizes = [output.nbytes for output in outputs]
-    sent = torch.cat([tensor.detach().contiguous().view(-1) for tensor in inputs]).view(torch.uint8)
-    received = sent.new_empty(sum(sizes))
-    work = dist.all_to_all_single(
-        received, sent, sizes, [tensor.nbytes for tensor in inputs], group, async_op
-    )
+def all_to_all(
+    exchange: Callable[..., Any],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    group: Group,
+    async_op: bool,
+) -> Handle | None:
+    """As one `all_to_all_single`, for which `exchange` is the function."""
+    size, rank = dist.get_world_size(group), dist.get_rank(group)
+    if len(inputs) != size or len(outputs) != size:
+        raise InputError(
+            f"all_to_all() needs an input and an output for each of {size} ranks, "
+            f"but got {len(inputs)} and {len(outputs)}."
+        )
+    _require_one_dtype({tensor.dtype for tensor in (*inputs, *outputs)})
+    parts = [tensor.detach().reshape(-1) for tensor in inputs]
+    sent_sizes, sizes = ([tensor.numel() for tensor in tensors] for tensors in (inputs, outputs))
+    if not (any(sent_sizes) and any(sizes)):  # the backend would skip the call, so this rank sends to itself
+        parts[rank], sent_sizes[rank], sizes[rank] = parts[rank].new_zeros(1), 1, 1
+    received = parts[0].new_empty(sum(sizes))
+    work = exchange(received, torch.cat(parts), sizes, sent_sizes, group, async_op)
 
     def finish() -> None:
         for output, part in zip(outputs, received.split(sizes), strict=True):
-            output.detach().copy_(part.view(output.dtype).view(output.shape))
+            if output.numel():
+                output.detach().copy_(part.view(output.shape))
 
-    return conclude([work], finish, outputs, async_op)
+    return conclude([work], finish, list(outputs), async_op)
+
+
+def all_to_all_single(
+    exchange: Callable[..., Any], output: Tensor, tensor: Tensor, *rest: Any
+) -> Handle | None:
+    """For an empty input or output."""
+    output_sizes, input_sizes, group, async_op = rest
+    size = dist.get_world_size(group)
+    outputs, inputs = (
+        whole.split(list(sizes)) if sizes else whole.tensor_split(size)
+        for whole, sizes in ((output.detach(), output_sizes), (tensor, input_sizes))
+    )
+    return all_to_all(exchange, outputs, inputs, group, async_op)
 
 
 def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:

@@ -18,7 +18,7 @@ from rankwise._errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
-from rankwise.accelerator._torch import GLOO_LACKS_ALL_TO_ALL, GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
+from rankwise.accelerator._torch import GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
 from rankwise.comm._bootstrap.groups import get_world_group
 from rankwise.comm._capture.scopes import Scope
 from rankwise.comm._ops import fallbacks
@@ -86,16 +86,32 @@ def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: 
 
 
 def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Function:
-    """The same for `all_to_all` of lists."""
-    first, whole = inputs[0] if inputs else None, group or _WORLD.WORLD
-    may_lack = GLOO_LACKS_ALL_TO_ALL and not is_dynamo_compiling() and isinstance(first, torch.Tensor)
-    if may_lack and isinstance(whole, ProcessGroup) and _backend_of(whole, inputs[0].device.type) == "gloo":
-        return _as_one_exchange
-    return moving(dist.all_to_all, first, group)
+    """The same for `all_to_all` of lists. No rank knows whether the others' parts are equal too."""
+    if is_dynamo_compiling():
+        return _outside_the_graph(exchanging, inputs, group)
+    first = inputs[0] if inputs else None
+    if not _lacks_uneven_all_to_all(first, group):
+        return moving(dist.all_to_all, first, group)
+    exchange = moving(dist.all_to_all_single, first, group)
+    return functools.partial(observer.scopes.run, Scope("all_to_all"), fallbacks.all_to_all, exchange)
 
 
-def _as_one_exchange(*args: Any) -> Any:
-    return observer.scopes.run(Scope("all_to_all"), fallbacks.all_to_all, *args)
+def exchanging_single(output: Any, tensor: Any, group: ProcessGroup | None) -> Function:
+    """The same for `all_to_all_single`."""
+    exchange = moving(dist.all_to_all_single, tensor, group)
+    if is_dynamo_compiling() or not (isinstance(output, torch.Tensor) and isinstance(tensor, torch.Tensor)):
+        return exchange
+    if (output.numel() and tensor.numel()) or not _lacks_uneven_all_to_all(tensor, group):
+        return exchange
+    return functools.partial(fallbacks.all_to_all_single, exchange)
+
+
+def _lacks_uneven_all_to_all(tensor: Any, group: ProcessGroup | None) -> bool:
+    whole = _WORLD.WORLD if group is None else group
+    if not (isinstance(tensor, torch.Tensor) and isinstance(whole, ProcessGroup)):
+        return False
+    limits = backend_limits(whole, tensor.device.type)
+    return limits is not None and not limits.uneven_all_to_all
 
 
 def flattened(output: Any, tensor: Any) -> tuple[Any, Any]:
@@ -127,7 +143,7 @@ def _choose(
         names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler hands on plain values
         if _is_native_in_the_job(tensor.device.type, tensor.dtype, names[0], gloo_only_sums):
             return function
-        return _outside_the_graph(function, tensor, op, group, writes, gloo_only_sums)
+        return _outside_the_graph(_choose, function, tensor, op, group, writes, gloo_only_sums)
     if group is None:
         group = _WORLD.WORLD
     key = id(group), id(op), tensor.dtype, tensor.is_cpu
@@ -150,9 +166,9 @@ def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
     return observer.scopes.run(Scope(name), fallbacks.REDUCTIONS[name], limits, *args)
 
 
-def _outside_the_graph(*arguments: Any) -> Function:
+def _outside_the_graph(choose: Function, *arguments: Any) -> Function:
     """A fallback cannot be traced, so the compiled graph is broken around it."""
-    function: Function = torch.compiler.disable(lambda *args: _choose(*arguments)(*args))
+    function: Function = torch.compiler.disable(lambda *args: choose(*arguments)(*args))
     return function
 
 

@@ -1,6 +1,8 @@
 """Gaudi's own ways, against the fake of its package."""
 
+import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -114,33 +116,18 @@ def test_modes_generations_and_memory_keys(alone, lazy, generation):
     assert alone(describe) == (int(lazy), lazy, generation != "GAUDI")
 
 
-def train_on_gaudi():
-    gaudi.install()
-    dist.init_distributed(verbose=False)
-    dist.configure(enabled=True)
-    accelerator = get_accelerator()
-    device = accelerator.current_device_name()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))
-    for _ in range(2):  # DDP settles its buckets in these
-        model(torch.ones(2, 4, device=device)).sum().backward()
-    dist.reset_log()
-    tokens = torch.tensor([2**24 if dist.get_rank() else 1], device=device)
-    before = torch.sim.timeline.synchronizations
-    for _ in range(3):
-        model(torch.ones(2, 4, device=device)).sum().backward()
-    dist.all_reduce(tokens, log_name="tokens", group=dist.new_group([0, 1]))
-    waits = torch.sim.timeline.synchronizations - before
-    summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=False)
-    return os.environ["HLS_MODULE_ID"], tokens.item(), waits, summary, len(accelerator._side_streams)
+def test_under_gpu_migration_the_accelerator_is_hpu_and_the_card_is_bound(alone):
+    def start():
+        card = gaudi.install()
+        importlib.import_module(gaudi.PACKAGE)  # as torch's own import does
+        assert torch.cuda.device_count() == 8
+        with mock.patch("logging.Logger.warning") as warning:
+            get_accelerator().bind_device(1, 2)
+        get_accelerator().synchronize()
+        return get_accelerator().name, card.module_id, warning.called
+
+    assert alone(start, PT_HPU_GPU_MIGRATION=1, HABANA_VISIBLE_MODULES="3,6") == ("hpu", "6", False)
 
 
-def test_a_logged_training_runs_and_is_timed_with_events(fresh_ranks):
-    results = fresh_ranks(2, HABANA_VISIBLE_MODULES="4,1", DS_ACCELERATOR="").run(train_on_gaudi)
-    assert [result[:3] for result in results] == [("4", 2**24 + 1, 0), ("1", 2**24 + 1, 0)]
-    summary, side_streams = results[0][3:]
-    assert (summary["metadata"]["accelerator"], summary["metadata"]["backend"]) == ("hpu", "hccl")
-    gradients = summary["summary"]["all_reduce"][80]
-    assert gradients["count"] == 3
-    assert gradients["total_latency_ms"] > 0
-    assert side_streams >= 1
-    assert summary["summary"]["tokens"][8]["count"] == 1
+def test_the_migration_variable_means_nothing_without_gaudi(alone):
+    assert alone(lambda: vendors.cuda() and get_accelerator().name, PT_HPU_GPU_MIGRATION=1) == "cuda"

@@ -318,3 +318,26 @@ def test_another_packages_reduce_op_works_by_its_name(ranks):
         return [tensor[0].item() for tensor in (*own[:4], part)]
 
     assert ranks(SIZE, DS_ACCELERATOR="cpu").run(check) == [[2, 2, 1, 2, 2]] * SIZE
+
+
+@pytest.mark.parametrize("on_backend", ["gloo", pytest.param("hccl", marks=needs_sim)], indirect=True)
+def test_all_to_all_takes_unequal_and_empty_parts(on_backend):
+    def part(sender, receiver, dtype):
+        """Rank 2 sends nothing, and rank 0 receives nothing."""
+        rows = 0 if sender == 2 else receiver * (sender + 1)
+        return on_device([[10 * sender + receiver, row] for row in range(rows)], dtype).view(rows, 2)
+
+    def check():
+        rank = dist.get_rank()
+        for dtype in (torch.bfloat16, torch.int64, torch.float64, torch.int16):
+            inputs = [part(rank, peer, dtype) for peer in range(SIZE)]
+            wanted = [part(peer, rank, dtype) for peer in range(SIZE)]
+            dist.all_to_all(
+                outputs := [torch.zeros_like(own) for own in wanted], inputs, async_op=True
+            ).wait()
+            assert [own.tolist() for own in outputs] == [own.tolist() for own in wanted]
+            whole, sizes = torch.zeros_like(torch.cat(wanted)), [list(map(len, x)) for x in (wanted, inputs)]
+            dist.all_to_all_single(whole, torch.cat(inputs), *sizes)
+            assert whole.tolist() == torch.cat(wanted).tolist()
+
+    on_backend(check)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter_ns as now
 from typing import Any
 
-_ANCHOR_NS = 10**9  # `elapsed_time` has single precision, so it is exact only between events this close
+ANCHOR_NS = 10**9  # `elapsed_time` has single precision, so it is exact only between events this close
 
 
 @dataclass(eq=False, slots=True)
@@ -14,7 +14,6 @@ class Timestamp:
     event: Any
     not_before: int
     """On the host's clock: when it was queued, or last seen not to have fired."""
-    reusable: bool = True
     at: int | None = None
     """When the stream got there, in nanoseconds on the device's clock; None until that has been read."""
 
@@ -33,19 +32,20 @@ class DeviceClock:
 
     def stamp(self, stream: Any) -> Timestamp:
         """The moment at which `stream` will have done all that is queued on it now."""
+        return self._record(stream, id(stream))
+
+    def _record(self, stream: Any, key: int) -> Timestamp:
         try:
             event = self._spare.pop()
         except IndexError:
             event = self._make_event()
         stamp = Timestamp(event, now())
         event.record(stream)
-        self.unread[id(stream)].append(stamp)
+        self.unread[key].append(stamp)
         return stamp
 
-    def adopt(self, event: Any, not_before: int, channel: object) -> Timestamp:
-        """Read an event that the accelerator has recorded on its own stream for `channel`."""
-        self.unread[id(channel)].append(stamp := Timestamp(event, not_before, reusable=False))
-        return stamp
+    def has_unread(self) -> bool:
+        return any(self.unread.copy().values())
 
     def read(self, last: Any) -> None:
         """Give a time to each timestamp that has fired. The stream `last` is read after the others."""
@@ -64,13 +64,17 @@ class DeviceClock:
         if anchor is None or anchor.at is None:
             self._anchor, stamp.at, self.offset = stamp, 0, stamp.not_before
             return
-        stamp.at = at = anchor.at + round(anchor.event.elapsed_time(stamp.event) * 1e6)
+        if self._measure(stamp, anchor) > ANCHOR_NS:
+            self._anchor, stamp = stamp, anchor
+        self._spare.append(stamp.event)
+
+    def _measure(self, stamp: Timestamp, anchor: Timestamp) -> int:
+        """Give it its time, and return how long after the anchor that is."""
+        elapsed: int = round(anchor.event.elapsed_time(stamp.event) * 1e6)
+        stamp.at = at = (anchor.at or 0) + elapsed
         # It fired between `not_before` and now. Over many events these bounds close in, and follow any drift.
         if stamp.not_before - at > self.offset:
             self.offset = stamp.not_before - at
         elif at + self.offset > (latest := now()):
             self.offset = latest - at
-        if at - anchor.at > _ANCHOR_NS:
-            self._anchor, stamp = stamp, anchor
-        if stamp.reusable:
-            self._spare.append(stamp.event)
+        return elapsed

@@ -8,7 +8,7 @@ from typing import Any
 from rankwise.accelerator import Accelerator
 from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
 
-_BLOCKED_NS = 20_000  # two events with nothing between them fire a few microseconds apart
+BLOCKED_NS = 20_000  # two events with nothing between them fire a few microseconds apart
 _MAX_KEPT = 4096
 
 
@@ -31,7 +31,7 @@ class StreamWait:
     @property
     def blocked(self) -> bool:
         began, ended = self.began, self.ended
-        return began is not None and ended is not None and ended - began > _BLOCKED_NS
+        return began is not None and ended is not None and ended - began > BLOCKED_NS
 
 
 class Stalls:
@@ -73,7 +73,7 @@ class Stalls:
             began, ended = wait.before.at, wait.ended
             if began is None or ended is None:
                 self.open.append(wait)
-            elif ended - began > _BLOCKED_NS and self.counts(wait.stream):
+            elif ended - began > BLOCKED_NS and self.counts(wait.stream):
                 bisect.insort(self._ended, (ended, began))
         del self._ended[:-_MAX_KEPT]
 

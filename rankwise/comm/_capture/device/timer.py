@@ -30,12 +30,12 @@ from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
 from rankwise.comm._capture.device.stalls import Stalls, StreamWait
 from rankwise.comm._capture.host_timer import MIN_POLL_SECONDS, poll_interval
 from rankwise.comm._capture.observer import Observer, timing_after
-from rankwise.comm._capture.pending import Unwaited, flatten, storages_of
+from rankwise.comm._capture.pending import Unwaited, storages_of
 from rankwise.logging._model.operations import RECV, SEND
 from rankwise.logging._model.records import Call, Timing
 
-_MAX_PENDING = 8192
-_POLL_SECONDS = 0.05
+MAX_PENDING = 8192
+POLL_SECONDS = 0.05
 _LOCK_SECONDS = 1.0
 _WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
 _LONG_AGO = -(2**62)
@@ -77,6 +77,8 @@ class DeviceCall:
     backend_stream: Any = None
     previous: Timestamp | None = None
     """The end of the call before it on the backend's stream, which may be another channel's."""
+    may_be_queued: bool = False
+    """Whether it may have waited behind a call whose end is not known."""
     completed_by: int | None = None
     """When it was first seen to be complete, on the host's clock."""
     outcome: Timing | None = None
@@ -102,12 +104,12 @@ class DeviceTimer:
     def __init__(
         self, accelerator: Accelerator, device: Device, observer: Observer, unwaited: Unwaited
     ) -> None:
-        self.clock = DeviceClock(lambda: accelerator._timing_event(device.index))
+        self._accelerator, self._device, self._observer = accelerator, device, observer
+        self.clock = self._make_clock()
         self.current_stream = accelerator._stream_finder(device.index)
         self.stalls = Stalls(accelerator, device.index, self.clock, self.current_stream())
         self.trusts_handles = accelerator._handles_track_calls
         self.pending = 0
-        self._accelerator, self._device, self._observer = accelerator, device, observer
         self._is_capturing = accelerator._capture_probe()
         self._unwaited = unwaited
         self._channels: dict[tuple[int, int], _Channel] = {}
@@ -119,6 +121,9 @@ class DeviceTimer:
         # Never freed: destroying an event aborts a forked child, and can hang a stuck process as it exits.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
+    def _make_clock(self) -> DeviceClock:
+        return DeviceClock(lambda: self._accelerator._timing_event(self._device.index))
+
     # On the program's threads
 
     def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall | None:
@@ -127,26 +132,23 @@ class DeviceTimer:
             return None
         if self._polls_in_background is False:
             self.poll(background=False)
-        if self.pending >= _MAX_PENDING:
+        if self.pending >= MAX_PENDING:
             return None
         key = call.group, call.peer + 1 if call.op in (SEND, RECV) and not batched else 0
+        channel, stream = self._channel(key, group), self.current_stream()
+        return DeviceCall(self, channel, [call], stream, self.clock.stamp(stream), blocking)
+
+    def _channel(self, key: tuple[int, int], group: ProcessGroup) -> _Channel:
         channel = self._channels.get(key)
         if channel is None or channel.group() is not group:
             backend, left = _torch.backend_name(group, self._device), channel.pending if channel else deque()
             channel = self._channels[key] = _Channel(weakref.ref(group), backend, backend != "gloo", left)
-        stream = self.current_stream()
-        return DeviceCall(self, channel, [call], stream, self.clock.stamp(stream), blocking)
+        return channel
 
     def follow(self, pending: DeviceCall, work: Work | None, outputs: Any) -> float:
         """Just after it has been issued. Returns the seconds until the next poll."""
-        channel, interval = pending.channel, _POLL_SECONDS
-        if not self.trusts_handles:
-            event = self._accelerator._event_after(flatten(outputs), pending.calls[0].group)
-            if event is None:  # with no data to follow, the backend has done its work on the host
-                self._observer.finish(pending.calls[0], Timing.HOST)
-                return math.inf
-            pending.done = self.clock.adopt(event, pending.calls[0].issued, channel)
-        elif work is None or (pending.blocking and channel.backend in BLOCK_ON_CALLERS_STREAM):
+        channel, interval = pending.channel, POLL_SECONDS
+        if work is None or (pending.blocking and channel.backend in BLOCK_ON_CALLERS_STREAM):
             pending.done = self.clock.stamp(pending.stream)
         elif not channel.in_order:
             pending.is_complete, interval = _torch.future_probe(work), MIN_POLL_SECONDS
@@ -154,6 +156,11 @@ class DeviceTimer:
             pending.is_complete = work.is_completed
             if not pending.blocking:
                 self._stamp_end(pending, work)
+        self._track(pending, work, outputs)
+        return interval
+
+    def _track(self, pending: DeviceCall, work: Work | None, outputs: Any) -> None:
+        channel = pending.channel
         if not pending.blocking or pending.stream is not self.stalls.computing:
             channel.overlaps = True
         if pending.blocking and pending.done is not None:
@@ -164,7 +171,6 @@ class DeviceTimer:
             self._unwaited[id(work)] = pending
         self.pending += 1
         channel.pending.append(pending)
-        return interval
 
     def _stamp_end(self, pending: DeviceCall, work: Work) -> None:
         channel = pending.channel
@@ -224,17 +230,17 @@ class DeviceTimer:
 
     def poll(self, *, background: bool) -> float:
         """Finish the calls that have ended. Returns the seconds until the next poll."""
-        if not self.pending and not any(self.clock.unread.copy().values()):
+        if not self.pending and not self.clock.has_unread():
             return math.inf
         if background and not self._may_query():
             return math.inf
         if not self._polling.acquire(timeout=_LOCK_SECONDS):
-            return _POLL_SECONDS
+            return POLL_SECONDS
         try:
             if background:
                 return self._poll(background)
             with self._accelerator.device(self._device.index):
-                return _POLL_SECONDS if self._is_capturing() else self._poll(background)
+                return POLL_SECONDS if self._is_capturing() else self._poll(background)
         except Exception as error:
             self._observer.warn_once("some calls on the device are not timed", error)
             for channel in self._channels.copy().values():
@@ -330,7 +336,7 @@ class DeviceTimer:
                     call.mark_queued()
         if youngest is None:
             return math.inf
-        return _POLL_SECONDS if channel.in_order else poll_interval(youngest.issued)
+        return POLL_SECONDS if channel.in_order else poll_interval(youngest.issued)
 
     def _try_to_finish(self, pending: DeviceCall) -> bool:
         if pending.outcome is not None:
@@ -342,7 +348,7 @@ class DeviceTimer:
         previous = pending.previous.at if pending.previous else None
         start = min(max(ready, channel.free_from, ready if previous is None else previous), end - 1)
         is_bound = timing == Timing.BOUNDED
-        if channel.free_by > start + 1:  # the call before it may have run for longer, and this one waited
+        if channel.free_by > start + 1 or pending.may_be_queued:  # it may have waited for the call before it
             timing = Timing.BOUNDED
         if channel.in_order:
             channel.free_from, channel.free_by = start if is_bound else end, end

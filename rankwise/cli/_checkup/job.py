@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.accelerator import get_accelerator
-from rankwise.cli import _self_check_rank
-from rankwise.cli._self_check_rank import TIMEOUT, all_checks
-from rankwise.testing._accelerator_checks import CHECKS
+from rankwise.cli._checkup import rank as rank_program
+from rankwise.cli._checkup.rank import INDEPENDENT, TIMEOUT, all_checks
 
 
 def _launch(ranks: int, folder: Path) -> tuple[str, str]:
@@ -24,7 +23,7 @@ def _launch(ranks: int, folder: Path) -> tuple[str, str]:
     env = {name: value for name, value in os.environ.items() if name != "RANKWISE_LOG_DIR"}
     log = folder / "output"
     with log.open("w") as output:
-        command = [*launcher, "--num_gpus", str(ranks), "--module", _self_check_rank.__name__, str(folder)]
+        command = [*launcher, "--num_gpus", str(ranks), "--module", rank_program.__name__, str(folder)]
         job = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:
         status = job.wait(TIMEOUT.total_seconds())
@@ -47,7 +46,7 @@ def merge(names: list[str], by_rank: list[dict[str, tuple[bool, str]]], ending: 
         ]
         if failures:
             status, detail = "failed", failures[0]
-            ending = ending if name in CHECKS else ""
+            ending = ending if name in INDEPENDENT else ""
         elif all(outcomes):
             status, detail = "passed", by_rank[0][name][1]
         else:

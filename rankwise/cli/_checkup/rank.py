@@ -14,9 +14,12 @@ import torch
 import rankwise.comm as dist
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.errors import summarize
+from rankwise.cli._checkup.logger_checks import LOGGER_CHECKS
 from rankwise.testing._accelerator_checks import CHECKS, expect
 
 TIMEOUT = timedelta(minutes=10)
+INDEPENDENT = {*CHECKS, *LOGGER_CHECKS}
+"""The checks after whose failure the ranks are still in step."""
 _STEPS = 8
 
 
@@ -63,6 +66,7 @@ def _logged_training() -> str:
         accelerator.mark_step()
         dist.step()
         losses.append(loss.item())
+    accelerator.synchronize()
     summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=False) or {}
     weights: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(weights, next(layers.parameters()).detach().cpu().tolist())
@@ -80,7 +84,7 @@ def _logged_training() -> str:
 def all_checks() -> dict[str, Callable[[], str | None]]:
     suite = {topic: partial(check, get_accelerator()) for topic, check in CHECKS.items()}
     together = {"collectives": _collectives, "one result": _one_result, "logged training": _logged_training}
-    return {"start-up": _start_up, **suite, **together}
+    return {"start-up": _start_up, **suite, **together, **LOGGER_CHECKS}
 
 
 def _run_rank(folder: Path) -> int:
@@ -92,7 +96,7 @@ def _run_rank(folder: Path) -> int:
             except Exception as error:
                 passed, detail = False, str(error) if isinstance(error, AssertionError) else summarize(error)
             print(json.dumps([name, passed, detail]), file=results)
-            if not passed and name not in CHECKS:
+            if not passed and name not in INDEPENDENT:
                 return 1  # the ranks may no longer be in step
     dist.destroy_process_group()
     return 0

@@ -1,0 +1,126 @@
+"""Times a sample of the calls, on a device where timing has a cost and handles tell nothing (Gaudi).
+
+There, recording an event or switching streams makes the host wait for its pipeline of operations, and in lazy
+mode it cuts the graph. So calls are timed in bursts, and the rest are only counted. The bursts are chosen by
+sequence number, so that all ranks time the same calls.
+"""
+
+import math
+import time
+from typing import Any
+
+from torch.distributed import ProcessGroup, Work
+
+from rankwise.comm import _torch
+from rankwise.comm._capture.device.clock import Timestamp
+from rankwise.comm._capture.device.side_clock import SideClock
+from rankwise.comm._capture.device.stalls import BLOCKED_NS, StreamWait
+from rankwise.comm._capture.device.timer import MAX_PENDING, POLL_SECONDS, DeviceCall, DeviceTimer
+from rankwise.comm._capture.pending import flatten
+from rankwise.logging._model.operations import CODES
+from rankwise.logging._model.records import Call, Timing
+
+_FIRST_BURST, _BURST = 32, 16
+_PERIOD = 127  # a prime, so that the bursts move through the calls of a step
+_ON_HOST = {CODES["barrier"], CODES["monitored_barrier"]}
+_SENDING = {CODES["send"], CODES["gather"], CODES["scatter"]}
+_NO_TIME = Timestamp(None, 0)
+
+
+def is_sampled(number: int) -> bool:
+    return 0 <= number < _FIRST_BURST or number % _PERIOD < _BURST
+
+
+class SampledTimer(DeviceTimer):
+    clock: SideClock
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._unfollowed: set[int] = set()
+        """The groups whose last call may still be running, with no event behind it."""
+        self._in_backward: list[DeviceCall] = []
+        self._closed = False
+
+    def _make_clock(self) -> SideClock:
+        return SideClock(self._accelerator)
+
+    def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall:
+        """A call that is not to be timed gets its outcome here, and is finished once it has been issued."""
+        channel = self._channel((call.group, 0), group)  # the backend has one queue for each group
+        pending = DeviceCall(self, channel, [call], None, _NO_TIME, blocking, outcome=Timing.UNTIMED)
+        if call.op in _ON_HOST:
+            pending.outcome = Timing.HOST
+        # In a batch, the device marks a tensor as ready before it has been sent or received.
+        elif is_sampled(call.number) and not batched and self._can_time():
+            self._renew_origin()
+            if self.clock.reserve_reader(channel):
+                pending.stream, pending.outcome = self.current_stream(), None
+                pending.ready = self.clock.stamp(pending.stream)
+                pending.may_be_queued = call.group in self._unfollowed
+        return pending
+
+    def _can_time(self) -> bool:
+        return not self._closed and self.pending < MAX_PENDING and not self._is_capturing()
+
+    def _renew_origin(self) -> None:
+        if not self.pending and self._polling.acquire(timeout=POLL_SECONDS):
+            try:
+                self.clock.renew_origin()
+            finally:
+                self._polling.release()
+
+    def follow(self, pending: DeviceCall, work: Work | None, outputs: Any) -> float:
+        call, tensors = pending.calls[0], []
+        if pending.outcome is None:
+            # A root's own part is a local copy. Among the last three is the last that crosses the wire.
+            tensors = [tensor for tensor in flatten(outputs) if tensor.numel()][-3:]
+        if tensors or (pending.blocking and pending.outcome == Timing.UNTIMED):
+            self._unfollowed.discard(call.group)
+        elif not pending.blocking:
+            self._unfollowed.add(call.group)
+        if not tensors:
+            pending.outcome = Timing.UNTIMED if pending.outcome is None else pending.outcome
+            self._observer.finish(call, pending.outcome)
+            return math.inf
+        pending.done = self.clock.stamp_after(tensors, pending.channel, pending.stream)
+        self._track(pending, work, outputs)
+        if not pending.blocking and _torch.backward_pass() >= 0:
+            self._in_backward.append(pending)
+        return POLL_SECONDS
+
+    def begin_stall(self, stream: Any = None) -> StreamWait | None:
+        """Only waits between streams are measured. A future is complete from the start."""
+        return None if stream is None or self._closed else super().begin_stall(stream)
+
+    def note_backward_end(self) -> None:
+        """No stream waits for DDP's calls. Whatever reads a gradient does, and that is what comes next."""
+        calls, self._in_backward = self._in_backward, []
+        if running := [pending for pending in calls if pending.work is not None]:
+            super().note_backward_end()
+            computing = self.stalls.computing
+            idle_from = self.clock.stamp(computing)
+            self.stalls.open.extend(StreamWait(computing, idle_from, pending.done) for pending in running)
+
+    def _try_to_finish(self, pending: DeviceCall) -> bool:
+        ready, end = pending.ready.at, pending.done.at if pending.done else None
+        if ready is not None and end is not None:
+            # A call waits only for its own tensors, so it may end before the computing ahead of it does.
+            # A send may go from a copy, and then the read of its tensor has not waited at all.
+            least = BLOCKED_NS if pending.calls[0].op in _SENDING else 0
+            if end - max(ready, pending.channel.free_from) <= least:
+                pending.outcome = Timing.UNTIMED
+        return super()._try_to_finish(pending)
+
+    def poll(self, *, background: bool) -> float:
+        return math.inf if self._closed else super().poll(background=background)
+
+    def drain(self, deadline: float) -> None:
+        """Wait for the timed calls. The backend is about to wait for them too, as it shuts down."""
+        while self.poll(background=False) < math.inf and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 10)
+
+    def close(self) -> None:
+        """The device is about to be released, after which no event may be touched."""
+        self._closed = True
+        with self._polling:  # a poll on another thread ends first
+            self.release_works()
