@@ -1,6 +1,6 @@
 """All-reduce on 2 ranks over each installed backend, beside its peers in the same processes.
 
-    python benchmarks/backends.py            latency at 4 KB, 1 MB and 16 MB, and the ratios that we aim for
+    python benchmarks/backends.py            latency at 4 KB, 1 MB and 16 MB, and the ratios between them
     python benchmarks/backends.py --demo     the demo's time per step on each backend
 
 DeepSpeed's shared-memory kernel is measured too where DeepSpeed and a C++ compiler are installed.

@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.analyzer import IndexedDataset
-from rankwise.analyzer._indexed import MMapIndexedDataset
+from rankwise.analyzer import IndexedDataset, MMapIndexedDataset
 from rankwise.analyzer._storage.format import PairWriter
 from support.analyzer import SAMPLES, pair, tree
 

@@ -44,7 +44,7 @@ def problems_once(logs, settled, seconds=90):
     while time.monotonic() < deadline and not (problems and settled(problems)):
         time.sleep(0.2)
         try:
-            problems = report(logs, stuck_after=2.0)["problems"]
+            problems = [own for own in report(logs, 2.0)["problems"] if own["kind"] != "start_up"]
         except InputError:  # no log yet
             continue
     return problems

@@ -56,6 +56,7 @@ STAGE_RATIO = 1.08  # of a heavy stage's compute time to the typical stage's
 STAGE_COST_SHARE = 0.04
 BATCHES_RATIO = 1.07  # of one rank's batches to its peers'
 COMMUNICATION_NS = 5e6  # of exposed transfer in each step: some is never hidden
+STEADY_TRANSFER_RATIO = 3  # a transfer counts up to this many times the lower quartile of its like
 STEADY_CODE_SHARE = 0.2  # for a line that all ranks run in every step, which may be the work itself
 ALL_CPU_SHARE = 0.25  # for all ranks waiting for cores
 LINK_RATIO = 1.5  # of one group's transfer time to that of the groups that do the same

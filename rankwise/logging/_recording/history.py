@@ -14,12 +14,17 @@ MAX_LINES = 64
 class History:
     def __init__(self) -> None:
         self._rows: Table = np.empty(0, INTERVAL)
-        self._width = 1
+        self._width, self._slices = 1, 0
         self._lines: dict[tuple[int, str], Line] = {}
 
     def add(self, rows: Table, lines: Iterable[Line]) -> None:
         if len(self._rows) and rows["steps"][0] and not self._rows["steps"][0]:  # all so far was start-up
             self._rows, self._width, self._lines = rows[:0], 1, {}
+        elif not rows["steps"][0]:
+            if len(self._rows) and self._rows["steps"][0]:  # logging has resumed, and no step has ended yet
+                return
+            rows = rows.copy()
+            rows["index"], self._slices = self._slices + np.arange(len(rows)), self._slices + len(rows)
         self._rows = merged(np.concatenate([self._rows, rows]), self._width)
         while len(self._rows) > MAX_ROWS:
             self._width *= 2

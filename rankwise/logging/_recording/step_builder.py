@@ -23,7 +23,7 @@ class Boundary(NamedTuple):
     batches: int = 0
     """1 if the stretch fetched a batch, or ran a backward pass in a program without a data loader."""
     closes: int | None = None
-    """The number of the step or time slice that ends here, if one does."""
+    """The number of the step that ends here, if one does; 0 for a slice of time."""
     is_step: bool = True
     without_core: int = 0
     """How long the thread has waited for a core since it began."""

@@ -46,7 +46,7 @@ class PhaseMarker:
         self.worker_line: str | None = None
         """While a batch is awaited from worker processes, which are not sampled: their dataset's function."""
         self._recorder, self._tracker = recorder, tracker
-        self._phase, self._graph_size, self._slices = OTHER, _torch.graph_size(), 0
+        self._phase, self._graph_size = OTHER, _torch.graph_size()
         self._has_loader = self._backward_since_step = self._trains = self._steps_are_marked = False
         self._lead, self._steps_without_lead, self._inferred_steps = 0, 0, 0
 
@@ -127,10 +127,9 @@ class PhaseMarker:
 
     def end_slice(self) -> None:
         """On any thread. A program that has no steps is cut into slices of time instead."""
-        self._slices += 1
         phase, without_core = self._phase, _time_without_core(self.thread.native_id)
         boundary = Boundary(
-            host := now(), host, FORWARD if phase == OTHER else phase, 0, self._slices, False, without_core
+            host := now(), host, FORWARD if phase == OTHER else phase, 0, 0, False, without_core
         )
         self.marks.append((boundary, None))
 

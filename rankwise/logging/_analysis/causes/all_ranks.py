@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Histories, costliest_run
-from rankwise.logging._analysis.causes.slow_ranks import divide, typical
+from rankwise.logging._analysis.causes.slow_ranks import divide, growth, typical
 from rankwise.logging._analysis.causes.slowdown import Slowdown
 from rankwise.logging._model.summary import Cause
 
@@ -64,10 +64,14 @@ def since_a_change(histories: Histories) -> Iterator[Slowdown]:
     ):
         return
     now, then, scale = histories.causes(run), histories.causes(before), count / histories.steps(before)
-    growth = {name: now[name] - then[name] * scale for name in now}
-    extra = {name: typical(values) for name, values in growth.items()}
+    extra = growth(
+        {name: typical(now[name]) for name in now}, {name: typical(then[name]) * scale for name in now}
+    )
     # If one rank has slowed, the others wait longer and that one does not.
-    transfer, rows = float(growth["communication"].min()), list(range(len(histories.rows)))
+    transfer, rows = (
+        float((now["communication"] - then["communication"] * scale).min()),
+        list(range(len(histories.rows))),
+    )
     parts = {cause: part * extra["busy"] for cause, part in divide(extra, histories.on_device).items()}
     parts["communication"] = transfer if transfer >= lost / 2 else 0
     for cause, ns in parts.items():

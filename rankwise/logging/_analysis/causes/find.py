@@ -37,7 +37,11 @@ def slowdowns(
             found += all_ranks.since_a_change(histories)
         found += [own for own in all_ranks.throughout(histories) if not _is_covered(own, found)]
     found += transfers.slow_links(job, matches, arrivals)
-    found += [own for own in transfers.exposed_transfer(job, waits, step_ns) if not _is_covered(own, found)]
+    found += [
+        own
+        for own in transfers.exposed_transfer(job, arrivals, waits, step_ns)
+        if not _is_covered(own, found)
+    ]
     return sorted(_merged(found), key=lambda own: -own.share)
 
 

@@ -95,11 +95,15 @@ def explain(
         and own["batches"] >= usual["batches"] * thresholds.BATCHES_RATIO + 1
         and found.cause != "stage"
     ):
-        return [replace(found, cause="imbalance", ratio=own["batches"] / usual["batches"])]
-    extra = {name: own[name] - usual[name] for name in own}
-    extra["cpu"] = own["cpu"] - usual["cpu"] * own["busy"] / max(
-        usual["busy"], 1
-    )  # more work means more of it
+        evened = 1 - len(rows) / (
+            len(rows) + len(others)
+        )  # the extra batches are shared out, and do not go away
+        return [
+            replace(
+                found, cause="imbalance", share=found.share * evened, ratio=own["batches"] / usual["batches"]
+            )
+        ]
+    extra = growth(own, usual)
     slowdowns = []
     for cause, part in divide(extra, histories.on_device).items():
         if (
@@ -115,7 +119,18 @@ def explain(
         slowdowns.append(
             replace(found, cause=cause, share=found.share * part, ns_per_step=ns, where=where, stops=stops)
         )
+        if stops:  # they are counted over the whole run
+            span = histories.span(slice(None))
+            slowdowns[-1] = replace(slowdowns[-1], span=span, share=min(stops.count * stops.ns / span.ns, 1))
     return slowdowns
+
+
+def growth(now: dict[str, float], usual: dict[str, float]) -> dict[str, float]:
+    """The extra time of each cause. On a busy host more work also means more waiting for a core: that is work."""
+    extra = {name: now[name] - usual[name] for name in now}
+    more_work = max(extra["busy"] - extra["cpu"], 0)
+    extra["cpu"] -= more_work * usual["cpu"] / max(usual["busy"] - usual["cpu"], 1)
+    return extra
 
 
 def divide(extra: dict[str, float], on_device: bool) -> dict[Cause, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._analysis.arrivals import Arrivals
+from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.causes.slow_ranks import typical, window_span
 from rankwise.logging._analysis.causes.slowdown import Slowdown
 from rankwise.logging._analysis.groups import group_rows, label_of
@@ -13,16 +13,20 @@ from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.steps import warmup_calls
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import exposed_from
+from rankwise.logging._model.records import Table, exposed_from
+from rankwise.logging._model.totals import by_row
 
 
-def exposed_transfer(job: Job, attribution: WaitAttribution, step_ns: float | None) -> Iterator[Slowdown]:
+def exposed_transfer(
+    job: Job, arrivals: Arrivals, attribution: WaitAttribution, step_ns: float | None
+) -> Iterator[Slowdown]:
     logs = {at: log for at, log in enumerate(job.logs) if log.calls["end"][warmup_calls(log) :].any()}
     if len(logs) < 2 or step_ns is None or any(log.version == 1 for log in logs.values()):
         return  # format 1 does not say what was exposed
     spans = {at: window_span(job, at, int(log.calls["start"][warmup_calls(log)])) for at, log in logs.items()}
     shares = np.array([attribution.transfer[at] / span.ns for at, span in spans.items()])
     share, at = typical(shares), list(spans)[int(np.argsort(shares)[(len(shares) - 1) // 2])]
+    share *= _steady_part(logs[at].calls, arrivals.least[job.part(at)])
     is_long_enough = spans[at].ns >= thresholds.MIN_STEPS * step_ns
     if (
         is_long_enough
@@ -33,6 +37,17 @@ def exposed_transfer(job: Job, attribution: WaitAttribution, step_ns: float | No
         yield Slowdown(
             "communication", list(logs), min(share, 1), spans[at], "nothing", share * step_ns, label=label
         )
+
+
+def _steady_part(calls: Table, least: Lengths) -> float:
+    """A link takes about as long for each call of one size. Far longer times are a busy host's scheduling."""
+    exposed = ~np.isnan(least) & (exposed_from(calls) < calls["end"])
+    calls, least = calls[exposed], least[exposed]
+    steady = sum(
+        np.minimum(least[index], thresholds.STEADY_TRANSFER_RATIO * np.quantile(least[index], 0.25)).sum()
+        for _, index in by_row(calls["op"], np.frexp(calls["bytes"])[1])
+    )
+    return float(steady / max(least.sum(), 1))
 
 
 def slow_links(job: Job, matches: list[Match], arrivals: Arrivals) -> Iterator[Slowdown]:

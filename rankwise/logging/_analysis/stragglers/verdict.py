@@ -44,10 +44,6 @@ class Verdict:
         """Whether it differs only from the other stages of its pipeline, and always has."""
         return suspect.from_start and suspect.position not in self.beside_peers
 
-    @property
-    def intervals(self) -> int:
-        return max((cohort.compute.shape[1] for cohort in self.cohorts), default=0)
-
 
 def judge(job: Job, matches: list[Match], arrivals: Arrivals) -> Verdict:
     layout = Layout.of(job, matches)
@@ -164,10 +160,11 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
     message = (
         f"No straggler: no rank is persistently later than most of its peers in {verdict.calls:,} calls."
     )
+    steps = job.logs[0].steps or max((cohort.compute.shape[1] for cohort in verdict.cohorts), default=0)
     if job.world_size == 1:
         message = "No straggler: the job has one rank."
-    elif 0 < verdict.intervals < thresholds.MIN_STEPS:
-        message = f"No straggler was found, but there are too few steps to tell ({verdict.intervals})."
+    elif verdict.cohorts and steps < thresholds.MIN_STEPS:
+        message = f"No straggler was found, but there are too few steps to tell ({steps})."
     elif not verdict.cohorts:
         message = f"No straggler was found, but there are too few steps to tell: the ranks have {verdict.calls:,} calls in common."
     return replace(
