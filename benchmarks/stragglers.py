@@ -28,7 +28,9 @@ def trial(seed: int, size: int) -> tuple[bool, bool]:
     logs = simulate(plan)
     step_ms = (logs[0].calls["end"][-1] - logs[0].calls["end"][0]) / plan.steps / 1e6
     false_alarm = bool(analyse(Job.of(logs)).stragglers.ranks)
-    late = int(np.random.default_rng(seed).integers(size))
+    # In later stages the delay would fall into a bubble, and cost nothing.
+    first_stage = np.arange(size).reshape(plan.data, plan.pipeline, plan.tensor)[:, 0].ravel()
+    late = int(np.random.default_rng(seed).choice(first_stage))
     delayed = dataclasses.replace(plan, delays={late: lambda _step: step_ms / 10})
     return false_alarm, analyse(Job.of(simulate(delayed))).stragglers.ranks == (late,)
 

@@ -1,5 +1,7 @@
 """On a GPU the phases are in the device's time, and a host that waits for a busy device is not a cause."""
 
+import os
+import socket
 import time
 
 import pytest
@@ -79,3 +81,22 @@ def test_the_same_traffic_is_a_cause_only_where_it_is_exposed(job, overlaps, exp
     summary = report(job(program, FAKE_LINK_GBPS=2)[1])
     assert causes(summary) == expected
     assert summary["steps"]["exposed_comm_ms"] == pytest.approx(0 if overlaps else 67, abs=10)
+
+
+@fake_only
+def test_a_group_with_a_slow_link_is_named_with_its_hosts(job):
+    def program():
+        mesh = dist.device_mesh.init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+        gradients, activations = cuda_jobs.buffer(2**24), cuda_jobs.buffer(2**10)
+        os.environ["FAKE_LINK_GBPS"] = "6" if dist.get_rank() % 2 else "2"
+        for _ in range(16):
+            cuda_jobs.compute(100)
+            dist.all_reduce(activations, group=mesh.get_group("tp"))
+            dist.all_reduce(gradients, group=mesh.get_group("dp"))
+        torch.cuda.synchronize()
+
+    summary = report(job(program, size=4)[1])
+    assert (causes(summary)[0], summary["stragglers"]["ranks"]) == (("link", [0, 2]), [])
+    assert summary["findings"][0]["lost_share"] == pytest.approx((67 - 22) / 167, abs=0.05)
+    assert socket.gethostname() in summary["findings"][0]["advice"]
+    assert [row["label"] for row in summary["groups"]] == ["dp", "tp"]

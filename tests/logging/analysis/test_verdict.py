@@ -43,8 +43,16 @@ def test_the_late_rank_alone_is_named_and_a_healthy_job_has_none(layout, marks_s
 def test_seeded_jobs_of_many_shapes_are_judged_rightly(seed):
     plan = random_plan(seed, [2, 4, 8, 16][seed % 4])
     assert analyse(Job.of(simulate(plan))).stragglers.ranks == ()
-    delayed = dataclasses.replace(plan, delays={1: always(plan.step_ms / 7)})
-    assert analyse(Job.of(simulate(delayed))).stragglers.ranks == (1,)
+    delayed = dataclasses.replace(plan, delays={0: always(plan.step_ms / 7)})
+    assert analyse(Job.of(simulate(delayed))).stragglers.ranks == (0,)
+
+
+@pytest.mark.parametrize(("rank", "cost"), [(0, 20 / 123), (1, None)])
+def test_a_delay_costs_nothing_where_it_falls_into_a_pipelines_bubble(rank, cost):
+    """The last stage idles for 10 ms at each end of a step."""
+    stragglers = judged(data=2, pipeline=2, delays={rank: always(20 - 2 * rank)}).stragglers
+    assert stragglers.ranks == ((rank,) if cost else ())
+    assert not cost or stragglers.lost_share == pytest.approx(cost, abs=0.03)
 
 
 def test_the_figures_are_those_that_were_planted():
@@ -154,8 +162,8 @@ def test_the_timeline_aligns_skewed_and_drifting_clocks():
     [(1, always(20), True), (2, always(20), False), (1, lambda step: 40 * (step >= 50), False)],
 )
 def test_a_stage_with_nothing_like_it_to_compare_may_just_have_more_work(data, delay, hinted):
-    verdict = judged(data=data, pipeline=2, steps=100, delays={1: delay}).stragglers
-    assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((1,), hinted)
+    verdict = judged(data=data, pipeline=2, steps=100, delays={0: delay}).stragglers
+    assert (verdict.ranks, "check that they have equal work" in verdict.message) == ((0,), hinted)
 
 
 @pytest.mark.parametrize(("own_ms", "expected"), [((1, 1, 50, 50), ()), ((1, 1, 50, 70), (3,))])

@@ -1,0 +1,83 @@
+"""Steps are counted without `step()`, and the hooks that do it change nothing."""
+
+import time
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import rankwise.comm as dist
+
+
+def steps_of(train, *args):
+    dist.configure(enabled=True)
+    train(*args)
+    return dist.log_summary(return_dict=True, print_log=False)["steps"]["count"]
+
+
+def train(after_backward):
+    model = nn.Linear(2, 2)
+    first, second = (torch.optim.SGD([own], lr=0.1) for own in model.parameters())
+    for step in range(12):
+        model(torch.ones(2)).sum().backward()
+        after_backward(step, first, second)
+
+
+@pytest.mark.parametrize(
+    ("after_backward", "count"),
+    [
+        pytest.param(lambda step, first, _: step % 3 == 2 and first.step(), 4, id="accumulation"),
+        pytest.param(lambda _, first, second: (first.step(), second.step()), 12, id="two optimizers"),
+        pytest.param(lambda _, first, __: (first.step(), first.step()), 12, id="one step for each group"),
+        pytest.param(lambda _, first, __: (first.step(), dist.step()), 12, id="step() after it"),
+        pytest.param(lambda _, first, __: (dist.step(), first.step()), 12, id="step() before it"),
+        pytest.param(
+            lambda step, first, _: (first.step(), step % 4 == 3 and dist.step()), 3, id="step() wins"
+        ),
+    ],
+)
+def test_a_step_is_counted_once(ranks, after_backward, count):
+    assert ranks(1).run(steps_of, train, after_backward) == [count]
+
+
+@pytest.mark.parametrize("compiles", ["the model", "the whole step"])
+def test_compiled_training_has_the_same_graphs_and_warnings_and_is_still_split(ranks, compiles):
+    def run(enabled):
+        graphs = []
+
+        def backend(graph, _inputs):
+            graphs.append([str(node.target) for node in graph.graph.nodes])
+            return graph.forward
+
+        torch.compiler.reset()
+        dist.configure(enabled=enabled)
+        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        optimizer, compiled = (
+            torch.optim.SGD(model.parameters(), lr=0.1),
+            torch.compile(model, backend=backend),
+        )
+
+        @torch.compile(backend=backend)
+        def whole_step(batch):
+            model(batch).sum().backward()
+            optimizer.step()
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch in torch.utils.data.DataLoader(torch.ones(12, 2)):
+                if compiles == "the model":
+                    compiled(batch).sum().backward()
+                    optimizer.step()
+                else:
+                    whole_step(batch)
+                dist.barrier()
+                time.sleep(0.05)
+        steps = dist.log_summary(return_dict=True, print_log=False)["steps"]
+        return graphs, [str(own.message) for own in caught if "torch.jit" not in str(own.message)], steps
+
+    [(graphs, warned, _)], [(logged_graphs, logged_warned, steps)] = (
+        ranks(1).run(run, on) for on in (False, True)
+    )
+    assert (logged_graphs, set(logged_warned) <= set(warned)) == (graphs, True)
+    assert (steps["count"], steps["phases_ms"]["backward"] > 0) == (12, True)

@@ -1,0 +1,64 @@
+"""Findings on synthetic jobs, and the history that they are read from."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankwise.logging._analysis.causes.histories import costliest_run
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.profile import INTERVAL, OTHER, Line
+from rankwise.logging._recording.history import MAX_LINES, MAX_ROWS, History
+from support.planted import CAUSES, healthy_plan, plant
+from support.synthetic import Plan, simulate
+
+
+@pytest.mark.parametrize("kind", CAUSES)
+def test_the_planted_cause_comes_first_with_its_ranks_and_its_cost(kind):
+    job = next(job for seed in range(1, 100) if (job := plant(kind, seed, 8)))
+    first = analyse(Job.of(job.logs)).findings[0]
+    assert (first.cause, first.ranks) == (job.cause, job.ranks)
+    assert first.lost_share == pytest.approx(job.cost, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_healthy_job_has_no_finding(seed):
+    assert analyse(Job.of(simulate(healthy_plan(seed, 8)))).findings == ()
+
+
+def test_without_a_history_a_stage_is_still_told_and_a_slow_rank_is_unexplained():
+    [stage] = analyse(Job.of(simulate(Plan(data=2, pipeline=4, stage_work=(1, 1, 1, 1.6))))).findings
+    assert (stage.cause, stage.ranks) == ("stage", (3, 7))
+    [slow] = analyse(Job.of(simulate(Plan(delays={2: lambda _: 30})))).findings
+    assert (slow.cause, slow.ranks, slow.where) == ("unknown", (2,), None)
+
+
+def test_a_compute_finding_quotes_the_devices_health():
+    logs = simulate(Plan(delays={1: lambda _: 30}, delays_in="backward"))
+    health = {"clock_mhz": 1005.0, "max_clock_mhz": 1980.0, "temperature_c": 91.0, "throttled": "thermal"}
+    logs[1] = dataclasses.replace(logs[1], profile=dataclasses.replace(logs[1].profile, health=health))
+    [finding] = analyse(Job.of(logs)).findings
+    assert finding.message.endswith("ran at 1,005 of 1,980 MHz, was at 91 °C and was throttled (thermal).")
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=6))
+def test_the_history_stays_bounded_and_loses_no_time(batches):
+    history, steps = History(), 0
+    for count in batches:
+        rows = np.zeros(count, INTERVAL)
+        rows["index"], rows["steps"], rows["forward"] = steps + np.arange(count), 1, 8
+        history.add(rows, [Line(OTHER, f"line {steps + n}", n) for n in range(min(count, 300))])
+        steps += count
+    profile = history.profile(on_device=False, health={})
+    assert (len(profile.history) <= MAX_ROWS, len(profile.lines) <= MAX_LINES) == (True, True)
+    assert (profile.history["steps"].sum(), profile.history["forward"].sum()) == (steps, 8 * steps)
+    assert profile.history["index"].tolist() == list(range(0, steps, profile.width))
+
+
+@given(st.lists(st.integers(-9, 9), min_size=1, max_size=12))
+def test_the_costliest_run_has_the_greatest_sum(values):
+    best = max(sum(values[a:b]) for a in range(len(values)) for b in range(a + 1, len(values) + 1))
+    assert best <= 0 or sum(values[costliest_run(np.array(values, float))]) == best
