@@ -8,9 +8,15 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._model.profile import PHASES, SUMS
-from rankwise.logging._model.records import RankLog, exposed_from, placed, timed
+from rankwise.logging._model.records import RankLog, Table, Timing, exposed_from, placed, timed
 from rankwise.logging._model.spans import covered
 from rankwise.logging._model.summary import Phases, Steps
+
+
+def is_sample(calls: Table) -> bool:
+    """Whether a device timed only some of these calls, as Gaudi does, so that sums of their times mislead."""
+    timing = calls["timing"]
+    return bool((timing == Timing.DEVICE).any() and (timing == Timing.UNTIMED).mean() > 0.25)
 
 
 def warmup_steps(log: RankLog) -> int:
@@ -72,6 +78,12 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | 
         return _from_history(log, total)
     edges, has_span = calls["start"][firsts[[0, -1]]], placed(calls)
     count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
+    if is_sample(calls):
+        # The host may be ahead, so the device's own times are used if they span several steps.
+        own = calls[has_span & np.isin(calls["step"], steps)]
+        if len(own) and (spanned := int(np.ptp(own["step"]))) >= thresholds.MIN_STEPS:
+            elapsed, count = int(np.ptp(own["start"])), spanned
+        return Steps(total, elapsed / count / 1e6)
     # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
     begins = np.where(timed(calls), calls["start"], exposed_from(calls)), exposed_from(calls)
     inside, exposed = (

@@ -59,6 +59,9 @@ _WAITS = {
 
 
 def sheets(summary: Summary) -> Iterator[Sheet]:
+    has_times = any(row.untimed < row.count for rows in summary.summary.values() for row in rows.values())
+    if summary.problems and not has_times:  # as in a flight recorder's dumps, so every figure would be zero
+        return
     metadata = summary.metadata
     whose = "summed over all ranks" if metadata.rank is None else f"of rank {metadata.rank}"
     if len(summary.groups) > 1:
@@ -190,7 +193,7 @@ def print_summary(summary: Summary, settings: Settings | None = None) -> None:
             say(line, _STYLES.get(kind, ""))
         for line in summary.notes:
             say(line)
-        if not summary.summary:
+        if not (summary.summary or summary.problems):
             say(f"No communication has been logged. {_why_empty(settings) if settings else ''}".strip())
         for sheet in sheets(summary):
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))

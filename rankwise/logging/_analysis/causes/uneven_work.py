@@ -57,7 +57,8 @@ def heavy_stages(
         if (
             other := next((own for own in causes if own.cause in ("input", "gc", "cpu") or own.stops), None)
         ) and len(causes) == 1:
-            mended = saving(job, arrivals, {at: usual / top if at in positions else 1.0 for at in members})
+            scales = {at: usual / top if at in positions else 1.0 for at in members}
+            mended = saving(job, arrivals, scales, dict.fromkeys(positions))
             ns = histories.per_step((top - usual) * histories.lengths.sum(), slice(None))
             found = replace(
                 other, share=top - usual if mended is None else mended, ns_per_step=ns, ratio=None

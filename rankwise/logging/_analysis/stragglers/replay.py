@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals
-from rankwise.logging._analysis.steps import warmup_calls
+from rankwise.logging._analysis.steps import is_sample, warmup_calls
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
 from rankwise.logging._model.records import placed
@@ -34,30 +35,41 @@ def saving(
     job: Job,
     arrivals: Arrivals,
     scales: Mapping[int, float],
-    peers: Mapping[int, int] | None = None,
+    peers: Mapping[int, int | None] | None = None,
     longest: float = np.inf,
 ) -> float | None:
     """The share of time saved if each member's compute time were multiplied by its scale.
 
-    A member that has an entry in `peers` takes that rank's times instead, since it matters where in the step
-    the time is lost. The last `longest` nanoseconds are replayed at most. None if the calls do not fit together.
+    It matters where in the step a slow rank loses its time. So a member that is in `peers` takes that peer's
+    times instead or, if it has none, loses the time from its longest stretches. The last `longest`
+    nanoseconds are replayed at most. None if the calls do not fit together.
     """
+    if any(is_sample(job.logs[member].calls) for member in scales):
+        return None
     for member in scales:
         calls = job.logs[member].calls[warmup_calls(job.logs[member]) :][-_MAX_CALLS:]
         longest = min(longest, calls["end"].max() - calls["start"][0] if len(calls) else 0)
     events, mended = {member: _events(job, arrivals, member, longest) for member in scales}, {}
     for member, own in events.items():
-        peer = (peers or {}).get(member)
-        theirs = (
-            {}
-            if peer is None
-            else {event.role: event.compute for event in _events(job, arrivals, peer, longest)}
-        )
-        mended[member] = [
-            event._replace(compute=theirs.get(event.role, event.compute * scales[member])) for event in own
-        ]
+        gaps = np.array([event.compute for event in own], float)
+        if member not in (peers := peers or {}):
+            gaps *= scales[member]
+        elif (peer := peers[member]) is None:
+            gaps = _longest_cut(gaps, scales[member] * gaps.sum())
+        else:
+            theirs = {event.role: event.compute for event in _events(job, arrivals, peer, longest)}
+            gaps = np.array([theirs.get(event.role, event.compute * scales[member]) for event in own])
+        mended[member] = [event._replace(compute=gap) for event, gap in zip(own, gaps.tolist(), strict=True)]
     before, after = _replay(events), _replay(mended)
     return max(1 - after / before, 0) if before and after else None
+
+
+def _longest_cut(gaps: NDArray[np.float64], total: float) -> NDArray[np.float64]:
+    """The gaps, capped at the length at which they add up to `total`."""
+    ordered = np.sort(np.append(gaps, 0))
+    totals = np.cumsum(ordered) + ordered * np.arange(len(ordered))[::-1]
+    capped: NDArray[np.float64] = np.minimum(gaps, np.interp(total, totals, ordered))
+    return capped
 
 
 def _events(job: Job, arrivals: Arrivals, member: int, length: float) -> list[_Event]:

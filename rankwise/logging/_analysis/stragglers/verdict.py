@@ -11,6 +11,7 @@ from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stages import Layout
+from rankwise.logging._analysis.steps import is_sample
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.cohorts import Cohort, cohorts_of
 from rankwise.logging._analysis.stragglers.lateness import (
@@ -23,6 +24,7 @@ from rankwise.logging._analysis.stragglers.lateness import (
 from rankwise.logging._analysis.stragglers.replay import saving
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
+from rankwise.logging._model.records import placed
 from rankwise.logging._model.summary import Stragglers
 
 
@@ -89,7 +91,9 @@ def _with_pipeline_costs(
         busy = cohort.compute[cohort.members.index(suspect.position), recent].sum()
         scales[suspect.position] = max(1 - suspect.share * length / max(busy, 1), 0)
     slow = {own.position for own in blamed}
-    peers = {at: peer for at in slow & scales.keys() for peer in layout.stage[at] if peer not in slow}
+    peers = {
+        at: next((own for own in layout.stage[at] if own not in slow), None) for at in slow & scales.keys()
+    }
     if (share := saving(job, arrivals, scales, peers, length)) is None:
         return blamed
     # A delay that falls into a bubble costs nothing.
@@ -134,7 +138,10 @@ def _share_delayed(job: Job, arrivals: Arrivals, suspect: Suspect) -> float:
     """The share of the time since it became slow for which calls stood waiting for this rank to arrive."""
     calls = job.logs[suspect.position].calls
     margins = arrivals.margin[job.part(suspect.position)][calls["start"] >= suspect.since]
-    return float(margins.sum(dtype=np.float64)) / max(int(calls["end"].max()) - suspect.since, 1)
+    known = placed(calls[calls["start"] >= suspect.since]).mean() if is_sample(calls) else 1.0
+    return float(margins.sum(dtype=np.float64) / max(known, 1e-3)) / max(
+        int(calls["end"].max()) - suspect.since, 1
+    )
 
 
 def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAttribution) -> Stragglers:
