@@ -49,6 +49,7 @@ class Queues:
         """Joins of the eager pipeline or, in lazy mode, step markers, beyond those that hccl makes itself."""
         self.host_time, self.lazy, self.released = time.perf_counter(), lazy, False
         self.Event, self.Stream = _classes(self)
+        self._skipped = self._paused_until = 0.0
         self.streams, self._has_waited = [], False
         self.default = self.Stream()
         self._thread, self._graph, self._acquired = threading.local(), [], False
@@ -92,7 +93,7 @@ class Queues:
     def _queue(self, op, arguments, result):
         self.use()
         if self._has_waited:
-            self.host_time, self._has_waited = time.perf_counter(), False
+            self.host_time, self._has_waited = self.now(), False
         name, read = op._opname, _storages(arguments)
         written = _storages(arguments[0][:1] if result is None else result)
         if not written:  # the result goes to the host
@@ -120,9 +121,19 @@ class Queues:
         if self.stall_seconds:
             time.sleep(self.stall_seconds)
 
+    def now(self):
+        return time.perf_counter() + self._skipped
+
+    def pause(self):
+        """Run nothing more until the host next waits, so that even the slowest host gets ahead."""
+        self.flush()
+        self._paused_until = self.host_time = math.ceil(self.now() / 1000 + 1) * 1000  # alike on all ranks
+        self._has_waited = False
+
     def wait_until(self, moment):
-        time.sleep(min(max(0, moment - time.perf_counter()), 600))
-        self.host_time, self._has_waited = time.perf_counter(), True
+        self._skipped += max(0, self._paused_until - self.now())
+        time.sleep(min(max(0, moment - self.now()), 600))
+        self.host_time, self._has_waited = self.now(), True
 
     def synchronize(self):
         self.flush()
@@ -219,7 +230,7 @@ def _classes(card):
 
         def query(self):
             card.use()
-            return max(self.times or [0]) <= time.perf_counter()
+            return max(self.times or [0]) <= card.now()
 
         def synchronize(self):
             card.wait_until(max(self.times or [0]))
@@ -256,7 +267,7 @@ def _classes(card):
 
         def query(self):
             card.stall()
-            return max(self._times()) <= time.perf_counter()
+            return max(self._times()) <= card.now()
 
         def synchronize(self):
             card.stall()

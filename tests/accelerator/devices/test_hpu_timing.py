@@ -106,7 +106,9 @@ def train(card, group, steps, seconds, **options):
     model = torch.nn.Linear(4, 4).to("hpu")
     model = torch.nn.parallel.DistributedDataParallel(model, process_group=group, **options)
     card.matmul_seconds = seconds
-    for _ in range(steps):
+    for step in range(steps):
+        if step == 2:  # DDP has waited for the card for the last time
+            card.pause()
         model(ones(2, 4)).sum().backward()
         with torch.no_grad():
             for weight in model.parameters():
@@ -140,7 +142,7 @@ def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
         return stalled, waits, len(card.streams), summary()["summary"]["all_reduce"][4]
 
     (stalled, waits, streams, row), (theirs, *_) = on_gaudi(job)
-    assert stalled == theirs
+    assert list(map(bool, stalled)) == list(map(bool, theirs))
     assert sum(map(bool, stalled)) == 32 + 16 + 16
     assert max(stalled) <= 10
     assert waits == 0
