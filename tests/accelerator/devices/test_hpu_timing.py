@@ -129,6 +129,23 @@ def test_a_rank_whose_card_is_slow_is_named(on_gaudi, slow, views):
     assert (found["stragglers"]["ranks"], found["problems"]) == (slow, [])
 
 
+def test_a_slow_card_is_named_when_calls_are_on_a_side_stream_as_in_fsdp(on_gaudi):
+    def job(card, group):
+        accelerator = get_accelerator()
+        main, side = accelerator.current_stream(), accelerator.Stream()
+        card.pause()
+        for _ in range(20):
+            result = computed(card, 0.015 if dist.get_rank() else 0.005)
+            side.wait_stream(main)
+            with accelerator.stream(side):
+                dist.all_reduce(result, group=group)
+            main.wait_stream(side)
+            dist.step()
+        return summary(show_straggler=True)["stragglers"]["ranks"]
+
+    assert on_gaudi(job) == [[1], [1]]
+
+
 def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
     def job(card, group):
         tensor, stalled = ones(1), []
@@ -146,7 +163,7 @@ def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
     assert sum(map(bool, stalled)) == 32 + 16 + 16
     assert max(stalled) <= 10
     assert waits == 0
-    assert streams <= 10
+    assert streams <= 2 + 8  # the default one, a test's own, and the logger's
     # Nothing says when the call before a burst ended, so the burst's first has no time either.
     assert (row["count"], row["count"] - row["untimed"]) == (300, 32 + 15 + 15)
     assert row["avg_latency_ms"] == pytest.approx(0.5, abs=0.05)

@@ -33,6 +33,7 @@ def is_sampled(number: int) -> bool:
 
 class SampledTimer(DeviceTimer):
     clock: SideClock
+    _end_lag_ns = 200_000  # the event is behind a small kernel, which reads the result
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

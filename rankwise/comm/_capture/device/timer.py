@@ -101,6 +101,9 @@ class DeviceCall:
 class DeviceTimer:
     """The calls on one device."""
 
+    _end_lag_ns = 0
+    """How long after a call's true end its event may fire."""
+
     def __init__(
         self, accelerator: Accelerator, device: Device, observer: Observer, unwaited: Unwaited
     ) -> None:
@@ -359,7 +362,7 @@ class DeviceTimer:
         else:
             since, stream = (None, None) if wait is None else (wait.before.at, wait.stream)
         if since is None or since >= end or not self.stalls.counts(stream):
-            since = self.stalls.began_before(end)
+            since = self.stalls.began_before(end - min(self._end_lag_ns, (end - start) // 2))
         elif is_bound and wait is not None and not wait.blocked:
             since = None
         offset = self.clock.offset
