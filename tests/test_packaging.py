@@ -62,4 +62,6 @@ def test_an_installed_copy_runs_the_demo_and_makes_the_page(kind, tmp_path):
         env / "bin/rankwise", "demo", "--steps", "3", "--log-dir", "logs", cwd=tmp_path
     )
     run(env / "bin/rankwise", "report", "logs", "--html", "page.html", cwd=tmp_path)
-    assert (tmp_path / "page.html").read_text().count("<svg") == 4
+    run(env / "bin/rankwise", "compare", "logs", "logs", "--html", "compared.html", cwd=tmp_path)
+    for name in ("page.html", "compared.html"):
+        assert all(part in (tmp_path / name).read_text() for part in ("plotly.js v", "function drawSteps"))

@@ -16,13 +16,14 @@ _COMMANDS = {
     "demo": "train a small language model on several ranks and print its communication",
     "run": "start a script on one host or many",
     "report": "name the slow rank or explain the hang, from a folder of logs",
+    "compare": "say whether a change made the job faster, from the logs of two runs",
     "doctor": "show what is installed, found and chosen, and why",
-    "bench": "measure latency and bandwidth by message size",
+    "bench": "measure latency and bandwidth, or find the slow device or host",
 }
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<8}{purpose}" for name, purpose in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{purpose}" for name, purpose in _COMMANDS.items())
     return f"usage: rankwise COMMAND [arguments]\n\n{commands}\n\nEach command explains itself with --help."
 
 

@@ -1,0 +1,59 @@
+"""What the page says of each rank: its row in the table, and its phases, hottest lines and stack."""
+
+from dataclasses import astuple
+from typing import Any
+
+from rankwise import _words
+from rankwise.logging._analysis.pipeline import Analysis
+from rankwise.logging._model.profile import PHASES
+from rankwise.logging._model.records import RankLog
+
+_MAX_LINES = 6
+_STATES = {"died": "ended without closing its log", "frozen": "not responding"}
+
+
+def rank_details(analysis: Analysis) -> dict[str, Any]:
+    """Ranks mostly share their lines and stacks, so each text is sent once and referred to by position."""
+    texts: dict[str, int] = {}
+
+    def code(*lines: str) -> int:
+        return texts.setdefault("\n".join(map(_words.printable, lines)), len(texts))
+
+    job, stages = analysis.job, _stages(analysis)
+    waits = {row.rank: astuple(row)[2:] for row in analysis.stragglers.by_rank}
+    ranks = []
+    for position, log in enumerate(job.logs):
+        steps, lines = analysis.steps(position), log.profile.lines if log.profile else ()
+        sampled = max(sum(line.ns for line in lines), 1)
+        ranks.append(
+            {
+                "rank": log.identity.rank,
+                "host": _words.printable(log.identity.host),
+                "stage": stages[position],
+                "state": code(_state(analysis, log)),
+                "waits": [round(ms, 2) for ms in waits.get(log.identity.rank, ())],
+                "phases": steps and steps.phases_ms and [round(ms, 2) for ms in astuple(steps.phases_ms)],
+                "lines": [
+                    [code(line.where), line.phase, round(100 * line.ns / sampled, 1)]
+                    for line in lines[:_MAX_LINES]
+                ],
+                "stack": code(*log.stack),
+            }
+        )
+    return {"ranks": ranks, "texts": list(texts), "phases": PHASES}
+
+
+def _stages(analysis: Analysis) -> list[int | None]:
+    """Each log's pipeline stage, numbered by its lowest rank."""
+    layout = analysis.verdict.layout
+    firsts = {id(stage): min(stage) for stage in {id(own): own for own in layout.stage}.values()}
+    numbers = {key: number for number, key in enumerate(sorted(firsts, key=firsts.__getitem__))}
+    has_stages = len(numbers) > 1 and any(len(own) > 1 for own in layout.pipeline)
+    return [numbers[id(stage)] if has_stages else None for stage in layout.stage]
+
+
+def _state(analysis: Analysis, log: RankLog) -> str:
+    if log.error:
+        return f"ended with {log.error}"
+    state, unfinished = _STATES.get(log.status, log.status), log.calls[log.calls["end"] == 0]
+    return f"{state}, in {analysis.job.name_call(unfinished[0])}" if len(unfinished) else state

@@ -1,0 +1,81 @@
+"""The page of one run."""
+
+from pathlib import Path
+from typing import Any
+
+from rankwise import _words
+from rankwise.logging._analysis import step_series
+from rankwise.logging._analysis.clocks import Timeline
+from rankwise.logging._analysis.pipeline import Analysis
+from rankwise.logging._model.summary import Summary
+from rankwise.logging._render.page import charts
+from rankwise.logging._render.page.document import document
+from rankwise.logging._render.page.ranks import rank_details
+from rankwise.logging._render.page.timeline import last_calls
+from rankwise.logging._render.problems import heading
+from rankwise.logging._render.terminal import Sheet, lead, sheets
+
+
+def render_page(summary: Summary, analysis: Analysis) -> str:
+    job = analysis.job
+    timeline, named = Timeline(job, analysis.matches), _named(summary, analysis)
+    series = step_series.of_history(job) or step_series.of_window(analysis, timeline)
+    data: dict[str, Any] = {
+        **rank_details(analysis),
+        "named": named,
+        "steps": series and charts.step_times(series, named),
+        "heat": series and charts.ranks_over_time(series),
+        "timeline": last_calls(summary, analysis, timeline, named),
+        "bandwidth": charts.bandwidths(summary),
+    }
+    is_broken = bool(summary.problems) or summary.status in ("hung", "failed")
+    has_times = any(row.count > row.untimed for rows in summary.summary.values() for row in rows.values())
+    tables = [_groups(summary), *(own for own in sheets(summary) if own.header[0] not in ("Group", "Rank"))]
+    if summary.problems and not has_times:  # they would hold nothing but zeros
+        tables = []
+    findings = iter(summary.findings or ())
+    return document(
+        "report",
+        data,
+        summary=summary,
+        name=Path(getattr(summary.metadata, "run", "")).name,
+        heading=heading(summary),
+        hosts=len({log.identity.host for log in job.logs} - {""}),
+        lead=[
+            (kind, next(findings) if kind == "finding" else line)
+            for kind, line in lead(summary)
+            if not (is_broken and kind == "none")
+        ],
+        series=series,
+        logged=job.positions,
+        groups=tables[0] if tables else None,
+        sheets=tables[1:],
+        name_ranks=_words.ranks,
+    )
+
+
+def _named(summary: Summary, analysis: Analysis) -> list[int]:
+    """The positions of the ranks at fault, the worst first. Beside a problem, only its own are."""
+    job = analysis.job
+    ranks = [rank for problem in summary.problems for rank in problem.ranks]
+    if not summary.problems:
+        singled_out = (own for own in summary.findings or () if len(own.ranks) < job.world_size)
+        ranks = [*(rank for own in singled_out for rank in own.ranks), *analysis.stragglers.ranks]
+    return [job.positions[rank] for rank in dict.fromkeys(ranks) if rank in job.positions]
+
+
+def _groups(summary: Summary) -> Sheet:
+    def figure(value: float | None) -> str:
+        return "-" if value is None else f"{value:,.2f}"
+
+    rows = [
+        [
+            _words.printable(row.label),
+            f"{row.size:,}",
+            f"{row.count:,}",
+            _words.size(row.total_bytes),
+            *map(figure, (row.total_latency_ms, row.exposed_ms, row.busbw_avg_gbps)),
+        ]
+        for row in summary.groups
+    ]
+    return Sheet("Groups", ["Group", "Ranks", "Count", "Bytes", "Total ms", "Exposed ms", "Bus Gbps"], rows)

@@ -1,0 +1,131 @@
+"""`rankwise compare`, on synthetic runs whose step times are known."""
+
+import dataclasses
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from rankwise.cli import main
+from support.synthetic import Plan, simulate, write_run
+
+SLOW_LOADER = {"delays": {1: lambda _: 30}, "delays_in": "input"}
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    """Takes two plans or lists of logs, and gives the exit status, the output and the errors."""
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def run(*runs, flags=("--json",)):
+        logs = (simulate(own) if isinstance(own, Plan) else own for own in runs)
+        status = main(["compare", *(str(write_run(next(folders), own)) for own in logs), *flags])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in flags else out, err
+
+    return run
+
+
+def test_a_mended_loader_shows_in_the_step_its_phases_and_the_findings(compare):
+    slow, mended = Plan(noise=0, spread=0, **SLOW_LOADER), Plan(noise=0, spread=0, delays_in="input")
+    status, found, _ = compare(slow, mended)
+    assert (status, found["verdict"]) == (0, "faster")
+    assert found["step_ms"] == pytest.approx({"before": 133, "after": 103}, abs=0.5)
+    assert [found["phases_ms"][run]["input"] for run in ("before", "after")] == pytest.approx(
+        [7.5, 0], abs=0.1
+    )
+    assert found["exposed_comm_ms"] == pytest.approx({"before": 3 + 30 * 3 / 4, "after": 3}, abs=0.5)
+    assert [(own["cause"], own["ranks"]) for own in found["findings"]["gone"]] == [("input", [1])]
+    assert found["findings"]["new"] == []
+
+    text = compare(mended, slow, flags=())[1]
+    assert text.startswith("Slower. A step takes 13")
+    assert "New: Rank 1 (node-0) waits 30 ms a step more for the data loader" in text
+
+
+def test_a_finding_on_another_rank_is_new_unless_the_ranks_were_renumbered(compare):
+    moved = {"delays": {3: lambda _: 30}, "delays_in": "input"}
+    assert compare(Plan(**SLOW_LOADER), Plan(seed=1, **SLOW_LOADER))[1]["findings"] == {"new": [], "gone": []}
+    assert compare(Plan(**SLOW_LOADER), Plan(data=8, **moved))[1]["findings"] == {"new": [], "gone": []}
+    findings = compare(Plan(**SLOW_LOADER), Plan(**moved))[1]["findings"]
+    assert [findings[key][0]["ranks"] for key in ("gone", "new")] == [[1], [3]]
+
+
+def test_rows_line_up_across_lengths_bucket_sizes_backends_and_numbers_of_ranks(compare):
+    after = simulate(Plan(data=4, tensor=4, buckets=3, steps=25))
+    after = [
+        dataclasses.replace(log, identity=dataclasses.replace(log.identity, backend="mpi")) for log in after
+    ]
+    before = Plan(data=2, tensor=2)
+    found = compare(before, after)[1]
+    # A step has two calls of 256 KB among the tensor ranks, and 16 MB for each bucket.
+    sums = [found["operations"][run]["all_reduce"] for run in ("before", "after")]
+    assert [(own["count"], own["bytes"] / 2**20) for own in sums] == [(3, 16.5), (5, 48.5)]
+    assert any("from 4 to 16" in note for note in found["notes"])
+    assert "The backend went from gloo to mpi." in found["notes"]
+    rows = [" ".join(line.split()) for line in compare(before, after, flags=())[1].splitlines()]
+    assert "2 ranks, 2 apart (2) → 4 ranks, 4 apart (4) calls 1.00 3.00 +2.00 +200.0%" in rows
+
+
+def drifting(seed, step_ms=100):
+    """Every rank's steps drift together by 5 ms, and each step keeps 90% of the drift of the one before."""
+    shocks = np.random.default_rng(seed).normal(0, 5 * (1 - 0.9**2) ** 0.5, 200)
+    drift = list(itertools.accumulate(shocks, lambda last, shock: 0.9 * last + shock))[100:]
+    delays = dict.fromkeys(range(2), lambda step: 20 + drift[step])
+    return Plan(data=2, steps=100, step_ms=step_ms, seed=seed, delays=delays)
+
+
+def test_drift_is_noise_and_a_change_beyond_it_is_not(compare):
+    assert {compare(drifting(seed), drifting(seed + 50))[1]["verdict"] for seed in range(12)} == {"noise"}
+    assert {compare(drifting(seed), drifting(seed + 50, 125))[1]["verdict"] for seed in range(6)} == {
+        "slower"
+    }
+    assert compare(drifting(0), drifting(1), flags=())[1].startswith("Within the noise.")
+
+
+def test_a_wait_for_cores_is_not_put_down_to_the_change(compare):
+    crowded = Plan(delays=dict.fromkeys(range(4), lambda _: 20), delays_in="cpu")
+    found = compare(Plan(delays_in="cpu"), crowded)[1]
+    assert found["verdict"] == "unknown"
+    assert "the wait for a core went from 0.0 to 20.0 ms" in found["message"]
+
+
+def test_a_short_run_gets_no_verdict_and_loses_no_finding(compare):
+    found = compare(Plan(**SLOW_LOADER), Plan(steps=6))[1]
+    assert (found["verdict"], found["noise_share"], found["findings"]["gone"]) == ("unknown", None, [])
+    assert found["message"].startswith("Too few steps to tell.")
+    assert found["phases_ms"]["after"] is None
+
+
+def test_the_history_is_used_when_the_window_holds_few_steps(compare):
+    def cut(plan):
+        return [dataclasses.replace(log, calls=log.calls[-5:]) for log in simulate(plan)]
+
+    found = compare(cut(Plan(delays_in="input")), cut(Plan(**SLOW_LOADER)))[1]
+    assert found["verdict"] == "slower"
+    assert found["step_ms"]["after"] == pytest.approx(133, abs=1.5)
+
+
+@pytest.mark.parametrize(("step_ms", "limit", "expected"), [(110, "5", 3), (110, "15%", 0), (80, "0", 0)])
+def test_max_slowdown_sets_the_exit_status(compare, step_ms, limit, expected):
+    status, _, err = compare(Plan(), Plan(step_ms=step_ms), flags=("--json", "--max-slowdown", limit))
+    assert (status, "10.0% longer" in err) == (expected, expected == 3)
+
+
+def test_max_slowdown_never_passes_what_it_cannot_judge(compare):
+    flags = ("--max-slowdown", "5")
+    status, out, err = compare(Plan(), Plan(steps=1), flags=flags)
+    assert (status, "no whole steps were timed after" in out, "Log more steps" in err) == (1, True, True)
+    mismatched = simulate(Plan())
+    mismatched[1].calls["bytes"][-1] = 8
+    status, _, err = compare(Plan(), mismatched, flags=flags)
+    assert (status, "hung, failed or has a problem" in err) == (1, True)
+
+
+def test_bad_arguments_are_explained(tmp_path, capsys):
+    assert main(["compare", str(tmp_path), str(tmp_path)]) == 1
+    assert "holds no rankwise logs" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["compare", "a", "b", "--max-slowdown", "nan"])
+    assert "not a percentage" in capsys.readouterr().err
