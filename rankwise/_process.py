@@ -1,25 +1,36 @@
 """Facts about a process: where it is in its code, what is ending it, and whether it still lives."""
 
 import contextlib
+import linecache
 import os
 import signal
 import socket
 import sys
-import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 
-from rankwise._stacks import current_frames
+from rankwise._stacks import is_ours, is_users, place
 
-_MAX_FRAMES = 64
-_OUR_WRAPPERS = os.path.join(os.path.dirname(__file__), "comm", "")
+_MAX_FRAMES = 32
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
-def main_stack() -> tuple[str, ...]:
-    frame = current_frames().get(threading.main_thread().ident or 0)
-    return _lines(traceback.extract_stack(frame, _MAX_FRAMES)) if frame else ()
+def stack_of(frame: FrameType | None) -> tuple[str, ...]:
+    """The stack that ends in this frame, innermost last."""
+    return _lines(reversed(list(traceback.walk_stack(frame)))) if frame else ()
+
+
+def script() -> str:
+    """What Python was asked to run, without its arguments, which may hold secrets."""
+    name = "".join(sys.argv[:1])
+    name = f"python {name}".strip() if name in ("", "-", "-c") else name.removesuffix("/__main__.py")
+    return os.path.basename(name).encode(errors="backslashreplace").decode()
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
 def uncaught_exception() -> BaseException | None:
@@ -27,13 +38,17 @@ def uncaught_exception() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def fatal_exception() -> tuple[tuple[str, ...], str]:
-    """The stack and text of the exception that is ending the process, if one is."""
-    error = uncaught_exception() or sys.exc_info()[1]
-    if error is None or isinstance(error, SystemExit):
+def fatal_exception(error: BaseException | None = None) -> tuple[tuple[str, ...], str]:
+    """The stack and text of `error`, or of the exception that is ending the process, if one is."""
+    error = error or uncaught_exception() or sys.exc_info()[1]
+    while isinstance(error, SystemExit):  # a handler that exits with a failure, as `mp.spawn` has
+        error = error.__context__ if error.code else None
+    if error is None:
         return (), ""
     text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
-    return _lines(traceback.extract_tb(error.__traceback__, -_MAX_FRAMES)), text[:300]
+    return _lines(traceback.walk_tb(error.__traceback__)), text[:300].encode(
+        errors="backslashreplace"
+    ).decode()
 
 
 def reraise_if_from_signal(error: BaseException) -> None:
@@ -49,10 +64,15 @@ def _code_of(handler: object) -> object:
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
-def _lines(frames: Iterable[traceback.FrameSummary]) -> tuple[str, ...]:
-    frames = [frame for frame in frames if not frame.filename.startswith(_OUR_WRAPPERS)]
-    lines = (f"{f.filename}:{f.lineno} in {f.name}" + (f": {f.line[:200]}" if f.line else "") for f in frames)
-    return tuple(line.encode(errors="backslashreplace").decode() for line in lines)
+def _lines(entries: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
+    """The innermost frames, and the innermost of the user's, however deep in a library the stack ends."""
+    codes = [(frame.f_code, line or 0) for frame, line in entries if not is_ours(frame.f_code.co_filename)]
+    outer = [entry for entry in codes[:-_MAX_FRAMES] if is_users(entry[0].co_filename)]
+    lines = []
+    for code, line in outer[-_MAX_FRAMES:] + codes[-_MAX_FRAMES:]:
+        source = linecache.getline(code.co_filename, line).strip()[:200] if is_users(code.co_filename) else ""
+        lines.append(place(code.co_filename, line, code.co_name) + (source and f": {source}"))
+    return tuple(lines)
 
 
 def describe() -> dict[str, object]:

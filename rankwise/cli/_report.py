@@ -28,10 +28,13 @@ def _seconds(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankwise report",
-        description="Name the slow rank or explain the hang, in a job run with RANKWISE_LOG_DIR=DIR.",
+        description="Name the slow rank or explain the hang, in a job run with RANKWISE_LOG_DIR=DIR, "
+        "or from the dumps of torch's flight recorder.",
     )
     parser.add_argument(
-        "log_dir", metavar="DIR", help="a log folder (its newest run is read), or one run's folder"
+        "log_dir",
+        metavar="DIR",
+        help="a folder with logs in or below it (the newest run is read), or with dumps",
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")
@@ -44,6 +47,11 @@ def _parser() -> argparse.ArgumentParser:
         type=_seconds,
         default=STUCK_AFTER_SECONDS,
         help="how long a call must be unfinished to count as stuck (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--fail-on",
+        choices=("problem", "finding"),
+        help="exit with 3 if the job has a problem or, with `finding`, also if it has a finding",
     )
     return parser
 
@@ -67,4 +75,5 @@ def main(argv: list[str]) -> int:
 
         write_whole(options.html, [render_page(summary, analysis)])
         print(f"Page: {options.html}", file=sys.stderr if options.json else sys.stdout)
-    return 0
+    fails = options.fail_on and (summary.problems or (options.fail_on == "finding" and summary.findings))
+    return 3 if fails else 0

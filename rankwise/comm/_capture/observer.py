@@ -38,7 +38,7 @@ class Observer:
         self.on_finish: Callable[[Call], None] | None = None
         self.on_change: Callable[[], None] | None = None
         """Told when a call fails or a group appears."""
-        self._recorder = recorder
+        self._recorder, self._sites = recorder, recorder.sites
         self._settings = Settings()
         self._plain = True
         self.scopes = Scopes()
@@ -110,6 +110,8 @@ class Observer:
             issued, issued, number, nbytes, code, peer, tag, recorder.step, gc_us, lead_us,
             name, kind, op, uneven,
         )  # fmt: skip
+        if issued >= self._sites.due:
+            call.site = self._sites.look_up(issued)
         recorder.add(call)
         if on_host and self.on_start is not None:
             self.on_start(call)

@@ -16,7 +16,7 @@ from rankwise.logging._recording.recorder import Recorder
 
 _recorder = Recorder(DEFAULT_WINDOW)
 _runtime = TorchRuntime(_recorder)
-observer, tracker = _runtime.observer, _runtime.tracker
+observer, tracker, starting = _runtime.observer, _runtime.tracker, _runtime.starting
 comms_logger = CommsLogger._attached(_recorder, _runtime)
 
 

@@ -6,7 +6,8 @@ import multiprocessing.util
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -19,12 +20,13 @@ from rankwise.comm._capture.scopes import Scope
 from rankwise.comm._capture.steps.phases import NOT_SPLIT
 from rankwise.comm._capture.steps.profiler import Profiler
 from rankwise.comm._names import backend_of
-from rankwise.comm._session import exchange
+from rankwise.comm._session import exchange, workers
 from rankwise.logging._model.records import Call, Identity
 from rankwise.logging._model.settings import Settings
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._render.verbose import print_call
 from rankwise.logging._storage.format import new_run_name
+from rankwise.logging._storage.start_up import start_up_log
 from rankwise.logging._storage.writer import LogWriter
 
 
@@ -40,6 +42,10 @@ class TorchRuntime:
         self._settings = Settings()
         self._lock = threading.RLock()
         self._writer: LogWriter | None = None
+        self._ended: LogWriter | None = None
+        """That of the last job, which says where the process is if it does not exit."""
+        self._helper_of = _parents_run()
+        self._is_starting = False
         self._identity = Identity(host=socket.gethostname())
         self._hooked_in: int | None = None
         self._watching_world = False
@@ -52,6 +58,8 @@ class TorchRuntime:
             if settings.enabled:
                 self._watch_world()
                 self._capture.install()
+            if settings.log_dir is not None:
+                os.environ.setdefault(workers.VARIABLE, "")  # adding one later could crash a backend's thread
             self.observer.follow(settings)
             if not settings.enabled:
                 self._capture.remove()
@@ -63,6 +71,21 @@ class TorchRuntime:
             rank, size = dist.get_rank(), dist.get_world_size()
             self._identity = Identity(rank, size, socket.gethostname(), _accelerator_name(), backend_of(None))
         return self._identity
+
+    @contextlib.contextmanager
+    def starting(self, rank: int, world_size: int) -> Iterator[None]:
+        """Around the wait for the other ranks, so that a report can tell who has not come."""
+        log_dir = self._settings.log_dir if self._settings.enabled else None
+        if log_dir is None or self._is_starting or dist.is_initialized() or not 0 <= rank < world_size:
+            yield
+            return
+        self._is_starting = True
+        try:
+            self._close_ended()
+            with start_up_log(log_dir, Identity(rank, world_size, socket.gethostname()), self._helper_of):
+                yield
+        finally:
+            self._is_starting = False
 
     def poll(self) -> None:
         self.tracker.poll()
@@ -92,13 +115,19 @@ class TorchRuntime:
                 self.observer.warn_once(
                     "log files are written only if logging starts after the job has", error
                 )
+            try:
+                _torch.around_start_up(self.starting)
+                _torch.on_loader_worker(workers.watch)
+                _torch.on_spawned_failure(self._end_writer)
+            except Exception as error:
+                self.observer.warn_once("some hangs will not be explained", error)
 
     def _on_world_change(self) -> None:
         with self._lock:
             if not dist.is_initialized():
                 self.tracker.drain()
                 self.profiler.stop()
-                self._close_writer()
+                self._end_writer()
                 self.observer.retire_groups()
             self._refresh()
 
@@ -120,8 +149,12 @@ class TorchRuntime:
             observer.register(dist.group.WORLD)  # type: ignore[arg-type]
             identity = self.identity()
             if settings.log_dir is not None and self._writer is None:
-                writer = LogWriter(settings.log_dir, _run_name(), self._recorder, identity, settings.window)
-                self._writer = writer
+                self._close_ended()
+                self._writer = writer = LogWriter(
+                    settings.log_dir, _run_name(), self._recorder, identity, settings.window,
+                    observer.callers, self._helper_of,
+                )  # fmt: skip
+                os.environ[workers.VARIABLE] = str(writer.stacks_path)
                 observer.on_start, observer.on_change = writer.note_start, writer.flush_now
         except Exception as error:
             observer.warn_once("no log file is written", error)
@@ -134,28 +167,53 @@ class TorchRuntime:
         """A rank that multiprocessing forked leaves without running atexit's functions."""
         if self._hooked_in != os.getpid() and multiprocessing.parent_process() is not None:
             self._hooked_in = os.getpid()
-            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._at_exit, (False,), exitpriority=0)
 
-    def _at_exit(self) -> None:
+    def _at_exit(self, is_last: bool = True) -> None:
+        """After multiprocessing's handlers, a rank still waits for its threads and children."""
         try:
             self.tracker.stop()
             self.profiler.stop()
         finally:
-            self._close_writer()
+            if not is_last:
+                self._end_writer()
+            elif writer := self._release_writer() or self._ended:
+                writer.close(at_exit=True)
 
-    def _close_writer(self) -> None:
+    def _release_writer(self) -> LogWriter | None:
         writer, self._writer = self._writer, None
         self.observer.on_start = self.observer.on_change = None
+        if writer is not None:
+            os.environ[workers.VARIABLE] = ""
+        return writer
+
+    def _end_writer(self, error: BaseException | None = None) -> None:
+        self._ended = self._release_writer() or self._ended
+        if self._ended is not None:
+            self._ended.end(error)
+
+    def _close_writer(self) -> None:
+        if writer := self._release_writer():
+            writer.close()
+
+    def _close_ended(self) -> None:
+        writer, self._ended = self._ended, None
         if writer is not None:
             writer.close()
 
     def _after_fork(self) -> None:
         """A child, such as a data loader's worker, has neither the parent's threads nor its files."""
-        self._lock, self._writer = threading.RLock(), None
+        self._lock, self._writer, self._ended = threading.RLock(), None, None
+        self._helper_of, self._is_starting = _parents_run(), False
         self.observer.on_start = self.observer.on_change = None
         self.tracker.after_fork()
         self.profiler.after_fork()
         self._recorder.after_fork()
+
+
+def _parents_run() -> str:
+    """The run of the rank that started this process, if one did, as `dcp.async_save` starts its helper."""
+    return Path(os.environ.get(workers.VARIABLE, "")).parent.name
 
 
 def _accelerator_name() -> str | None:

@@ -1,14 +1,16 @@
 """Assembles the summary of a whole run."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
 
+from rankwise.logging._analysis.hangs.status import notes_on, status_of
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.rows import call_rows, rows_of
 from rankwise.logging._model.summary import RunMetadata, Summary
 from rankwise.logging._model.totals import Totals
-from rankwise.logging._storage.reader import Run
+from rankwise.logging._storage.run import Run
 
 _MAX_EXACT_CALLS = 500_000
 """Beyond this, averages and percentiles come from the histograms alone."""
@@ -22,16 +24,27 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     exact = job.offsets[-1] <= _MAX_EXACT_CALLS
     calls = np.concatenate([log.calls if exact else log.calls[log.calls["end"] == 0] for log in job.logs])
     everyone, first_rank = list(range(len(job.logs))), job.logs[0].identity
-    last_heard = datetime.fromtimestamp(max(log.taken_at + log.clock_origin for log in job.logs) / 1e9)
+    last_heard = max(log.taken_at + log.clock_origin for log in job.logs)
     where = None, job.world_size, None, first_rank.accelerator, first_rank.backend
-    notes = *run.remarks, *run.faults
-    return Summary(
+    notes = *run.remarks, *notes_on(job, analysis.problems, run.stuck_after), *run.faults
+    started = None if run.started is None else _date(run.started)
+    summary = Summary(
+        status=status_of(job, analysis.problems, run.stuck_after),
         summary=call_rows(rows_of(totals.bins, calls, job.names, job.groups)),
-        findings=analysis.findings,
         groups=analysis.groups,
+        problems=analysis.problems,
+        metadata=RunMetadata(*where, _date(last_heard), str(run.folder), notes, run.script or None, started),
+    )
+    if job.from_dumps or all(log.stage == "starting" for log in job.logs):  # there are no times to compare
+        return summary
+    return replace(
+        summary,
+        findings=analysis.findings,
         steps=analysis.mean_steps,
         straggler_analysis=analysis.straggler_rows(everyone, totals.bins),
         stragglers=analysis.stragglers,
-        problems=analysis.problems,
-        metadata=RunMetadata(*where, last_heard.astimezone().isoformat(), str(run.folder), notes),
     )
+
+
+def _date(nanoseconds: int) -> str:
+    return datetime.fromtimestamp(nanoseconds / 1e9).astimezone().isoformat()

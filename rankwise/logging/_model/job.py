@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankwise import _words
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
-from rankwise.logging._model.records import Group, RankLog
+from rankwise.logging._model.records import PAUSED, Frames, Group, RankLog, Table, Timing
 
 _MAX_NAMES = 2**16 - 1
 _SAME_CLOCK_NS = 10**8
@@ -65,10 +65,37 @@ class Job:
     def world_size(self) -> int:
         return self.logs[0].identity.world_size
 
+    @property
+    def from_dumps(self) -> bool:
+        """Whether it was read from torch's flight recorder, which does not say how long anything took."""
+        return self.logs[0].status == "dumped"
+
+    def log_of(self, rank: int) -> RankLog:
+        return self.logs[self.positions[rank]]
+
+    def site_of(self, rank: int, call: Any) -> Frames:
+        """The innermost frames of the program as that rank made the call; none if they are not known."""
+        sites = self.log_of(rank).sites
+        return sites[call["site"]] if call["site"] < len(sites) else ()
+
     @cached_property
     def positions(self) -> dict[int, int]:
         """Each rank's position in `logs`."""
         return {log.identity.rank: position for position, log in enumerate(self.logs)}
+
+    @cached_property
+    def unended(self) -> dict[int, Table]:
+        """Each rank's failed and unfinished calls."""
+        return {log.identity.rank: log.calls[log.calls["timing"] >= Timing.FAILED] for log in self.logs}
+
+    @cached_property
+    def least_issued(self) -> dict[int, int]:
+        """For each group, the fewest collectives that a member has issued, of those that are counting."""
+        least = dict.fromkeys(range(len(self.groups)), 2**62)
+        for log, progress in zip(self.logs, self.progress, strict=True):
+            for code, group in progress.items() if log.resumed_at != PAUSED else ():
+                least[code] = min(least[code], group.collectives)
+        return least
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:
@@ -93,20 +120,21 @@ class Job:
         """`rank 2 (node-b)`; the hosts are left out when there are many."""
         ranks = sorted(ranks)
         known = [self.logs[self.positions[rank]].identity.host for rank in ranks if rank in self.positions]
-        hosts = list(dict.fromkeys(known))
+        hosts = list(dict.fromkeys(filter(None, known)))
         return _words.ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 3 else "")
 
     def name_group(self, code: int) -> str:
         group = self.groups[code]
         if len(group.ranks) == self.world_size and group.name == "0":
             return "the world group"
-        return f"group {group.name} ({_words.ranks(group.ranks)})"
+        return f"group {group.description or group.name} ({_words.ranks(group.ranks)})"
 
     def name_call(self, call: Any) -> str:
-        """`all_reduce #12 (4.0 KB of float32) in the world group`. Calls are counted from 0."""
+        """`all_reduce #12 (4.0 KB of float32) in the world group`. Our logs count from 0."""
         op, name, peer = OPERATIONS[call["op"]].name, self.names[call["name"]], int(call["peer"])
-        text = op if name == op else f"{op} {name!r}"
-        text += f" #{call['number']}" if call["number"] >= 0 else ""
+        text = name if name == op or self.from_dumps else f"{op} {name!r}"
+        has_number = call["number"] >= 0 and not (self.from_dumps and call["op"] in (SEND, RECV))
+        text += f" #{call['number']}" if has_number else ""
         if call["op"] in (SEND, RECV):
             text += f" {'to' if call['op'] == SEND else 'from'} {f'rank {peer}' if peer >= 0 else 'any rank'}"
         text += (

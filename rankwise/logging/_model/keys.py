@@ -80,6 +80,8 @@ class SummaryKey(str, enum.Enum):
     BACKEND = "backend"
     RUN = "run"
     NOTES = "notes"
+    SCRIPT = "script"
+    STARTED = "started"
 
     def __str__(self) -> str:
         return str(self.value)

@@ -62,7 +62,9 @@ class Call:
     lead_us: Annotated[int, "I"]
     """From the start until its caller, or the computing stream, began to wait. The rest is exposed time."""
     name: Annotated[int, "H"]
-    dtype: Annotated[int, "H"]
+    dtype: Annotated[int, "B"]
+    site: Annotated[int, "B"] = field(default=0, kw_only=True)
+    """Where in the program it was made: a position in its own rank's `sites`, or 0 if that is not known."""
     op: Annotated[int, "B"]
     uneven: Annotated[int, "B"]
     """1 when ranks may pass different sizes."""
@@ -187,7 +189,16 @@ class Identity:
     backend: str | None = None
 
 
-Status = Literal["running", "exited", "died", "frozen"]
+Status = Literal["running", "exited", "died", "frozen", "dumped"]
+"""`frozen` is alive but silent. `dumped` is known only from torch's flight recorder."""
+
+Stage = Literal["starting", "job", "ended", "shutdown"]
+"""A rank is in `init_process_group`, in its job, past `destroy_process_group`, or past its exit handlers."""
+
+Frames = tuple[str, ...]
+"""A stack, innermost last. A frame is `file:line in function`, and then `: source` if that is known."""
+
+MAX_SITES = 256
 
 
 @dataclass(frozen=True)
@@ -212,8 +223,17 @@ class RankLog:
     """How many were marked, after the `first_step` that came before this log began."""
     first_step: int = 0
     status: Status = "running"
-    stack: tuple[str, ...] = ()
-    """Where a quiet rank was, or where an exception ended it; innermost last."""
+    stage: Stage = "job"
+    stack: Frames = ()
+    """Where a quiet rank was, or where an exception ended it."""
+    threads: tuple[Frames, ...] = ()
+    """Its other threads that were in a call or in the user's code."""
+    workers: tuple[Frames, ...] = ()
+    """Its data loader's workers that were stuck."""
+    still_ns: int = 0
+    """For how long it had been blocked at one place, or in `init_process_group`."""
+    holds_gil: bool = False
+    sites: tuple[Frames, ...] = ((),)
     error: str = ""
     """The exception that ended the process."""
     profile: "Profile | None" = None

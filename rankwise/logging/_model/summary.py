@@ -119,6 +119,8 @@ class GroupRow:
 class Stack:
     ranks: tuple[int, ...]
     frames: tuple[str, ...]
+    label: str = ""
+    """What it is the stack of, unless that is the rank's main thread."""
 
 
 @dataclass(frozen=True)
@@ -148,11 +150,16 @@ class RunMetadata(Metadata):
 
     run: str
     notes: tuple[str, ...]
+    script: str | None = None
+    started: str | None = None
+
+
+JobStatus = Literal["running", "finished", "hung", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    status: Literal["running", "finished", "hung", "failed"] = "running"
+    status: JobStatus = "running"
     findings: tuple[Finding, ...] | None = None
     """None when the ranks were not compared."""
     groups: tuple[GroupRow, ...] = ()

@@ -11,6 +11,7 @@ import numpy as np
 from rankwise.logging._model.operations import OPERATIONS
 from rankwise.logging._model.profile import Line
 from rankwise.logging._model.records import (
+    MAX_SITES,
     PAUSED,
     RECORD,
     Call,
@@ -23,6 +24,7 @@ from rankwise.logging._model.records import (
 )
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._recording.history import History
+from rankwise.logging._recording.sites import Sites
 
 MAX_NAMES = 512
 MAX_NAME_LENGTH = 200
@@ -49,6 +51,7 @@ class Recorder:
         self.names = [operation.name for operation in OPERATIONS]
         self.dtypes = [""]
         self.groups: list[Group] = []
+        self.sites = Sites()
         self.step = 0
         self.resumed_at = 0
         self.finished = 0
@@ -221,6 +224,7 @@ class Recorder:
                 bins=accumulator.totals.bins,
                 names=tuple(self.names),
                 dtypes=tuple(self.dtypes),
+                sites=tuple(self.sites.table[:MAX_SITES]),
                 groups=tuple(group.copy() for group in self.groups),
                 steps=self.step - accumulator.first_step,
                 first_step=accumulator.first_step,

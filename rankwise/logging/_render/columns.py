@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwise.logging._model.frames import innermost_of_user
 from rankwise.logging._model.operations import OPERATIONS
-from rankwise.logging._model.records import Timing, exposed_from, placed, timed
+from rankwise.logging._model.records import MAX_SITES, RankLog, Timing, exposed_from, placed, timed
 
 
 def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
@@ -37,6 +38,10 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     def named(table: list[str] | tuple[str, ...], column: str) -> NDArray[Any]:
         return np.take(np.array(table, object), calls[column])
 
+    def sites(log: RankLog) -> NDArray[Any]:
+        lines = [innermost_of_user(frames) or None for frames in log.sites]
+        return np.take(np.array(lines + [None] * (MAX_SITES - len(lines)), object), log.calls["site"])
+
     return {
         "rank": by_rank([log.identity.rank for log in job.logs], np.int64),
         "host": by_rank([log.identity.host for log in job.logs], object),
@@ -51,5 +56,6 @@ def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         "latency_ms": np.where(timed(calls), (calls["end"] - calls["start"]) / 1e6, np.nan),
         "exposed_ms": np.where(has_exposure, (calls["end"] - exposed_from(calls)) / 1e6, np.nan),
         "gc_ms": calls["gc_us"] / 1e3,
+        "site": np.concatenate([sites(log) for log in job.logs]),
         "timing": named([timing.name.lower() for timing in Timing], "timing"),
     }

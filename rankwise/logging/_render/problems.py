@@ -1,18 +1,56 @@
 """The lines of a report on the run's status and its problems, for the terminal and for the page."""
 
+import time
 from collections.abc import Iterator
+from datetime import datetime
 
 from rankwise import _words
-from rankwise.logging._model.summary import Problem, Summary
+from rankwise.logging._model.frames import library_of, of_user
+from rankwise.logging._model.records import Frames
+from rankwise.logging._model.summary import Problem, RunMetadata, Summary
 
 _MAX_FRAMES = 8
+_MAX_STACKS = 6
+_DAY_SECONDS = 86_400
 
 
 def heading(summary: Summary) -> list[str]:
-    return []
+    """Which run this is, so that an old one is not taken for today's. A job's own summary needs none."""
+    metadata = summary.metadata
+    if not isinstance(metadata, RunMetadata):
+        return []
+    size = f"{metadata.world_size:,} rank{'s' * (metadata.world_size > 1)}"
+    if metadata.started is None:
+        times = f"Last heard from {_when(metadata.timestamp)}"
+    else:
+        times = f"Started {_when(metadata.started)}; last heard from {_ago(metadata.timestamp)}"
+    return [f"{_words.printable(metadata.script or 'A job')} on {size}: {summary.status}. {times}."]
+
+
+def _when(date: str) -> str:
+    return f"{datetime.fromisoformat(date):%Y-%m-%d %H:%M:%S %Z}, {_ago(date)}"
+
+
+def _ago(date: str) -> str:
+    seconds = time.time() - datetime.fromisoformat(date).timestamp()
+    if seconds >= 2 * _DAY_SECONDS:
+        return f"{seconds / _DAY_SECONDS:,.0f} days ago"
+    return f"{_words.duration(seconds * 1e9)} ago" if seconds >= 2 else "just now"
 
 
 def stack_lines(problem: Problem) -> Iterator[str]:
-    for entry in problem.stacks:
-        yield f"{_words.ranks(entry.ranks).capitalize()}, innermost last:"
-        yield from (f"  {_words.printable(frame)}" for frame in entry.frames[-_MAX_FRAMES:])
+    for stack in problem.stacks[:_MAX_STACKS]:
+        label = f" ({stack.label})" if stack.label else ""
+        yield f"{_words.ranks(stack.ranks).capitalize()}{label}, innermost first:"
+        yield from (f"  {_words.printable(line)}" for line in _folded(stack.frames))
+    if len(problem.stacks) > _MAX_STACKS:
+        yield "More stacks are in the JSON output."
+
+
+def _folded(frames: Frames) -> Iterator[str]:
+    """The user's frames, and then one line for the library code that the innermost of them has called."""
+    own = of_user(frames)
+    yield from own[::-1][:_MAX_FRAMES] or frames[::-1][:_MAX_FRAMES]
+    if own and (called := frames[len(frames) - frames[::-1].index(own[-1]) :]):
+        libraries = _words.listed(list(dict.fromkeys(map(library_of, called))))
+        yield f"(the first line is inside {libraries}, at {called[-1].rpartition('-packages/')[2]})"

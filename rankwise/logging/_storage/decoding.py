@@ -3,14 +3,26 @@
 import base64
 import binascii
 import json
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from rankwise.logging._model.operations import OPERATIONS
 from rankwise.logging._model.profile import INTERVAL, Line, Profile
-from rankwise.logging._model.records import BIN, RECORD, Group, Identity, RankLog, Status, Table, Timing
+from rankwise.logging._model.records import (
+    BIN,
+    MAX_SITES,
+    RECORD,
+    Frames,
+    Group,
+    Identity,
+    RankLog,
+    Stage,
+    Table,
+    Timing,
+)
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import format1
 from rankwise.logging._storage.format import FORMAT, VERSION
@@ -18,6 +30,7 @@ from rankwise.logging._storage.format import FORMAT, VERSION
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
 _MAX_BYTES = 2**50
+_MAX_STATE_BYTES = 256 * 2**20
 _Count = Annotated[int, Field(ge=0, lt=_MAX_TIME)]
 
 
@@ -58,13 +71,17 @@ class StoredProfile(BaseModel):
 class State(BaseModel):
     version: Annotated[int, Field(ge=1)]
     identity: Identity
-    status: Status
+    status: Literal["running", "exited", "died", "frozen"]
     taken_at: _Count
     clock_origin: Annotated[int, Field(gt=-_MAX_TIME, lt=2 * _MAX_TIME)]
     resumed_at: _Count
     steps: _Count
     first_step: _Count
-    stack: tuple[str, ...]
+    stage: Stage = "job"
+    stack: Frames
+    threads: tuple[Frames, ...] = ()
+    still_ns: _Count = 0
+    sites: Annotated[tuple[Frames, ...], Field(min_length=1, max_length=MAX_SITES)] = ((),)
     error: str
     names: Annotated[tuple[str, ...], Field(min_length=len(OPERATIONS), max_length=2**16)]
     dtypes: Annotated[tuple[str, ...], Field(min_length=1, max_length=256)]
@@ -76,6 +93,15 @@ class State(BaseModel):
     process: Process | None = None
     profile: StoredProfile | None = None
     quiet: tuple[int, ...] = ()
+    run: str = ""
+    helper_of: str = ""
+    script: str = ""
+    opened_at: Annotated[int, Field(ge=0, lt=2 * _MAX_TIME)] = 0
+
+    @property
+    def last_heard(self) -> int:
+        """In nanoseconds since 1970, like `opened_at`."""
+        return self.taken_at + self.clock_origin
 
     @property
     def stored_record(self) -> np.dtype[Any]:
@@ -103,9 +129,7 @@ class State(BaseModel):
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
-        plain = {
-            name: getattr(self, name) for name in RankLog.__dataclass_fields__.keys() - {"calls", "bins"}
-        }
+        plain = {name: value for name, value in self if name in RankLog.__dataclass_fields__}
         plain["profile"] = self.profile and self.profile.decoded()
         return RankLog(calls=calls, bins=bins, **plain)
 
@@ -129,6 +153,16 @@ class State(BaseModel):
         totals.restore(bins)
         totals.add(bins_of(self._records(self.untallied), self.groups))
         return totals.bins
+
+
+def read_state(path: Path) -> State:
+    if not path.is_file() or path.stat().st_size > _MAX_STATE_BYTES:
+        raise Damaged("it is not a rankwise log")
+    return decode_state(path.read_bytes())
+
+
+def left_out(name: str, error: Exception) -> str:
+    return f"{name} is left out: {getattr(error, 'strerror', None) or error}."
 
 
 def decode_state(data: bytes) -> State:

@@ -16,6 +16,7 @@ FORMAT = "rankwise-log"
 
 RUN_NAME = re.compile(r"run-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
+START_UP_NAME = re.compile(r"starting-rank(0|[1-9]\d{0,8})-[0-9a-f]{8}\.json")
 
 # A `.calls` file is this header, the call that began last, and from RING_AT a ring of records.
 MAGIC = b"RWCALLS\0"
@@ -41,11 +42,15 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
         "resumed_at": log.resumed_at,
         "steps": log.steps,
         "first_step": log.first_step,
+        "stage": log.stage,
         "stack": log.stack,
+        "threads": log.threads,
+        "still_ns": log.still_ns,
         "error": log.error,
         **extra,
         "names": log.names,
         "dtypes": log.dtypes,
+        "sites": log.sites,
         "groups": [{field: getattr(group, field) for field in group.__slots__} for group in log.groups],
         "unfinished": table_text(log.calls[log.calls["end"] == 0]),
         "totals": table_text(log.bins),

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import re
 import time
 from collections import Counter, deque
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,116 +13,140 @@ import numpy as np
 from rankwise import _process, _words
 from rankwise._errors import InputError
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import RECORD, RankLog, Status, Table, Timing
+from rankwise.logging._model.records import RECORD, RankLog, Table, Timing
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
-from rankwise.logging._storage import format1
-from rankwise.logging._storage.decoding import Damaged, Newer, State, decode_state
-from rankwise.logging._storage.format import HEADER, LATEST_AT, MAGIC, RING_AT, RUN_NAME, STATE_NAME, VERSION
+from rankwise.logging._storage import discovery, format1
+from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
+from rankwise.logging._storage.format import HEADER, LATEST_AT, MAGIC, RING_AT, STATE_NAME, VERSION
+from rankwise.logging._storage.run import Run, capped
+from rankwise.logging._storage.stack_file import with_stacks
 
-_MAX_STATE_BYTES = 256 * 2**20
 _LEAST_SILENCE_SECONDS = 3.0
-_MAX_NAMED = 10
-
-
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    job: Job
-    remarks: list[str]
-    """Which run this is, and how it stands."""
-    faults: list[str]
-    """What could not be read."""
+_CLOCK_SLACK_NS = 60 * 10**9
+_COMPANION = re.compile(r"rank\d+\.(calls|stacks|draft)")
 
 
 def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS) -> Run:
-    """The newest run in a log folder, or the run whose own folder is given."""
-    folder, remarks = _choose(Path(log_dir).expanduser())
+    """The newest run under a folder or, if there is none, the flight recorder's dumps there."""
+    root, faults = Path(log_dir).expanduser(), list[str]()
+    found = discovery.survey(root)
+    # Dumps in the very folder that was named come before logs that lie far below it.
+    is_near = any(root in (path, path.parent) for path in (*found.run_folders, *found.start_up_files))
+    has_logs = bool(found.run_folders or found.start_up_files)
+    if not is_near:
+        from rankwise.logging._storage.flight_recorder.reader import read_dumps
+
+        files = [path for path in found.other_files if path.parent == root or not has_logs]
+        if (run := read_dumps(root, files, faults)) is not None:
+            return run
+    if not has_logs:
+        raise discovery.nothing_found(root, found, faults)
+    return _read(*discovery.choose(root, found), stuck_after)
+
+
+def _read(run: discovery.Candidate, remarks: list[str], stuck_after: float) -> Run:
+    folder = Path(os.path.commonpath(run.folders or [path.parent for path in run.starting]))
     faults: list[str] = []
-    logs, unread = deque[RankLog](), set()
-    for path in sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name)):
-        if named := STATE_NAME.fullmatch(path.name):
+    states, unread = _states(run, folder, faults)
+    if not states:
+        raise InputError(f"{folder} holds no log that can be read. {' '.join(capped(faults))}".strip())
+    first = states[0][1]
+    opened = [state.opened_at for _, state in states if state.opened_at]
+    started = min(opened, default=discovery.started(run.name))
+
+    def logs() -> Iterator[RankLog]:
+        while states:  # so that no log is in memory twice
+            path, state = states.popleft()
             try:
-                logs.append(_read_rank(path, int(named[1]), stuck_after, faults))
-            except (Damaged, OSError) as error:
-                faults.append(f"{path.name} is left out: {getattr(error, 'strerror', None) or error}.")
-                unread.add(int(named[1]))
+                yield _read_rank(path, state, stuck_after, faults)
+            except Damaged as error:
+                faults.append(left_out(str(path.relative_to(folder)), error))
+                unread.add(state.identity.rank)
             except Newer as newer:
-                raise InputError(
-                    f"{path} has log format {newer}, and this rankwise reads up to {VERSION}: upgrade it."
-                ) from None
-        elif path.suffix not in (".calls", ".draft") or not STATE_NAME.fullmatch(f"{path.stem}.json"):
-            faults.append(f"{path.name} is ignored: it is not a rankwise log.")
-    if not logs:
-        raise InputError(f"{folder} holds no log that can be read. {' '.join(faults[:_MAX_NAMED])}".strip())
-    size = Counter(log.identity.world_size for log in logs).most_common(1)[0][0]
-    for log in logs:
-        if log.identity.world_size != size:
-            faults.append(f"rank{log.identity.rank}.json is left out: it is from a job of another size.")
-            unread.add(log.identity.rank)
-    taken = (logs.popleft() for _ in range(len(logs)))  # so that no log is in memory twice
-    job = Job.of(log for log in taken if log.identity.world_size == size)
-    if len(faults) > _MAX_NAMED:
-        faults[_MAX_NAMED:] = [f"{len(faults) - _MAX_NAMED:,} more files are damaged or foreign."]
-    if absent := sorted(set(range(size)) - job.positions.keys() - unread):
+                raise _too_new(path, newer) from None
+
+    job = Job.of(logs())
+    if not job.logs:
+        raise InputError(f"{folder} holds no log that can be read. {' '.join(capped(faults))}")
+    faults = capped(faults)
+    absent = sorted(set(range(job.world_size)) - job.positions.keys() - unread)
+    if absent and run.folders:
         files = f"rank{absent[0]}.json{' and others are' if absent[1:] else ' is'}"
         faults.append(f"{files} missing, so {_words.ranks(absent)} cannot be ruled out as the cause.")
-    return Run(folder, job, remarks + _standing(job), faults)
+    return Run(folder, job, remarks, faults, stuck_after, first.script, started)
 
 
-def _choose(folder: Path) -> tuple[Path, list[str]]:
-    try:
-        entries = sorted(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"Cannot read the log folder {folder}: {error.strerror}.") from None
-    runs = [entry for entry in entries if RUN_NAME.fullmatch(entry.name) and entry.is_dir()]
-    if not runs:
-        if not any(STATE_NAME.fullmatch(entry.name) for entry in entries):
-            advice = "Run the job with RANKWISE_LOG_DIR set to this folder."
-            raise InputError(f"{folder} holds no rankwise logs. {advice}")
-        return folder, []
-    chosen = next((run for run in reversed(runs) if any(run.glob("rank*.json"))), runs[-1])
-    remarks = [f"{run.name} is newer, but holds no logs." for run in runs if run > chosen][:_MAX_NAMED]
-    if (count := runs.index(chosen) + 1) > 1:
-        others = "To see an earlier one, name its folder."
-        remarks.insert(0, f"This is {chosen.name}, the newest of {count} runs in {folder}. {others}")
-    if strays := [entry.name for entry in entries if entry not in runs and entry.stem != "report"]:
-        remarks.append(f"Not part of any run, and ignored: {', '.join(strays[:_MAX_NAMED])}.")
-    return chosen, remarks
+def _states(
+    run: discovery.Candidate, folder: Path, faults: list[str]
+) -> tuple[deque[tuple[Path, State]], set[int]]:
+    """The state of each rank, in order, and the ranks whose file was of no use."""
+    found, unread = list[tuple[Path, State]](), set[int]()
+    for path in sorted(
+        (path for own in run.folders for path in own.iterdir()), key=lambda own: (len(own.name), own)
+    ):
+        if named := STATE_NAME.fullmatch(path.name):
+            try:
+                if (state := read_state(path)).identity.rank != int(named[1]):
+                    raise Damaged(f"it is the log of rank {state.identity.rank}")
+                found.append((path, state))
+            except (Damaged, OSError) as error:
+                faults.append(left_out(str(path.relative_to(folder)), error))
+                unread.add(int(named[1]))
+            except Newer as newer:
+                raise _too_new(path, newer) from None
+        elif not _COMPANION.fullmatch(path.name):
+            faults.append(f"{path.relative_to(folder)} is ignored: it is not a rankwise log.")
+    jobs = Counter((state.run, state.identity.world_size) for _, state in found)
+    job = max(jobs, key=lambda own: (jobs[own], own), default=None)
+    by_rank = {state.identity.rank: (path, state) for path, state in run.starting.items()}
+    if job is not None:
+        by_rank = {
+            rank: (path, state)
+            for rank, (path, state) in by_rank.items()
+            if state.identity.world_size == job[1]
+        }
+    for path, state in sorted(
+        found, key=lambda entry: entry[1].last_heard
+    ):  # of two copies, the later counts
+        if (state.run, state.identity.world_size) == job:
+            by_rank[state.identity.rank] = path, state
+        else:
+            other = "another run" if job and state.run != job[0] else "a job of another size"
+            faults.append(f"{path.relative_to(folder)} is left out: it is from {other}.")
+            unread.add(state.identity.rank)
+    faults += _too_early(found)
+    return deque(by_rank[rank] for rank in sorted(by_rank)), unread
 
 
-def _standing(job: Job) -> list[str]:
-    remarks = {
-        "running": "Still running",
-        "died": "Ended without closing the log",
-        "frozen": "Not responding",
-    }
-    ranks = {status: [log.identity.rank for log in job.logs if log.status == status] for status in remarks}
-    lines = [f"{text}: {_words.ranks(ranks[status])}." for status, text in remarks.items() if ranks[status]]
-    errors: dict[str, list[int]] = {}
-    for log in sorted(job.logs, key=lambda log: log.taken_at + log.clock_origin):
-        if log.error:
-            errors.setdefault(log.error, []).append(log.identity.rank)
-    crashes = [f"{_words.ranks(own).capitalize()} ended with {error}" for error, own in errors.items()]
-    return crashes[:3] + lines
+def _too_early(found: list[tuple[Path, State]]) -> Iterator[str]:
+    """Older logs do not name their run. But a rank cannot have ended before another's process began."""
+    births = [(own.process.began * 1e9, own) for _, own in found if own.process and not own.run]
+    latest = max((began for began, own in births if began <= own.last_heard), default=0)
+    for path, state in found:
+        if state.last_heard < latest - _CLOCK_SLACK_NS:
+            yield f"{path.name} may be from another run: it ends before other ranks' processes began."
 
 
-def _read_rank(path: Path, rank: int, stuck_after: float, faults: list[str]) -> RankLog:
-    if not path.is_file() or path.stat().st_size > _MAX_STATE_BYTES:
-        raise Damaged("it is not a rankwise log")
-    state = decode_state(path.read_bytes())
-    if state.identity.rank != rank:
-        raise Damaged(f"it is the log of rank {state.identity.rank}")
+def _too_new(path: Path, version: Newer) -> InputError:
+    return InputError(
+        f"{path} has log format {version}, and this rankwise reads up to {VERSION}: upgrade it."
+    )
+
+
+def _read_rank(path: Path, state: State, stuck_after: float, faults: list[str]) -> RankLog:
     ring_path, calls, latest = path.with_suffix(".calls"), np.empty(0, RECORD), np.empty(0, RECORD)
+    if state.stage == "starting":
+        return _as_of_now(state.log(calls), state, stuck_after)
     try:
         calls, latest, lost = _read_ring(ring_path, state)
         if lost:
             faults.append(f"{ring_path.name} is cut short or damaged: {lost:,} of its calls are left out.")
     except (Damaged, OSError) as error:
-        faults.append(f"{ring_path.name} is left out: {getattr(error, 'strerror', None) or error}.")
-    log = dataclasses.replace(state.log(calls), status=_status(state, stuck_after))
+        faults.append(left_out(ring_path.name, error))
+    log = _as_of_now(state.log(calls), state, stuck_after)
     if log.status in ("died", "frozen") and len(latest) and latest["start"][0] > log.taken_at:
-        return _caught_up(log, state, latest)
-    return log
+        log = _caught_up(log, state, latest)
+    return log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"))
 
 
 def _read_ring(path: Path, state: State) -> tuple[Table, Table, int]:
@@ -152,15 +177,20 @@ def _read_ring(path: Path, state: State) -> tuple[Table, Table, int]:
     return calls, latest, expected - len(calls)
 
 
-def _status(state: State, stuck_after: float) -> Status:
-    if state.status != "running":
-        return state.status
-    process = state.process
+def _as_of_now(log: RankLog, state: State, stuck_after: float) -> RankLog:
+    """The log with the status that its silence and its process, if that can be seen, now give it."""
+    silence, process = time.time_ns() - state.last_heard, state.process
+    is_silent = silence >= max(stuck_after, _LEAST_SILENCE_SECONDS) * 1e9
+    if log.status != "running" and not (log.stage == "shutdown" and is_silent):
+        return log
     alive = None if process is None else _process.is_alive(process.pid, process.began, process.space)
-    silence = (time.time_ns() - state.clock_origin - state.taken_at) / 1e9
-    if silence < max(stuck_after, _LEAST_SILENCE_SECONDS):
-        return "died" if alive is False else "running"
-    return "frozen" if alive else "died"
+    if alive and is_silent:
+        return dataclasses.replace(log, status="frozen", still_ns=silence)
+    if log.status != "running" or not (is_silent or alive is False):
+        return log
+    # A process may leave without its exit handlers. That is no death once its job is over.
+    has_left = log.stage == "ended" and log.still_ns < stuck_after * 1e9
+    return dataclasses.replace(log, status="exited" if has_left else "died")
 
 
 def _caught_up(log: RankLog, state: State, latest: Table) -> RankLog:
@@ -174,4 +204,6 @@ def _caught_up(log: RankLog, state: State, latest: Table) -> RankLog:
     calls["end"][earlier], calls["timing"][earlier] = call["start"], Timing.UNTIMED
     groups[call["group"]].set_issued(int(call["op"]), int(call["peer"]), int(call["number"]) + 1)
     calls = np.concatenate([calls, latest])
-    return dataclasses.replace(log, calls=calls, groups=groups, taken_at=int(call["start"]), stack=())
+    return dataclasses.replace(
+        log, calls=calls, groups=groups, taken_at=int(call["start"]), stack=(), threads=()
+    )

@@ -3,6 +3,7 @@
 The files are written, not mapped: a full disk or a truncated file under a mapping would kill the process.
 """
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -10,11 +11,14 @@ import struct
 import threading
 import time
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 
 from rankwise import _process
-from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Table, encode_call
+from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
+from rankwise.logging._recording.gil_alarm import GilAlarm
 from rankwise.logging._recording.recorder import Recorder
+from rankwise.logging._recording.watcher import Watcher
 from rankwise.logging._storage.format import (
     HEADER,
     LATEST_AT,
@@ -24,16 +28,29 @@ from rankwise.logging._storage.format import (
     encode_state,
     table_text,
 )
+from rankwise.logging._storage.stack_file import StackFile
 
-_PERIOD_SECONDS = 0.7
+PERIOD_SECONDS = 0.7
 _MAX_UNTALLIED = 512  # storing this many records costs less than adding a few to the totals
 _LEAST_PAUSE_SECONDS = 0.02
 _QUIET_NS = 1_000_000_000
-_TIMEOUT_SECONDS = 10.0  # with a disk that does not answer
+_LINGER_NS = 2_000_000_000
+TIMEOUT_SECONDS = 10.0  # with a disk that does not answer
 _BRIEF_NS = 20_000  # no call of gloo's between two processes is as quick
 
 
+@dataclasses.dataclass
+class _Ending:
+    stage: Stage
+    is_last: bool
+    stack: tuple[str, ...]
+    error: str
+    written: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+
 class LogWriter:
+    """`callers` are the threads that make calls, by id. `helper_of` is the run that started this process."""
+
     def __init__(
         self,
         log_dir: Path,
@@ -41,25 +58,41 @@ class LogWriter:
         recorder: Recorder,
         identity: Identity,
         capacity: int,
+        callers: Collection[int] = (),
+        helper_of: str = "",
     ) -> None:
         self.log_dir = log_dir
-        self._ring, self._state, self._draft = (
-            log_dir / run / f"rank{identity.rank}.{suffix}" for suffix in ("calls", "json", "draft")
+        self._ring, self._state, self.stacks_path = (
+            log_dir / run / f"rank{identity.rank}.{suffix}" for suffix in ("calls", "json", "stacks")
         )
         self._recorder, self._identity, self._capacity = recorder, identity, capacity
         self._accumulator, self._taken = recorder.open_accumulator(), recorder.finished
         self._written = 0
         self._descriptor: int | None = None
-        self._process: dict[str, object] = {}
+        self._stacks: StackFile | None = None
+        self._about: dict[str, object] = {"run": run, "helper_of": helper_of, "opened_at": time.time_ns()}
         self._on_local_disk = self._warned = False
         self._notes_starts = False
+        self._noted_sites = {0}
         self._previous: Call | None = None
         self._last_start = time.perf_counter_ns()
-        self._exit_info: tuple[tuple[str, ...], str] | None = None
+        self._ending: _Ending | None = None
+        self._final: RankLog | None = None
+        self._watcher: Watcher | None = None
         self._wake, self._first_flush = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwise-log-writer", daemon=True)
         self._thread.start()
-        self._first_flush.wait(_TIMEOUT_SECONDS)
+        self._first_flush.wait(TIMEOUT_SECONDS)
+        self._watch(callers)
+
+    def _watch(self, callers: Collection[int]) -> None:
+        """On the program's thread: faulthandler gives its spare stack to the first thread to use it."""
+        stacks = self._stacks
+        try:
+            alarm = GilAlarm.open(stacks.descriptor) if stacks else None
+            self._watcher = Watcher(callers, alarm, stacks.forget_alarm if stacks else lambda: None)
+        except Exception as error:
+            self._warn_once(error)
 
     def note_start(self, call: Call) -> None:
         """Write a call's start at once. gloo answers a size mismatch by aborting, with no time for a flush.
@@ -71,6 +104,10 @@ class LogWriter:
             return
         if self._notes_starts and self._descriptor is not None:
             try:
+                if call.site not in self._noted_sites and self._stacks is not None:
+                    self._noted_sites.add(call.site)
+                    with contextlib.suppress(OSError):
+                        self._stacks.add_site(call.site, self._recorder.sites.table[call.site])
                 os.pwrite(self._descriptor, encode_call(call), LATEST_AT)
             except (OSError, struct.error):
                 self._notes_starts = False
@@ -78,25 +115,46 @@ class LogWriter:
     def flush_now(self) -> None:
         self._wake.set()
 
-    def close(self) -> None:
-        self._exit_info = _process.fatal_exception()
+    def end(self, error: BaseException | None = None) -> None:
+        """The job is over. If the process lives on for some seconds, the log goes on to say where it is."""
+        self._end("ended", _process.is_interactive(), error)
+
+    def close(self, *, at_exit: bool = False) -> None:
+        self._end("shutdown" if at_exit else "job", True, None)
+
+    def _end(self, stage: Stage, is_last: bool, error: BaseException | None) -> None:
+        earlier = self._ending
+        if earlier is not None and earlier.is_last:
+            return
+        ending = _Ending(stage, is_last, *_process.fatal_exception(error))
+        if earlier is not None and not ending.error:
+            ending.stack, ending.error = earlier.stack, earlier.error
+        self._ending = ending
         self._wake.set()
-        self._thread.join(_TIMEOUT_SECONDS)
-        self._recorder.close_accumulator(self._accumulator)
+        if is_last and self._watcher is not None:
+            self._watcher.stop()
+        ending.written.wait(TIMEOUT_SECONDS)
+        if is_last and ending.written.is_set():
+            self._thread.join(TIMEOUT_SECONDS)
+        if earlier is None:
+            self._recorder.close_accumulator(self._accumulator)
 
     def _run(self) -> None:
         while True:
-            exit_info = self._exit_info
+            ending = self._ending
             try:
-                self._flush(exit_info)
+                self._flush() if ending is None else self._flush_end(ending)
             except Exception as error:
-                self._warn_once(error)
+                if self._final is None:  # the folder of a job that is over may well be gone
+                    self._warn_once(error)
             self._first_flush.set()
-            if exit_info is not None:
-                return
+            if ending is not None:
+                ending.written.set()
+                if ending.is_last:
+                    return
             began = time.monotonic()
-            self._wake.wait(_PERIOD_SECONDS)
-            if self._exit_info is None:
+            self._wake.wait(PERIOD_SECONDS)
+            if self._ending is ending:
                 time.sleep(max(0, began + _LEAST_PAUSE_SECONDS - time.monotonic()))
             self._wake.clear()
 
@@ -111,9 +169,27 @@ class LogWriter:
                 getattr(error, "strerror", None) or repr(error),
             )
 
-    def _flush(self, exit_info: tuple[tuple[str, ...], str] | None) -> None:
-        descriptor = self._open() if self._descriptor is None else self._descriptor
-        recorder, spare = self._recorder, _MAX_UNTALLIED if exit_info is None else 0
+    def _flush(self) -> None:
+        log, untallied = self._take(_MAX_UNTALLIED)
+        self._replace_state(self._located(log, _QUIET_NS), untallied)
+        self._notes_starts = self._on_local_disk
+
+    def _flush_end(self, ending: _Ending) -> None:
+        self._notes_starts, now = False, time.perf_counter_ns()
+        log = self._final or self._take(0)[0]
+        log = dataclasses.replace(
+            log, taken_at=now, stage=ending.stage, error=ending.error, stack=ending.stack
+        )
+        if not ending.written.is_set():
+            self._last_start = now
+            self._replace_state(dataclasses.replace(log, status="exited"), log.calls[:0])
+            self._final = log
+        elif (located := self._located(log, _LINGER_NS)) is not log and not ending.error:
+            self._replace_state(located, log.calls[:0])
+
+    def _take(self, spare: int) -> tuple[RankLog, Table]:
+        """Write the calls that have finished. Returns the rest of the log, and those that its totals lack."""
+        descriptor, recorder = self._open() if self._descriptor is None else self._descriptor, self._recorder
         with recorder.lock:
             log = recorder.snapshot(self._accumulator, self._identity, window=False, spare=spare)
             finished, untallied = recorder.finished, recorder.untallied()
@@ -122,12 +198,14 @@ class LogWriter:
         self._taken = finished
         for calls in (records, log.calls):
             self._last_start = int(calls["issued"].max(initial=self._last_start))
-        if exit_info is not None:
-            log = dataclasses.replace(log, status="exited", stack=exit_info[0], error=exit_info[1])
-        elif log.taken_at - self._last_start >= _QUIET_NS:
-            log = dataclasses.replace(log, stack=_process.main_stack())
-        self._replace_state(log, self._own(untallied))
-        self._notes_starts = self._on_local_disk and exit_info is None
+        return log, self._own(untallied)
+
+    def _located(self, log: RankLog, quiet_ns: int) -> RankLog:
+        """With the rank's stacks, if it has been quiet for that long."""
+        if (watcher := self._watcher) is None:
+            return log
+        watcher.is_quiet = log.taken_at - self._last_start >= quiet_ns
+        return dataclasses.replace(log, **watcher.whereabouts()) if watcher.is_quiet else log
 
     def _own(self, records: Table) -> Table:
         """Those that began in this run."""
@@ -135,7 +213,8 @@ class LogWriter:
 
     def _open(self) -> int:
         self._ring.parent.mkdir(parents=True, exist_ok=True)
-        self._process = _process.describe()
+        self._about |= {"process": _process.describe(), "script": _process.script()}
+        self._stacks = self._stacks or StackFile(self.stacks_path)
         self._on_local_disk = _process.is_local(self._ring.parent)
         descriptor = os.open(self._ring, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
@@ -157,14 +236,18 @@ class LogWriter:
             os.close(os.dup(descriptor))  # NFS shows writes to other hosts only once a descriptor is closed
 
     def _replace_state(self, log: RankLog, untallied: Table) -> None:
-        extra = {"process": self._process, "written": self._written, "untallied": table_text(untallied)}
-        try:
-            with open(self._draft, "wb") as file:
-                file.write(encode_state(log, **extra))
-            os.replace(self._draft, self._state)
-        except OSError:
-            self._draft.unlink(missing_ok=True)
-            raise
+        state = encode_state(log, **self._about, written=self._written, untallied=table_text(untallied))
+        replace_file(self._state, state)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(data)
+        os.replace(draft, path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def _write(descriptor: int, data: bytes, offset: int) -> None:

@@ -81,11 +81,13 @@ def test_a_program_that_never_imports_us_is_logged_under_torchrun(tmp_path):
     )
     assert done.returncode == 0, done.stderr.decode()
     files = sorted(path.name for path in (tmp_path / "logs").glob("*/*"))
-    assert files == ["rank0.calls", "rank0.json", "rank1.calls", "rank1.json"]
+    assert files == [f"rank{rank}.{suffix}" for rank in (0, 1) for suffix in ("calls", "json", "stacks")]
     summary = report(tmp_path / "logs")
     rows = summary["summary"]["all_reduce"]
     assert {size: row["count"] for size, row in rows.items()} == {4: 2, 16: 6}
     assert rows[16]["untimed"] == 0
+    assert (summary["status"], summary["metadata"]["script"]) == ("finished", "stranger.py")
+    assert set(load(tmp_path / "logs")["site"]) == {"stranger.py:6 in <module>", "stranger.py:8 in <module>"}
     assert (summary["problems"], summary["metadata"]["notes"]) == ([], [])
     assert summary["straggler_analysis"]["all_reduce"][16]["count"] == 6
 

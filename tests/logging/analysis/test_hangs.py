@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from rankwise.logging._analysis.hangs.status import status_of
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.records import NEVER, RECORD, Group, Timing
+from rankwise.logging._render.problems import stack_lines
 from support.synthetic import rank_log
 
 SECOND = 10**9
@@ -224,10 +226,13 @@ def test_only_the_first_mismatch_is_reported_not_its_consequences():
     ]
 
 
-def test_between_equal_camps_the_one_that_breaks_the_pattern_is_at_fault():
-    assert causes(*(log(rank, stuck(bytes=16 if rank > 1 else 8)) for rank in WORLD)) == [
-        ("mismatch", [0, 1])
-    ]
+def test_in_a_tie_both_sides_are_named_with_their_lines():
+    sites = ((), ("train.py:5 in validate",), ("train.py:9 in main",))
+    calls = [stuck(site=1), stuck("barrier", site=2)]
+    [problem] = problems(*(log(rank, calls[rank // 2], sites=sites) for rank in WORLD))
+    assert (problem.kind, problem.ranks) == ("mismatch", WORLD)
+    assert {stack.ranks: stack.frames for stack in problem.stacks} == {(0, 1): sites[1], (2, 3): sites[2]}
+    assert all(text in problem.message for text in ("cannot tell", *sites[1], *sites[2]))
 
 
 @pytest.mark.parametrize("op", ["all_to_all_single", "all_to_all", "all_gather"])
@@ -261,3 +266,76 @@ def test_ctrl_c_blames_a_rank_only_if_the_others_had_long_been_waiting(seconds_b
         causes(log(1, **ending), *(log(rank, call(state="failed"), **ending) for rank in (0, 2, 3)))
         == expected
     )
+
+
+def test_ranks_that_hang_together_in_their_own_group_are_not_called_absent_from_another():
+    inside = [log(rank, stuck(group=(0, 1))) for rank in (0, 1)]
+    [problem] = problems(*inside, log(2, stuck()), log(3, stuck()))
+    assert (problem.kind, problem.ranks) == ("deadlock", (0, 1))
+
+
+def test_a_host_that_waits_for_its_stopped_device_is_a_device_problem():
+    behind = log(1, stuck("send", peer=0, queued=1))
+    assert causes(log(0, call("recv", peer=1), stuck()), behind, log(2, stuck()), log(3, stuck())) == [
+        ("device", [1])
+    ]
+
+
+@pytest.mark.parametrize("op", [{}, {"op": "recv", "peer": 2}])
+def test_an_untimed_call_that_a_party_never_made_is_stuck(op):
+    untimed = call(timing=Timing.UNTIMED, **op)
+    assert causes(log(0, untimed), *(log(r, *[untimed] * (r != 2 and not op)) for r in (1, 2, 3))) == [
+        ("missing", [2])
+    ]
+    assert causes(log(0, untimed, age=3), *(log(rank, age=3) for rank in (1, 2, 3))) == []
+
+
+def test_untimed_calls_that_every_party_made_are_not_stuck():
+    assert causes(*(log(rank, call(timing=Timing.UNTIMED)) for rank in WORLD)) == []
+
+
+@pytest.mark.parametrize(
+    ("still", "pause", "expected"),
+    [(60, 1, [("stalled", list(WORLD))]), (60, 30, []), (5, 0, []), (0, 0, [])],
+)
+def test_a_stall_lasts_far_longer_than_the_jobs_earlier_pauses(still, pause, expected):
+    later = call(start=(2 + pause) * SECOND, end=(2 + pause) * SECOND + 1)
+    assert causes(*(log(rank, later, age=100, still_ns=still * SECOND) for rank in WORLD)) == expected
+
+
+def test_one_rank_at_work_means_no_stall():
+    assert causes(*(log(rank, still_ns=60 * SECOND * (rank != 2)) for rank in WORLD)) == []
+
+
+@pytest.mark.parametrize(
+    ("logs", "expected"),
+    [
+        ([{}] * 4, "running"),
+        ([{"status": "exited"}] * 4, "finished"),
+        ([{"status": "died"}] * 4, "failed"),
+        ([{"status": "exited", "error": "KeyError"}] + [{"status": "died"}] * 3, "failed"),
+        ([{"status": "died", "still_ns": 60 * SECOND}] * 4, "hung"),
+        ([{"stage": "ended"}] + [{"status": "exited"}] * 3, "running"),
+    ],
+)
+def test_the_status_follows_from_how_the_ranks_stand(logs, expected):
+    job = Job.of(log(rank, **fields) for rank, fields in enumerate(logs))
+    assert status_of(job, analyse(job).problems, 10) == expected
+
+
+def test_a_stack_opens_with_the_users_frames_and_folds_the_libraries():
+    packages = "/env/lib/python3.11/site-packages"
+    stack = (
+        "train.py:60 in <module>",
+        "train.py:40 in save",
+        *[f"{packages}/deepspeed/runtime/engine.py:{line} in save_checkpoint" for line in range(9)],
+        f"{packages}/torch/distributed/c10d.py:7 in barrier",
+        f"{packages}/rankwise/comm/_capture/kernels.py:3 in kernel",
+    )
+    [problem] = problems(log(0, stack=stack), *(log(rank, stuck()) for rank in (1, 2, 3)))
+    assert list(stack_lines(problem)) == [
+        "Rank 0, innermost first:",
+        "  train.py:40 in save",
+        "  train.py:60 in <module>",
+        "  (the first line is inside deepspeed and torch, at torch/distributed/c10d.py:7 in barrier)",
+    ]

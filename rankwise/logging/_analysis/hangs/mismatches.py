@@ -1,27 +1,18 @@
 """Finds the first call in each group at which the ranks disagree on operation, size, dtype or root."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rankwise import _words
+from rankwise.logging._analysis.hangs.facts import CrossedMessage, Mismatch
+from rankwise.logging._analysis.hangs.stuck import StuckCollective
 from rankwise.logging._analysis.matching import Channel
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.operations import OPERATIONS
-from rankwise.logging._model.summary import Problem
+from rankwise.logging._model.operations import RECV, SEND
+from rankwise.logging._model.records import Timing
 
 _ASPECTS = {"op": "operation", "dtype": "dtype", "bytes": "size", "peer": "root"}
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    problem: Problem
-    group: int
-    number: int
-    shifts: bool
-    """The operations differ, so a call was skipped or added and every later one is out of step too."""
 
 
 def mismatches(job: Job, channels: list[Channel]) -> Iterator[Mismatch]:
@@ -31,7 +22,7 @@ def mismatches(job: Job, channels: list[Channel]) -> Iterator[Mismatch]:
             and len(channel.members) > 1
             and (number := _first_difference(job, channel)) is not None
         ):
-            yield _describe(job, channel, number)
+            yield _sides(job, channel, number)
 
 
 def _first_difference(job: Job, channel: Channel) -> int | None:
@@ -55,45 +46,53 @@ def _first_difference(job: Job, channel: Channel) -> int | None:
     return min(differences, default=None)
 
 
-def _describe(job: Job, channel: Channel, number: int) -> Mismatch:
-    calls, before = {}, set()
+def _sides(job: Job, channel: Channel, number: int) -> Mismatch:
+    """The minority is at fault. In a tie the logs cannot tell which side is, so all are named."""
+    calls = {}
     for member, index in zip(channel.members, channel.indices, strict=True):
         log = job.logs[member]
         at = int(np.searchsorted(log.calls["number"][index], number))
         if at < len(index) and log.calls["number"][index[at]] == number:
             calls[log.identity.rank] = log.calls[index[at]]
-            before |= {_signature(call) for call in log.calls[index[max(at - 64, 0) : at]]}
     any_even = any(not call["uneven"] for call in calls.values())
-    by_signature: dict[tuple[int, ...], list[int]] = {}
+    by_signature: dict[tuple[int, ...], dict[int, Any]] = {}
     for rank, call in calls.items():
-        by_signature.setdefault(_signature(call, sized=any_even), []).append(rank)
-    # Between by_signature of one size, a call that the group has made before is likelier the intended one.
-    standing = {key: (len(ranks), key in before) for key, ranks in by_signature.items()}
-    ordered = sorted(by_signature, key=standing.__getitem__, reverse=True)
-    tie = standing[ordered[0]] == standing[ordered[1]]
-    at_fault = tuple(sorted(rank for key in ordered[0 if tie else 1 :] for rank in by_signature[key]))
+        signature = tuple(int(call[name]) if any_even or name != "bytes" else 0 for name in _ASPECTS)
+        by_signature.setdefault(signature, {})[rank] = call
+    sides = sorted(by_signature.values(), key=len, reverse=True)
+    at_fault = sorted(rank for side in sides[len(sides[0]) > len(sides[1]) :] for rank in side)
     aspects = [
         word for at, word in enumerate(_ASPECTS.values()) if len({key[at] for key in by_signature}) > 1
     ]
-    shifts = aspects[0] == "operation"
-    descriptions = [
-        f"{job.name_ranks(by_signature[key])} called {_describe_call(job, calls[by_signature[key][0]])}"
-        for key in ordered
-    ]
-    others = "; ".join(descriptions[1:5]) + ("; and so on" if len(descriptions) > 5 else "")
-    message = (
-        f"Ranks disagree on the {_words.listed(aspects[:1] if shifts else aspects)} of call #{number} in "
-        f"{job.name_group(channel.group)}: {others}, while {descriptions[0]}."
-    )
-    op = OPERATIONS[calls[by_signature[ordered[0]][0]]["op"]].name
-    return Mismatch(Problem("mismatch", at_fault, op, message), channel.group, number, shifts)
+    return Mismatch(tuple(at_fault), channel.group, number, tuple(aspects), tuple(sides))
 
 
-def _signature(call: Any, sized: bool = True) -> tuple[int, ...]:
-    return tuple(int(call[name]) if sized or name != "bytes" else 0 for name in _ASPECTS)
+def halted_by(job: Job, mismatch: Mismatch) -> Iterator[int]:
+    for log, progress in zip(job.logs, job.progress, strict=True):
+        beyond = progress[mismatch.group].collectives - mismatch.number if mismatch.group in progress else 0
+        # A host that is ahead of its device has issued more calls behind the one that is stuck.
+        unfinished = log.calls[log.calls["end"] == 0]
+        is_inside = (
+            (unfinished["group"] == mismatch.group) & (unfinished["number"] == mismatch.number)
+        ).any()
+        if beyond == 1 or (beyond > 1 and (mismatch.shifts or is_inside)):
+            yield log.identity.rank
 
 
-def _describe_call(job: Job, call: Any) -> str:
-    text = OPERATIONS[call["op"]].name
-    text += f" on {call['bytes']:,} bytes of {job.dtypes[call['dtype']]}" if call["dtype"] else ""
-    return text + (f" with root {call['peer']}" if call["peer"] >= 0 else "")
+def crossed_messages(job: Job, blocked: list[StuckCollective]) -> Iterator[CrossedMessage]:
+    """A stuck receive cannot take the send that was meant for it. The send itself may have finished."""
+    for receiver, asked in (entry for stuck in blocked for entry in stuck.calls.items()):
+        sender = int(asked["peer"])
+        if asked["op"] != RECV or sender not in job.positions:
+            continue
+        own, calls = job.log_of(receiver).calls, job.log_of(sender).calls
+        if job.from_dumps and asked["start"] > own["start"][own["end"] == 0].min():
+            continue  # its send may have finished and left the dump, so this would be a later one
+        same = (calls["group"] == asked["group"]) & (calls["number"] == asked["number"])
+        for sent in calls[same & (calls["op"] == SEND) & (calls["peer"] == receiver)]:
+            if sent["timing"] >= Timing.FAILED:
+                differs = any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype"))
+            else:
+                differs = sent["tag"] == asked["tag"] and sent["bytes"] != asked["bytes"]
+            if differs and not (job.from_dumps and asked["queued"]):
+                yield CrossedMessage(tuple(sorted((sender, receiver))), ({sender: sent}, {receiver: asked}))

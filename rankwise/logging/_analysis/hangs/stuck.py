@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.operations import RECV, SEND
-from rankwise.logging._model.records import NEVER, PAUSED, RankLog, Timing, placed
+from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
+from rankwise.logging._model.records import NEVER, PAUSED, RankLog, Table, Timing, placed
 
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
@@ -33,6 +33,10 @@ class StuckCollective:
         return next(iter(self.calls.values()))
 
     @property
+    def is_message(self) -> bool:
+        return self.call["op"] in (SEND, RECV)
+
+    @property
     def failed(self) -> bool:
         return any(call["timing"] == Timing.FAILED for call in self.calls.values())
 
@@ -51,7 +55,7 @@ class StuckCollective:
     @cached_property
     def parties(self) -> list[int]:
         """The other ranks that the call needs."""
-        is_pair = self.call["op"] in (SEND, RECV) and self.call["peer"] >= 0
+        is_pair = self.is_message and self.call["peer"] >= 0
         needed = [int(self.call["peer"])] if is_pair else self.job.groups[self.call["group"]].ranks
         return [rank for rank in needed if rank not in self.calls]
 
@@ -68,18 +72,24 @@ class StuckCollective:
         known = [rank for rank in (*self.calls, *self.parties) if rank in self.job.positions]
         return [rank for rank in known if self._is_queued(rank)]
 
+    def record_of(self, rank: int) -> Any:
+        """That rank's side of the call, if it has not ended well."""
+        if rank in self.calls or rank not in self.job.positions:
+            return self.calls.get(rank)
+        op, theirs = _COUNTERPARTS.get(int(self.call["op"])), self.job.unended[rank]
+        same = (theirs["group"] == self.call["group"]) & (theirs["number"] == self.call["number"])
+        if op is None:
+            same &= PATTERNS[theirs["op"]] != Pattern.PAIR
+        else:
+            same &= (theirs["op"] == op) & (theirs["peer"] == next(iter(self.calls)))
+        return next(iter(theirs[same]), None)
+
     def _is_queued(self, rank: int) -> bool:
-        log, call = self._log(rank), self.calls.get(rank)
-        if call is None:
-            op, theirs = _COUNTERPARTS.get(int(self.call["op"])), log.calls[log.calls["queued"] != 0]
-            same = (theirs["group"] == self.call["group"]) & (theirs["number"] == self.call["number"])
-            if op is None:
-                same &= ~np.isin(theirs["op"], (SEND, RECV))
-            else:
-                same &= (theirs["op"] == op) & (theirs["peer"] == next(iter(self.calls)))
-            call = next(iter(theirs[same]), None)
+        log, call = self._log(rank), self.record_of(rank)
         if call is None or not call["queued"]:
             return False
+        if log.status == "dumped":
+            return True
         # A rank that died with calls in its queue is missing, and its device is not to blame.
         seen_for = int(call["end"] or log.taken_at) - int(call["issued"])
         return seen_for >= (LAG_NS if log.status == "running" else max(LAG_NS, self.waited // 2))
@@ -107,7 +117,7 @@ class StuckCollective:
         return [rank for rank in absent if rank not in known or self._log(rank).status in ("exited", "died")]
 
     def _log(self, rank: int) -> RankLog:
-        return self.job.logs[self.job.positions[rank]]
+        return self.job.log_of(rank)
 
     def _last_heard(self, rank: int) -> int:
         return self._log(rank).taken_at + self._log(rank).clock_origin
@@ -121,9 +131,11 @@ class StuckCollective:
             return False
         if self._log(rank).resumed_at == PAUSED:
             return True  # it has stopped counting, so nothing can be held against it
-        theirs = self._log(rank).calls
-        theirs = theirs[theirs["end"] == 0]
-        if call["op"] == SEND and ((theirs["op"] == RECV) & (theirs["peer"] < 0)).any():
+        theirs = job.unended[rank]
+        if (
+            call["op"] == SEND
+            and ((theirs["op"] == RECV) & (theirs["peer"] < 0) & (theirs["end"] == 0)).any()
+        ):
             return True  # it is receiving from any rank
         counterpart = _COUNTERPARTS.get(int(call["op"]), int(call["op"]))
         return bool(group.issued(counterpart, next(iter(self.calls))) > call["number"])
@@ -135,7 +147,7 @@ class StuckCollective:
 
     def _stopped_inside(self, rank: int) -> bool:
         log, call = self._log(rank), self.calls.get(rank)
-        if log.status == "running" or (call is not None and call["timing"] == Timing.FAILED):
+        if log.status in ("running", "dumped") or (call is not None and call["timing"] == Timing.FAILED):
             return False
         return self.failed or self._last_heard(rank) < self.began + self.waited - LAG_NS
 
@@ -148,7 +160,8 @@ def stuck_collectives(job: Job, stuck_after: float) -> list[StuckCollective]:
     while ranks:
         grown: dict[_Key, dict[int, Any]] = {}
         for rank in sorted(ranks):
-            for call in _stuck_calls(job.logs[job.positions[rank]], timeout):
+            log = job.log_of(rank)
+            for call in _stuck_calls(log, _unended(job, log, stuck_after), timeout):
                 if job.groups[call["group"]].shared:
                     grown.setdefault(_key(rank, call), {})[rank] = call
         for key, calls in grown.items():
@@ -165,12 +178,39 @@ def _key(rank: int, call: Any) -> _Key:
     return (int(call["group"]), int(call["number"]), *pair)
 
 
-def _stuck_calls(log: RankLog, stuck_after_ns: int) -> Iterator[Any]:
+def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
+    """Failed and unfinished calls, and untimed ones that cannot have ended because a party has not come.
+
+    Where only some calls are timed, as on Gaudi, the host cannot tell that one of the others is stuck.
+    """
+    calls = log.calls
+    unended = calls["timing"] >= Timing.FAILED
+    doubtful = (calls["timing"] == Timing.UNTIMED) & (calls["number"] >= 0) & (not job.from_dumps)
+    if doubtful.any():
+        doubtful &= calls["issued"] > calls["issued"][placed(calls)].max(initial=0)
+        doubtful &= calls["issued"] <= log.taken_at - max(stuck_after * 1e9, LAG_NS)
+        for code in np.unique(calls["group"][doubtful]).tolist():
+            own = doubtful & (calls["group"] == code)
+            unended |= (
+                own & (PATTERNS[calls["op"]] == Pattern.ALL) & (calls["number"] >= job.least_issued[code])
+            )
+            receives = own & (calls["op"] == RECV) & (calls["lead_us"] != NEVER)
+            for peer in job.positions.keys() & calls["peer"][receives].tolist():
+                group = job.progress[job.positions[peer]].get(code)
+                sent = group.issued(SEND, log.identity.rank) if group else 0
+                unended |= receives & (calls["peer"] == peer) & (calls["number"] >= sent)
+    found: Table = calls[unended]
+    untimed = found["timing"] == Timing.UNTIMED
+    found["end"][untimed], found["timing"][untimed] = 0, Timing.UNFINISHED
+    return found
+
+
+def _stuck_calls(log: RankLog, unended: Table, stuck_after_ns: int) -> Iterator[Any]:
     """The first stuck call in each group. Later ones only queue behind it."""
     calls = log.calls
     last_success, last_end = (calls[column][placed(calls)].max(initial=0) for column in ("issued", "end"))
     seen = set()
-    for call in calls[calls["timing"] >= Timing.FAILED]:
+    for call in unended:
         went_on, is_pair = call["issued"] < last_success, call["op"] in (SEND, RECV)
         if call["timing"] == Timing.FAILED:
             is_stuck = not went_on

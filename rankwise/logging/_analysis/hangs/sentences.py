@@ -1,0 +1,308 @@
+"""Puts a root cause into words, with the stacks that show where it is."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rankwise import _words
+from rankwise.logging._analysis.hangs.facts import (
+    Absence,
+    AllInside,
+    CrossedMessage,
+    Cycle,
+    Fact,
+    Gone,
+    Mismatch,
+    Stall,
+    StartUp,
+    StoppedDevice,
+    Wait,
+)
+from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
+from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import OPERATIONS, SEND
+from rankwise.logging._model.records import Frames, RankLog
+from rankwise.logging._model.summary import Problem, Stack
+
+_MAX_CLAUSES = 4
+_MAX_STACKS = 16
+_PLURALS = {"is": "are", "was": "were"}
+
+_Labelled = tuple[int, str, Frames]
+
+
+def problem(job: Job, fact: Fact) -> Problem:
+    calls: dict[int, Any] = {}
+    """Of the ranks whose call says more than where their main thread is."""
+    kind: Any
+    text: Iterable[str]
+    match fact:
+        case Mismatch() | CrossedMessage():
+            kind, call = "mismatch", next(iter(fact.sides[0].values()))
+            calls = {rank: own for side in fact.sides[::-1] for rank, own in side.items()}
+            text = _mismatch(job, fact) if isinstance(fact, Mismatch) else _crossed(job, fact)
+        case Absence():
+            kind, call, text = "missing", fact.wait.stuck.call, _absence(job, fact)
+        case StoppedDevice():
+            kind, call, text = "device", fact.stuck.call, _stopped_device(job, fact)
+            calls = {rank: fact.stuck.record_of(rank) for rank in fact.ranks if job.from_dumps}
+        case Cycle():
+            kind, call, text = "deadlock", fact.waits[0].stuck.call, _cycle(job, fact)
+            calls = {
+                rank: wait.stuck.calls[rank]
+                for wait in fact.waits[::-1]
+                for rank in set(fact.ranks) & set(wait.waiters)
+            }
+        case AllInside():
+            kind, call, text = "deadlock", fact.stuck.call, _all_inside(job, fact)
+            calls = {rank: fact.stuck.record_of(rank) for rank in fact.ranks}
+        case Gone():
+            kind, call, text = (
+                "missing",
+                _last_call(job, fact.ranks[0]),
+                [f"{job.name_ranks(fact.ranks)} {_place(job, fact.ranks[0])}"],
+            )
+        case Stall():
+            kind, call, text = "stalled", None, _stall(job, fact)
+        case StartUp():
+            kind, call, text = "start_up", None, _start_up(job, fact)
+    stacks = _call_stacks(job, calls) if calls else _rank_stacks(job, fact.ranks)
+    op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
+    return Problem(kind, fact.ranks, op, " ".join(map(_words.sentence, text)), _grouped(stacks))
+
+
+# Each kind of root cause
+
+
+def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
+    def did(side: dict[int, Any]) -> str:
+        rank, call = next(iter(side.items()))
+        text = job.names[call["name"]] if job.from_dumps else OPERATIONS[call["op"]].name
+        text += f" on {call['bytes']:,} bytes of {job.dtypes[call['dtype']]}" if call["dtype"] else ""
+        text += f" with root {call['peer']}" if call["peer"] >= 0 else ""
+        return f"{job.name_ranks(side)} called {text}{_at(job, rank, call)}"
+
+    largest, *others = fact.sides
+    clauses = "; ".join(map(did, others[:_MAX_CLAUSES])) + "; and so on" * (len(others) > _MAX_CLAUSES)
+    yield (
+        f"ranks disagree on the {_words.listed(list(fact.aspects[: 1 if fact.shifts else None]))} of call "
+        f"#{fact.number} in {job.name_group(fact.group)}: {clauses}, while {did(largest)}"
+    )
+    if len(largest) == len(others[0]):
+        yield "no side has more ranks than the others, so the logs cannot tell which is wrong"
+
+
+def _crossed(job: Job, fact: CrossedMessage) -> Iterator[str]:
+    clauses = (
+        f"{job.name_ranks([rank])} made {job.name_call(call)}"
+        f"{'' if job.from_dumps else f' with tag {tag}'}{_at(job, rank, call)}"
+        for side in fact.sides
+        for rank, call in side.items()
+        for tag in [call["tag"]]
+    )
+    yield f"a send and its receive disagree: {', while '.join(clauses)}"
+
+
+def _absence(job: Job, fact: Absence) -> Iterator[str]:
+    stuck = fact.wait.stuck
+    if stuck.reached(fact.ranks[0]):
+        what = "stopped inside"
+    elif stuck.is_message:
+        what = f"never made the {'recv' if stuck.call['op'] == SEND else 'send'} to match"
+    else:
+        what = "never reached"
+    yield f"{job.name_ranks(fact.ranks)} {what} {job.name_call(stuck.call)}; {_fate(job, fact.wait)}"
+    yield from whereabouts(job, fact.ranks)
+
+
+def _stopped_device(job: Job, fact: StoppedDevice) -> Iterator[str]:
+    stuck, wait = fact.stuck, fact.wait
+    name = job.name_call(stuck.record_of(fact.ranks[0]))
+    has_ended = any(stuck.reached(rank) and stuck.record_of(rank) is None for rank in stuck.parties)
+    what = "never finished it, though other ranks did" if has_ended and job.from_dumps else "never started it"
+    fate = _fate(job, wait, "" if wait.stuck is stuck else f" in {job.name_call(wait.stuck.call)}")
+    yield f"{job.name_ranks(fact.ranks)} issued {name}, but the device {what}; {fate}"
+    if has_ended and job.from_dumps:
+        yield "the host went on and the device stopped: suspect a kernel or the device itself"
+    else:
+        yield "work that was queued before it has not ended: suspect a kernel or the device itself"
+    yield from () if job.from_dumps else whereabouts(job, fact.ranks)
+
+
+def _fate(job: Job, wait: Wait, inside: str = "") -> str:
+    stuck, waiters = wait.stuck, wait.waiters
+    if not waiters:
+        return (
+            "no rank is waiting in it"
+            if job.from_dumps
+            else f"it has been queued for {_words.duration(stuck.waited)}"
+        )
+    who, at = _words.ranks(waiters), _at(job, waiters[0], stuck.calls[waiters[0]])
+    if job.from_dumps:
+        return f"{who} waited{inside}{at}"
+    if stuck.failed:
+        return f"it failed on {who}{inside} after {_words.duration(stuck.waited)}{at}"
+    return f"{who} waited {_words.duration(stuck.waited)}{inside}{at}"
+
+
+def _cycle(job: Job, fact: Cycle) -> Iterator[str]:
+    clauses = [
+        f"{_words.ranks(set(fact.ranks) & set(wait.waiters))} in {job.name_call(wait.stuck.call)} for "
+        f"{_words.ranks(wait.awaited)}"
+        for wait in fact.waits[:_MAX_CLAUSES]
+    ]
+    more = f"; and {count:,} more calls" if (count := len(fact.waits) - _MAX_CLAUSES) > 0 else ""
+    yield f"deadlock: {_words.ranks(fact.ranks)} wait for each other: {'; '.join(clauses)}{more}"
+    if job.from_dumps and any(wait.stuck.is_message for wait in fact.waits):
+        yield "dumps may not show which send is for which receive, so a stopped device could look the same"
+
+
+def _all_inside(job: Job, fact: AllInside) -> Iterator[str]:
+    stuck, name = fact.stuck, job.name_call(fact.stuck.call)
+    if not job.from_dumps:
+        ending = "it failed" if stuck.failed else "none has left it"
+        who = "all ranks" if not stuck.is_message else _words.ranks(fact.ranks)
+        yield f"{who} entered {name} and agree on it, but after {_words.duration(stuck.waited)} {ending}"
+        yield "suspect the network or the backend"
+        return
+    yield f"{_words.ranks(fact.ranks)} issued {name} and did not finish it, and no rank is seen to be absent"
+    if job.logs[0].identity.backend == "gloo":
+        yield "suspect a member that these dumps do not list, or the network"
+    else:
+        yield "these dumps cannot tell a device that never got to the call from a fault in the network"
+        yield "logs from RANKWISE_LOG_DIR can, as can dumps with TORCH_NCCL_ENABLE_TIMING=1 up to torch 2.14"
+
+
+def _stall(job: Job, fact: Stall) -> Iterator[str]:
+    exited = [log.identity.rank for log in job.logs if log.status == "exited"]
+    length = _words.duration(fact.still_ns)
+    text = f"{job.name_ranks(fact.ranks)} made no progress for {length}, outside any call"
+    text += (
+        f"; the job's longest pause before was {_words.duration(fact.habit_ns)}"
+        if fact.habit_ns >= 1e8
+        else ""
+    )
+    yield f"stalled: {text}" + (f"; {_words.ranks(exited)} exited" if exited else "")
+    yield from whereabouts(job, fact.ranks)
+
+
+def _start_up(job: Job, fact: StartUp) -> Iterator[str]:
+    waited = f"{job.name_ranks(fact.waiters)} waited there for {_words.duration(fact.waited_ns)}"
+    if fact.ranks[0] not in job.positions:
+        yield f"{_words.ranks(fact.ranks)} never reached init_process_group; {waited}"
+        yield (
+            "look in the output of those ranks for a crash or for slow work before that call, and check that "
+            f"{job.world_size:,} were started and that all can write to this folder"
+        )
+    elif fact.ranks == fact.waiters:
+        yield f"every rank reached init_process_group, but {waited}"
+        yield "check that all have the same MASTER_ADDR and MASTER_PORT, and can connect to it"
+        yield from whereabouts(job, fact.ranks)
+    else:
+        yield f"init_process_group failed on {job.name_ranks(fact.ranks)}"
+        yield from whereabouts(job, fact.ranks)
+
+
+# Where ranks are
+
+
+def whereabouts(job: Job, ranks: Iterable[int]) -> Iterator[str]:
+    """Ranks grouped by the line that they are on, the fewest first, since those are the likeliest cause."""
+    places: dict[str, list[int]] = {}
+    for rank in ranks:
+        places.setdefault(_place(job, rank), []).append(rank)
+    ordered = sorted(places, key=lambda place: len(places[place]))
+    yield from (
+        f"{_words.ranks(places[place])}: {_agreeing(place, places[place])}"
+        for place in ordered[:_MAX_CLAUSES]
+    )
+    if rest := [rank for place in ordered[_MAX_CLAUSES:] for rank in places[place]]:
+        yield f"{_words.ranks(rest)}: elsewhere"
+
+
+def _agreeing(place: str, ranks: list[int]) -> str:
+    verb, _, rest = place.partition(" ")
+    return f"{_PLURALS.get(verb, verb)} {rest}" if len(ranks) > 1 else place
+
+
+def _place(job: Job, rank: int) -> str:
+    if rank not in job.positions:
+        return (
+            "left no dump, so it may have died or stopped"
+            if job.from_dumps
+            else "left no log, so it may never have started"
+        )
+    log, call = job.log_of(rank), _last_call(job, rank)
+    last = (
+        "before any call was logged" if call is None else f"after {job.name_call(call)}{_at(job, rank, call)}"
+    )
+    line = line_of(_main_stack(log))
+    where = f"at {line}" if line else last
+    where += "".join(f", and its data loader's worker is at {line_of(own)}" for own in log.workers[:1])
+    if log.status == "dumped":
+        return f"the host stopped making calls{'' if call is None else f' {last}'}"
+    if log.status == "exited":
+        return f"ended with {log.error} {where}" if log.error else f"exited {last}"
+    if log.holds_gil:
+        return f"{'is' if log.status == 'frozen' else 'was last seen'} in C code that holds the GIL, {where}"
+    if log.status == "died":
+        return f"was killed or crashed {where}"
+    if log.stage == "shutdown":
+        return "is still alive after Python's exit handlers have run: suspect a library's destructor"
+    if log.status == "frozen":
+        return f"is suspended, holds the GIL or cannot write its log; last seen {where}"
+    if log.stage == "ended":
+        return f"is still alive after its job ended, {where}"
+    return (
+        f"is {'in init_process_group, ' * (log.stage == 'starting')}{where}"
+        if line
+        else f"is running, {last}"
+    )
+
+
+def _main_stack(log: RankLog) -> Frames:
+    """When the main thread has left the user's code, it is waiting for another that has not."""
+    return log.stack if of_user(log.stack) else next(filter(of_user, log.threads), log.stack)
+
+
+def _last_call(job: Job, rank: int) -> Any:
+    return job.log_of(rank).calls[-1] if rank in job.positions and len(job.log_of(rank).calls) else None
+
+
+def _at(job: Job, rank: int, call: Any) -> str:
+    line = line_of(job.site_of(rank, call) or _stack_inside(job, rank, call)[1])
+    return f" at {line}" if line else ""
+
+
+def _stack_inside(job: Job, rank: int, call: Any) -> tuple[str, Frames]:
+    """A label, and the stack of the thread that is in this call or, if none is, the call's site."""
+    log, site = job.log_of(rank), job.site_of(rank, call)
+    is_open = not call["end"] or bool(log.error and call["issued"] == log.calls["issued"].max())
+    for label, frames in (("", log.stack), *(("another thread", own) for own in log.threads)):
+        if is_open and passes_through(frames, site):
+            return label, frames
+    is_only_call = not site and not call["end"] and not call["lead_us"] and len(job.unended[rank]) == 1
+    return ("", log.stack) if is_only_call and not log.threads else ("where the call was made", site)
+
+
+def _call_stacks(job: Job, calls: dict[int, Any]) -> Iterator[_Labelled]:
+    for rank, call in calls.items():
+        label, frames = _stack_inside(job, rank, call)
+        yield (rank, label, frames) if frames else (rank, "where it is now", job.log_of(rank).stack)
+
+
+def _rank_stacks(job: Job, ranks: Iterable[int]) -> Iterator[_Labelled]:
+    for rank in filter(job.positions.__contains__, ranks):
+        log = job.log_of(rank)
+        yield rank, "", log.stack
+        yield from ((rank, "another thread", frames) for frames in log.threads)
+        yield from ((rank, "a data loader's worker", frames) for frames in log.workers)
+        if job.from_dumps and len(log.calls):
+            yield rank, "its last call", job.site_of(rank, log.calls[-1])
+
+
+def _grouped(stacks: Iterable[_Labelled]) -> tuple[Stack, ...]:
+    ranks: dict[tuple[str, Frames], list[int]] = {}
+    for rank, label, frames in stacks:
+        ranks.setdefault((label, frames), []).append(rank)
+    kept = (Stack(tuple(sorted(own)), without_ours(frames), label) for (label, frames), own in ranks.items())
+    return tuple(stack for stack in kept if stack.frames)[:_MAX_STACKS]

@@ -1,0 +1,121 @@
+"""Follows who waits for whom to an absent rank, a stopped device, a cycle, or a call that all are in."""
+
+from collections.abc import Iterator
+
+from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Cycle, StoppedDevice, Wait
+from rankwise.logging._analysis.hangs.stuck import LAG_NS, StuckCollective
+from rankwise.logging._model.job import Job
+
+
+class Waits:
+    """`explained` are the ranks that another problem already accounts for."""
+
+    def __init__(self, job: Job, blocked: list[StuckCollective], explained: set[int]) -> None:
+        self._job, self._blocked, self._explained = job, blocked, explained
+        # A device runs a rank's calls in order: one that is queued behind a stuck call has not really begun.
+        # A rank's own log says if that is so of a message, which may run beside the others. A dump does not.
+        self._oldest = _oldest(blocked)
+        self._in_the_way = (
+            self._oldest if job.from_dumps else _oldest([own for own in blocked if not own.is_message])
+        )
+        self._stopped = {rank: stuck for rank, stuck in self._oldest.items() if rank in stuck.queued}
+        self._waits = [
+            Wait(stuck, awaited)
+            for stuck in blocked
+            if (awaited := self._awaited(stuck)) and not explained.issuperset((*stuck.calls, *awaited))
+        ]
+
+    def _awaited(self, stuck: StuckCollective) -> tuple[int, ...]:
+        return tuple(stuck.awaited or self._behind(stuck))
+
+    def _behind(self, stuck: StuckCollective) -> list[int]:
+        """The ranks that have issued the call after another that is stuck."""
+        if stuck.waited < LAG_NS or (stuck.is_message and not self._job.from_dumps):
+            return []
+        records = {rank: stuck.record_of(rank) for rank in stuck.parties} if stuck.is_message else stuck.calls
+        return [
+            rank
+            for rank, call in records.items()
+            if call is not None
+            and (first := self._in_the_way.get(rank))
+            and first.calls[rank]["start"] < call["start"]
+        ]
+
+    def roots(self, hanging: list[AllInside]) -> Iterator[Absence | StoppedDevice]:
+        """The ranks that are waited for, and wait for nobody."""
+        waiting = {rank for wait in self._waits for rank in wait.waiters}
+        if self._job.from_dumps:  # where a call that is only queued looks like one that waits
+            waiting = self._oldest.keys() - self._stopped.keys()
+        accounted = self._explained.union(waiting, *(found.ranks for found in hanging))
+        for wait in sorted(self._waits, key=self._weight, reverse=True):
+            by_call: dict[StuckCollective | None, list[int]] = {}
+            for rank in wait.awaited:
+                if rank not in accounted:
+                    stuck = self._stopped.get(rank) or (wait.stuck if rank in wait.stuck.queued else None)
+                    by_call.setdefault(stuck, []).append(rank)
+                    accounted.add(rank)
+            absent = by_call.pop(None, None)
+            yield from (StoppedDevice(tuple(ranks), stuck, wait) for stuck, ranks in by_call.items() if stuck)
+            if absent:
+                yield Absence(tuple(absent), wait)
+
+    def _weight(self, wait: Wait) -> int:
+        """A call says most if ranks wait in it. In dumps, only those for which it comes first surely do."""
+        if self._job.from_dumps:
+            return sum(self._is_first(rank, wait.stuck) for rank in wait.waiters)
+        return bool(wait.waiters)
+
+    def cycles(self) -> Iterator[Cycle]:
+        if len(self._waits) < 2:
+            return
+        import networkx
+
+        graph = networkx.DiGraph()
+        for wait in self._waits:
+            # Whom a dumped call lacks does not matter while its rank is held up by an earlier one.
+            waiters = [
+                rank for rank in wait.waiters if not self._job.from_dumps or self._is_first(rank, wait.stuck)
+            ]
+            graph.add_edges_from((rank, wait.stuck) for rank in waiters)
+            graph.add_edges_from((wait.stuck, rank) for rank in wait.awaited)
+        components = networkx.condensation(graph)
+        for node, members in components.nodes(data="members"):
+            # A cycle that also waits for an outsider may be no more than a queue behind it.
+            if len(members) > 1 and components.out_degree(node) == 0:
+                ranks = tuple(sorted(member for member in members if isinstance(member, int)))
+                yield Cycle(ranks, tuple(wait for wait in self._waits if wait.stuck in members))
+
+    def all_inside(self, stuck_after: float) -> Iterator[AllInside]:
+        """The calls that all of their ranks have begun, none of which has anything else to wait for."""
+        taken = self._explained | {
+            rank for wait in self._waits for rank in wait.waiters if self._is_first(rank, wait.stuck)
+        }
+        for stuck in self._blocked:
+            if (
+                stuck.waited < stuck_after * 1e9
+                or self._awaited(stuck)
+                or (stuck.parties and not stuck.is_message)
+            ):
+                continue
+            records = stuck.calls | {rank: stuck.record_of(rank) for rank in stuck.parties}
+            begun = all(call is not None and not call["queued"] for call in records.values())
+            is_first = all(self._is_first(rank, stuck) for rank in stuck.calls)
+            if begun and is_first and len(records) > 1 and taken.isdisjoint(records):
+                taken |= records.keys()
+                yield AllInside(tuple(sorted(records)), stuck)
+
+    def _is_first(self, rank: int, stuck: StuckCollective) -> bool:
+        """Whether it is the rank's oldest stuck call or, since a batch ends as one, in a batch with that."""
+        oldest = self._oldest[rank]
+        is_batch = stuck.is_message and oldest.is_message and stuck.call["group"] == oldest.call["group"]
+        return oldest is stuck or bool(is_batch)
+
+
+def _oldest(blocked: list[StuckCollective]) -> dict[int, StuckCollective]:
+    """Each rank's first stuck call."""
+    oldest: dict[int, StuckCollective] = {}
+    for stuck in blocked:
+        for rank, call in stuck.calls.items():
+            if rank not in oldest or call["start"] < oldest[rank].calls[rank]["start"]:
+                oldest[rank] = stuck
+    return oldest

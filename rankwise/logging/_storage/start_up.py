@@ -1,0 +1,66 @@
+"""The log of a rank that waits in `init_process_group`. Until the ranks have met, they share no run."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankwise import _process
+from rankwise._stacks import current_frames
+from rankwise.logging._model.records import Identity
+from rankwise.logging._recording.recorder import Recorder
+from rankwise.logging._storage.format import encode_state
+from rankwise.logging._storage.writer import PERIOD_SECONDS, TIMEOUT_SECONDS, replace_file
+
+_FIRST_SECONDS = 0.3  # a quicker start writes nothing
+
+
+@contextlib.contextmanager
+def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[None]:
+    """Keeps a file in the log folder while the block runs, and leaves it there unless the block succeeds."""
+    caller, recorder, opened_at = threading.get_ident(), Recorder(1), time.time_ns()
+    accumulator, done = recorder.open_accumulator(), threading.Event()
+    failure: list[tuple[tuple[str, ...], str]] = []
+    process = zlib.crc32(f"{identity.host} {os.getpid()}".encode())
+    path = log_dir / f"starting-rank{identity.rank}-{process:08x}.json"
+
+    def write() -> None:
+        log = recorder.snapshot(accumulator, identity)
+        stack, error = failure[0] if failure else (_process.stack_of(current_frames().get(caller)), "")
+        log = dataclasses.replace(
+            log,
+            still_ns=log.taken_at - accumulator.since,
+            stage="starting",
+            status="exited" if failure else "running",
+            stack=stack,
+            error=error,
+        )
+        about = {"process": _process.describe(), "script": _process.script(), "helper_of": helper_of}
+        log_dir.mkdir(parents=True, exist_ok=True)
+        replace_file(path, encode_state(log, opened_at=opened_at, **about))
+
+    def run() -> None:
+        pause = _FIRST_SECONDS
+        while not done.wait(pause):
+            pause = PERIOD_SECONDS
+            with contextlib.suppress(Exception):  # the run's own writer will say if the folder is unusable
+                write()
+        with contextlib.suppress(Exception):
+            write() if failure else path.unlink()
+
+    thread = threading.Thread(target=run, name="rankwise-start-up-writer", daemon=True)
+    with contextlib.suppress(RuntimeError):  # the process can start no thread
+        thread.start()
+    try:
+        yield
+    except BaseException as error:
+        failure.append(_process.fatal_exception(error))
+        raise
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join(TIMEOUT_SECONDS)

@@ -1,0 +1,160 @@
+"""Real jobs on gloo that hang in each of the known ways. They start together, and each test reads one."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+from rankwise._errors import InputError
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._recording import gil_alarm
+from rankwise.logging._storage.reader import read_run
+from support.hung_jobs import JOBS, line, start
+from support.ranks import Ranks
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """`report(name, ready)`: that job's summary, once it is `ready`."""
+
+    def summary(name, ready):
+        deadline, last = time.monotonic() + float(os.environ.get("HT", 90)), None
+        while time.monotonic() < deadline:
+            try:
+                run = read_run(root / name, 1.0)
+                if ready(last := summary_of(run, analyse(run.job, 1.0))):
+                    return last
+            except InputError:  # no log yet
+                pass
+            time.sleep(0.2)
+        pytest.fail(f"the report never became as expected: {last and (last.problems, last.notes)}")
+
+    root, started = tmp_path_factory.mktemp("hung"), []
+    try:
+        for name, (_, size, _) in JOBS.items():
+            started.append(Ranks(size, {"RANKWISE_LOG_DIR": root / name}))
+            started[-1].send(start, name, root)
+        yield summary
+    finally:
+        for ranks in started:
+            ranks.close()
+
+
+def says(kind, ranks, *texts):
+    """That is the one problem, and its message has those texts."""
+    return lambda summary: (
+        [(problem.kind, list(problem.ranks)) for problem in summary.problems] == [(kind, ranks)]
+        and all(text in summary.problems[0].message for text in texts)
+    )
+
+
+def stack_of(summary, rank):
+    return "\n".join(
+        frame for stack in summary.problems[0].stacks if rank in stack.ranks for frame in stack.frames
+    )
+
+
+def test_ranks_that_all_block_outside_a_call_are_grouped_by_line(report):
+    summary = report("blocked", says("stalled", [0, 1, 2], line("a read"), "Ranks 1 and 2: ", line("a poll")))
+    assert summary.status == "hung"
+
+
+def test_an_evaluation_that_makes_progress_is_no_stall(report):
+    def has_lasted(summary):
+        assert (summary.problems, summary.status) == ((), "running")
+        seconds = [
+            note.split()[7] for note in summary.notes if note.startswith("No rank has made a call for")
+        ]
+        return seconds and seconds[0].isdigit() and 5 <= int(seconds[0]) < 1000
+
+    assert line("a batch") in report("evaluating", has_lasted).notes[0]
+
+
+def test_a_rank_that_never_starts_its_group_is_named(report):
+    assert report("late", says("start_up", [2], "never reached init_process_group")).status == "hung"
+
+
+def test_a_rank_that_never_exits_is_still_alive_at_its_line(report):
+    assert report("lingering", says("stalled", [1], "still alive", line("an upload"))).status == "hung"
+
+
+def test_a_tie_shows_both_sides_with_their_lines(report):
+    summary = report(
+        "validating_alone", says("mismatch", [0, 1], line("the validation"), line("the barrier"))
+    )
+    assert line("the validation") in stack_of(summary, 0)
+    assert line("the barrier") in stack_of(summary, 1)
+
+
+def test_a_mismatch_that_ends_the_process_has_each_sides_call_site(report):
+    summary = report("extra_metric", says("mismatch", [0, 1]))
+    assert line("the metric") in stack_of(summary, 0)
+    assert line("the gradients") in stack_of(summary, 1)
+
+
+def test_the_stack_is_that_of_the_thread_that_made_the_call(report):
+    summary = report("racing", lambda own: says("mismatch", [0, 1])(own) and "_bootstrap" in stack_of(own, 0))
+    assert line("the save") in stack_of(summary, 0)
+    assert "racing" not in stack_of(summary, 0)
+    assert "rankwise/comm" not in stack_of(summary, 0)
+
+
+def test_a_stuck_loader_worker_shows_its_own_line(report):
+    report("loading", says("missing", [1], "for batch in", line("the sample")))
+
+
+def test_c_code_that_holds_the_gil_is_found_at_its_line(report):
+    report("holding_the_gil", says("missing", [1], "holds the GIL", line("the C code")))
+
+
+def test_an_exception_in_a_spawned_worker_is_reported_with_its_line(report):
+    assert (
+        report("spawning", says("missing", [1], "KeyError: 'label'", line("the exception"))).status
+        == "failed"
+    )
+
+
+def test_a_helper_processs_run_is_only_noted(report):
+    summary = report("with_a_helper", lambda own: any("helper processes" in note for note in own.notes))
+    assert list(summary.summary) == ["all_reduce"]
+
+
+def test_the_gil_alarm_spares_a_suspended_process_and_the_programs_own_faulthandler(fresh_ranks, tmp_path):
+    def arm():
+        gil_alarm.SECONDS = 1
+        ours, theirs = (os.open(tmp_path / name, os.O_WRONLY | os.O_CREAT) for name in ("ours", "theirs"))
+        faulthandler.register(signal.SIGRTMAX - 5, theirs)
+        faulthandler.dump_traceback_later(0.1, file=theirs)
+        gil_alarm.kept = gil_alarm.GilAlarm.open(ours)
+        gil_alarm.kept.postpone()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.1)
+        gil_alarm.kept.postpone()
+        after_suspension = (tmp_path / "ours").read_text()
+        began = time.monotonic()
+        ctypes.PyDLL(None).sleep(2)
+        slept = time.monotonic() - began
+        gil_alarm.kept.close()
+        signal.raise_signal(signal.SIGRTMAX - 5)
+        return after_suspension, slept
+
+    def resume():
+        while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.05)
+        time.sleep(1.5)
+        os.kill(pid, signal.SIGCONT)
+
+    ranks = fresh_ranks(1)
+    pid = ranks.processes[0].pid
+    threading.Thread(target=resume, daemon=True).start()
+    [(after_suspension, slept)] = ranks.run(arm)
+    assert (after_suspension, slept >= 2) == ("", True)
+    assert " in arm" in (tmp_path / "ours").read_text()
+    assert "Timeout" in (theirs := (tmp_path / "theirs").read_text())
+    assert "Current thread" in theirs
