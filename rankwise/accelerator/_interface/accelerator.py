@@ -21,6 +21,7 @@ _LEFT_TO_DEEPSPEED = {
     *("op_builder_dir", "create_op_builder", "get_op_builder", "build_extension"),
     *("prefer_triton_grouped_mm", "supported_subchannel_quantization_formats"),
     *("register_host_memory", "unregister_host_memory", "pin_memory_alignment"),
+    *("class_dict", "supports_nvtx_domain", "communication_backend_version"),
 }
 
 
@@ -64,8 +65,8 @@ class Accelerator(Device):
                 return self.name
             if name in _LEFT_TO_DEEPSPEED:
                 raise AttributeError(
-                    f"rankwise leaves out {name}(), which serves DeepSpeed's own kernels. Take it from "
-                    f"DeepSpeed's accelerator: deepspeed.accelerator.get_accelerator().{name}()."
+                    f"rankwise leaves out {name}, which serves DeepSpeed's own internals. Take it from "
+                    f"DeepSpeed's accelerator: deepspeed.accelerator.get_accelerator().{name}."
                 )
             return object.__getattribute__(self, name)
 

@@ -35,17 +35,18 @@ def diagnose() -> dict[str, Any]:
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from loading it."
         ) from error
     from rankwise.comm._bootstrap.discovery import describe
-    from rankwise.comm.backends._installed import availability, clash
+    from rankwise.comm.backends._installed import availability, clash, torch_availability
 
     findings = list(SELECTOR.survey())
     choice, problem = _choice()
     lists = [name for _, made, _ in findings if made is not None for name in made.visible_devices_envs()]
     settings = {name: environ[name] for name in (*_SETTINGS, *lists) if name in environ}
     versions = {"rankwise": __version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
+    backends = map(torch_availability, ("gloo", "nccl", "xccl", *REGISTERED_BY_VENDORS))
     return {
         "versions": versions | _installed() | {"system": platform.platform()},
         "accelerators": [*map(_accelerator, findings), _simulated()],
-        "backends": [*_torchs_backends(), *map(asdict, availability())],
+        "backends": [asdict(found) for found in (*backends, *availability())],
         "variables": settings | describe(environ),
         "placement": _placement(),
         "choice": choice,
@@ -80,17 +81,6 @@ def _simulated() -> dict[str, Any]:
     reason = "" if hasattr(torch, "sim") else obstacle()
     usable = f"simulated; chosen only by {VARIABLES[0]}=sim"
     return {"name": "sim", "available": not reason, "devices": int(not reason), "reason": reason or usable}
-
-
-def _torchs_backends() -> list[dict[str, Any]]:
-    import torch.distributed as dist
-
-    found = {name: getattr(dist, f"is_{name}_available")() for name in ("gloo", "nccl", "xccl")}
-    reasons = {name: "built into torch" if ok else "torch was built without it" for name, ok in found.items()}
-    for name in REGISTERED_BY_VENDORS:
-        found[name] = name in dist.Backend.backend_list
-        reasons[name] = f"{'a' if found[name] else 'no'} vendor's package registered it"
-    return [{"name": name, "available": found[name], "reason": reasons[name]} for name in found]
 
 
 def _placement() -> str:

@@ -211,7 +211,7 @@ def test_a_script_that_just_ends_keeps_its_last_times_and_prints_no_warning(fres
     assert (row["count"], row["untimed"]) == (2 * 3, 0)
 
 
-@pytest.mark.parametrize("calls", [5], ids=["timed"])
+@pytest.mark.parametrize("calls", [pytest.param(5, marks=thorough), 40], ids=["timed", "not timed"])
 def test_a_hang_is_explained(fresh_ranks, tmp_path, calls):
     def job():
         start(lazy=True, log_dir=tmp_path)
