@@ -3,7 +3,8 @@
 import logging
 import pickle
 import struct
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +14,16 @@ from rankwise._process import reraise_if_from_signal
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
+from rankwise.logging._model.profile import merged
 from rankwise.logging._model.records import RECORD, RankLog
-from rankwise.logging._model.runtime import Runtime
+from rankwise.logging._model.runtime import Alone, Answer, Runtime
 from rankwise.logging._model.summary import Problem, Stragglers, Summary
+from rankwise.logging._model.totals import merge_bins
 from rankwise.logging._storage.format import encode_state
 
-MAX_EXCHANGED_CALLS = 4_000_000
-"""Of all ranks together: 288 MB on rank 0's device. In a very large job each rank sends only its latest."""
+# What all ranks together may send. In a very large job each sends its latest calls and a coarser history.
+_MAX_CALLS, _MAX_HISTORY_ROWS, _MAX_LINES = 2**21, 2**19, 2**17
 _LENGTH = struct.Struct("<Q")
-
 
 Snapshot = Callable[..., RankLog]
 
@@ -36,15 +38,16 @@ def compare(runtime: Runtime, snapshot: Snapshot, summarize: Callable[[RankLog],
             reason = f"{who} did not call log_summary(show_straggler=True) in time, and every rank must"
             return _without_comparison(summarize(snapshot()), reason, absent)
         log = snapshot()
-        payload = _encode(log, before)
-        answer = pickle.loads(runtime.exchange(payload, _answer) if has_peers else _answer([payload]))
+        carrier = runtime if has_peers else Alone()
+        shared, own = (
+            pickle.loads(zlib.decompress(part)) for part in carrier.exchange(_encode(log, before), _answer)
+        )
     except Exception as error:
         reraise_if_from_signal(error)
         return _without_comparison(summarize(snapshot()), f"the exchange failed ({error!r:.200})", [])
-    if isinstance(answer, str):
-        return _without_comparison(summarize(log), f"the analysis failed ({answer})", [])
-    shared, by_rank = answer
-    return replace(summarize(log), **shared, **by_rank[log.identity.rank])
+    if isinstance(shared, str):
+        return _without_comparison(summarize(log), f"the analysis failed ({shared})", [])
+    return replace(summarize(log), **shared, **own)
 
 
 def _without_comparison(own: Summary, reason: str, absent: list[int]) -> Summary:
@@ -59,55 +62,73 @@ def _encode(log: RankLog, before: RankLog) -> bytes:
     quiet = [
         code for code, group in enumerate(before.groups) if group == log.groups[code] and code not in busy
     ]
+    log = _reduced(log)
     state = encode_state(log, quiet=quiet)
-    finished = log.calls[log.calls["end"] != 0][-max(MAX_EXCHANGED_CALLS // log.identity.world_size, 100) :]
-    return b"".join((_LENGTH.pack(len(state)), state, finished.tobytes()))
+    return zlib.compress(
+        b"".join((_LENGTH.pack(len(state)), state, log.calls[log.calls["end"] != 0].tobytes())), 1
+    )
 
 
-def _answer(payloads: list[bytes]) -> bytes:
+def _reduced(log: RankLog) -> RankLog:
+    """This rank's share of what may be sent. Of the totals, the comparison needs only the rows and their sizes."""
+    size, profile, bins = log.identity.world_size, log.profile, log.bins.copy()
+    kept = log.calls["end"] == 0
+    kept[-max(_MAX_CALLS // size, 128) :] = True
+    bins["bucket"] = 0
+    while profile and len(profile.history) > max(_MAX_HISTORY_ROWS // size, 32):
+        profile = replace(
+            profile, history=merged(profile.history, 2 * profile.width), width=2 * profile.width
+        )
+    profile = profile and replace(profile, lines=profile.lines[: max(_MAX_LINES // size, 8)])
+    return replace(log, calls=log.calls[kept], bins=merge_bins(bins), profile=profile)
+
+
+def _answer(payloads: list[bytes]) -> Answer:
     """The other ranks are waiting for this, so there must be an answer whatever happens."""
+
+    def packed(value: object) -> bytes:
+        return zlib.compress(pickle.dumps(value))
+
     try:
         from rankwise.logging._storage.decoding import decode_state
 
-        logs, quiet = [], {}
-        for payload in payloads:
+        quiet = {}
+
+        def decoded(compressed: bytes) -> RankLog:
+            payload = zlib.decompress(compressed)
             end = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
             state = decode_state(payload[_LENGTH.size : end])
-            logs.append(state.log(np.frombuffer(payload, RECORD, offset=end)))
-            quiet[state.identity.rank] = {
-                (state.groups[code].name, state.groups[code].ranks) for code in state.quiet
+            log = state.log(np.frombuffer(payload, RECORD, offset=end))
+            quiet[log.identity.rank] = {
+                (log.groups[code].name, log.groups[code].ranks) for code in state.quiet
             }
-        analysis = analyse(_aligned(Job.of(logs), quiet))
-        by_rank = {
-            log.identity.rank: {
-                "straggler_analysis": analysis.straggler_rows([at], log.bins),
-                "steps": analysis.steps(at),
-            }
-            for at, log in enumerate(analysis.job.logs)
-        }
-        return pickle.dumps(
-            (
-                {
-                    "stragglers": analysis.stragglers,
-                    "problems": analysis.problems,
-                    "findings": analysis.findings,
-                },
-                by_rank,
+            return log
+
+        analysis = analyse(_aligned(Job.of(map(decoded, payloads)), quiet))
+        shared = {name: getattr(analysis, name) for name in ("stragglers", "problems", "findings")}
+        return packed(shared), [
+            packed(
+                {"straggler_analysis": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}
             )
-        )
+            for at, log in enumerate(analysis.job.logs)
+        ]
     except Exception as error:
-        return pickle.dumps(f"{error!r:.200}")
+        return packed(f"{error!r:.200}"), [packed(None)] * len(payloads)
 
 
-def _aligned(job: Job, quiet: dict[int, set[tuple[str, tuple[int, ...]]]]) -> Job:
+def _aligned(job: Job, quiet: dict[int, set[tuple[str, Sequence[int]]]]) -> Job:
     """Ranks that switched logging on at different calls have counted from different points.
 
     A group that was quiet on all of its members while they met stands at one and the same call. If their
     counts differ all the same, the calls are numbered back from there, and those before a pause left out.
     """
     logs, progress = list(job.logs), [own.copy() for own in job.progress]
-    for code, group in enumerate(job.groups):
-        members = [at for at, own in enumerate(progress) if code in own]
+    by_group: dict[int, list[int]] = {}
+    for at, own in enumerate(progress):
+        for code in own:
+            by_group.setdefault(code, []).append(at)
+    for code, members in by_group.items():
+        group = job.groups[code]
         counts = [job.progress[at][code].collectives for at in members]
         key = group.name, group.ranks
         if min(counts) == max(counts) or any(key not in quiet[job.logs[at].identity.rank] for at in members):

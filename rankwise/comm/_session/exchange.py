@@ -1,5 +1,6 @@
-"""Brings every rank's log to rank 0 and its answer back, always in four collectives."""
+"""Brings every rank's log to rank 0 and its answer back, in four collectives unless the logs are very large."""
 
+import struct
 from collections.abc import Callable
 
 import torch
@@ -7,10 +8,14 @@ import torch.distributed as dist
 
 from rankwise.accelerator import get_accelerator
 from rankwise.comm import _torch
-from rankwise.comm._bytes import all_gather_padded, to_bytes, to_tensor
+from rankwise.comm._bytes import all_gather_padded, padded, to_bytes, to_tensor
 from rankwise.comm._store import poll
+from rankwise.logging._model.runtime import Answer
 
 TIMEOUT_SECONDS = 60.0
+MAX_DEVICE_BYTES = 32 * 2**20
+_FIRST_BYTES = 2**14
+_LENGTHS = struct.Struct("<QQ")
 
 
 def rendezvous(progress: str) -> list[int] | None:
@@ -50,24 +55,52 @@ def catch_up() -> None:
     torch.zeros(1, device=_device()).cpu()
 
 
-def exchange(payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-    """Rank 0's `combine` of every rank's payload, on every rank."""
+def exchange(payload: bytes, combine: Callable[[list[bytes]], Answer]) -> tuple[bytes, bytes]:
+    """Rank 0 combines every rank's payload. Each rank gets the answer for all, and the part that is its own."""
     device, size, is_root = _device(), dist.get_world_size(), dist.get_rank() == 0
+    length = to_tensor(len(payload).to_bytes(8, "little"), 8, device)
+    lengths = [
+        int.from_bytes(own, "little") for own in all_gather_padded(length, size, _torch.all_gather_single)
+    ]
+    received = [bytearray() for _ in range(size * is_root)]
+    for piece in _pieces(max(lengths), size):
+        own = to_tensor(payload[piece], piece.stop - piece.start, device)
+        rows = own.new_empty(size * is_root, len(own))
+        dist.gather(own, list(rows) or None, dst=0)
+        for data, row, total in zip(received, rows.cpu(), lengths, strict=False):
+            data += to_bytes(row)[: max(total - piece.start, 0)]
+        del rows
+    shared, parts = combine([bytes(received.pop(0)) for _ in range(size)]) if is_root else (b"", [])
 
-    def length_of(data: bytes) -> torch.Tensor:
-        return to_tensor(len(data).to_bytes(8, "little"), 8, device)
+    # The answer for all is usually short, and then travels with the lengths.
+    message = _LENGTHS.pack(len(shared), max(map(len, parts), default=0)) + shared
+    message = _broadcast(message[:_FIRST_BYTES], _FIRST_BYTES, device)
+    shared_length, part_length = _LENGTHS.unpack_from(message)
+    for piece in _pieces(shared_length - _FIRST_BYTES + _LENGTHS.size, 0):
+        message += _broadcast(shared[_FIRST_BYTES - _LENGTHS.size :][piece], piece.stop - piece.start, device)
+    part = b""
+    for piece in _pieces(part_length, size):
+        own = to_tensor(b"", width := piece.stop - piece.start, device)
+        sent = (
+            to_tensor(b"".join(data[piece].ljust(width, b"\0") for data in parts), 0, device)
+            if is_root
+            else None
+        )
+        dist.scatter(own, None if sent is None else list(sent.view(size, -1)), src=0)
+        part += to_bytes(own)
+        del sent
+    return message[_LENGTHS.size :][:shared_length], part
 
-    gathered = all_gather_padded(length_of(payload), size, _torch.all_gather_single)
-    lengths = [int.from_bytes(length, "little") for length in gathered]
-    own = to_tensor(payload, max(lengths), device)
-    parts = [torch.empty_like(own) for _ in range(size)] if is_root else []
-    dist.gather(own, parts or None, dst=0)
-    answer = combine([to_bytes(parts.pop(0))[:length] for length in lengths]) if is_root else b""
 
-    dist.broadcast(length := length_of(answer), src=0)
-    nbytes = int.from_bytes(to_bytes(length), "little")
-    dist.broadcast(result := to_tensor(answer, nbytes, device), src=0)
-    return to_bytes(result)[:nbytes]
+def _pieces(length: int, copies: int) -> list[slice]:
+    """Slices of a message, so short that `copies` of one and one more fit in `MAX_DEVICE_BYTES`."""
+    step = max(MAX_DEVICE_BYTES // (copies + 1) // 8, 1) * 8
+    return [slice(start, min(start + step, padded(length))) for start in range(0, length, step)]
+
+
+def _broadcast(data: bytes, width: int, device: str) -> bytes:
+    dist.broadcast(tensor := to_tensor(data, width, device), src=0)
+    return to_bytes(tensor)
 
 
 def _device() -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rankwise import _words
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.causes.find import slowdowns
 from rankwise.logging._analysis.causes.sentences import finding
@@ -16,6 +17,7 @@ from rankwise.logging._analysis.rows import rows_of, trimmed_mean
 from rankwise.logging._analysis.steps import mean_step, per_step
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.verdict import Verdict, describe, judge
+from rankwise.logging._analysis.thresholds import MIN_STEPS
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import Table, timed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
@@ -89,18 +91,29 @@ def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
     found = slowdowns(
         job, matches, arrivals, attribution, verdict, float(np.median(step_ms)) * 1e6 if step_ms else None
     )
-    stragglers = _in_the_light_of(found, verdict, describe(verdict, job, arrivals, attribution))
+    stragglers = _in_the_light_of(job, found, verdict, describe(verdict, job, arrivals, attribution))
     findings = tuple(finding(job, own) for own in found)
     return Analysis(job, matches, arrivals, attribution, verdict, stragglers, problems, findings, steps)
 
 
-def _in_the_light_of(found: list[Slowdown], verdict: Verdict, stragglers: Stragglers) -> Stragglers:
+def _in_the_light_of(job: Job, found: list[Slowdown], verdict: Verdict, stragglers: Stragglers) -> Stragglers:
     """Ranks that have more batches are not stragglers, and a job with a finding is not healthy."""
     uneven = [own for own in found if own.cause == "imbalance" and own.against == "peers"]
     if uneven and all(suspect.position in uneven[0].positions for suspect in verdict.blamed):
         message = "No single rank is slow, but some have more batches than others."
         return replace(
             stragglers, verdict="imbalance", ranks=(), hosts=(), message=message, lost_share=uneven[0].share
+        )
+    slow = [
+        own for own in found if own.against == "peers" and own.cause not in ("stage", "link", "imbalance")
+    ]
+    slow = [own for own in slow if not (own.stops or own.span.has_ended)]
+    if slow and not verdict.blamed and verdict.steps < 2 * MIN_STEPS:  # only the history could show them
+        ranks = tuple(sorted({job.logs[at].identity.rank for own in slow for at in own.positions}))
+        share = sum(own.share for own in slow if own.positions == slow[0].positions)
+        text = f"{job.name_ranks(ranks)} held the others up over the whole run, and cost them {share:.0%} of their time"
+        return replace(
+            stragglers, verdict="straggler", ranks=ranks, message=_words.sentence(text), lost_share=share
         )
     if found and stragglers.verdict == "none":
         return replace(stragglers, message=f"{stragglers.message} The findings say where the job loses time.")

@@ -6,6 +6,9 @@ from typing import Protocol
 from rankwise.logging._model.records import Identity
 from rankwise.logging._model.settings import Settings
 
+Answer = tuple[bytes, list[bytes]]
+"""What every rank gets, and a part for each. A part may arrive with zeros after it."""
+
 
 class Runtime(Protocol):
     def follow(self, settings: Settings) -> None:
@@ -21,8 +24,8 @@ class Runtime(Protocol):
     def rendezvous(self) -> list[int] | None:
         """None once every rank has called this; after a while, the ranks that have not."""
 
-    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-        """One rank's `combine` of every rank's payload, on every rank."""
+    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], Answer]) -> tuple[bytes, bytes]:
+        """One rank combines every rank's payload. Each gets the answer for all, and its own part."""
 
 
 class Alone:
@@ -43,5 +46,6 @@ class Alone:
     def rendezvous(self) -> list[int] | None:
         return None
 
-    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-        return combine([payload])
+    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], Answer]) -> tuple[bytes, bytes]:
+        shared, [own] = combine([payload])
+        return shared, own

@@ -58,7 +58,7 @@ def by_row(names: Codes, keys: Codes) -> Iterator[tuple[tuple[int, int], NDArray
         yield (int(names[index[0]]), int(keys[index[0]])), index
 
 
-def _merge(bins: Table) -> Table:
+def merge_bins(bins: Table) -> Table:
     order, begins = _runs(bins["name"], bins["size"], bins["bucket"])
     merged: Table = bins[order[begins]]
     for field in ("count", "bytes", "latency", "tput", "busbw"):
@@ -78,7 +78,7 @@ class Totals:
 
     def add(self, bins: Table) -> None:
         if len(bins):
-            self.bins = _merge(np.concatenate([self.bins, self.placed(bins)]))
+            self.bins = merge_bins(np.concatenate([self.bins, self.placed(bins)]))
 
     def restore(self, bins: Table) -> None:
         """Take over bins that already lie in their rows."""

@@ -36,7 +36,9 @@ def test_a_sample_gives_the_verdict_that_all_calls_give(layout, marks_steps):
     plan = Plan(**layout, steps=400, marks_steps=marks_steps)
     healthy = analyse(Job.of(list(map(sampled, simulate(plan)))))
     assert (healthy.stragglers.verdict, healthy.problems, healthy.findings) == ("none", (), ())
-    logs = simulate(dataclasses.replace(plan, delays={0: lambda step: 30 if plan.size == plan.pipeline else 15}))
+    logs = simulate(
+        dataclasses.replace(plan, delays={0: lambda step: 30 if plan.size == plan.pipeline else 15})
+    )
     whole, sample = analyse(Job.of(logs)), analyse(Job.of(list(map(sampled, logs))))
     assert sample.stragglers.ranks == whole.stragglers.ranks == (0,)
     if "pipeline" not in layout:  # a sample cannot be replayed, so there the cost is an upper bound

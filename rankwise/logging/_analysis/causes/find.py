@@ -9,6 +9,7 @@ from rankwise.logging._analysis.causes.slowdown import Slowdown
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.verdict import Verdict
+from rankwise.logging._analysis.thresholds import MIN_STEPS
 from rankwise.logging._model.job import Job
 
 
@@ -33,7 +34,7 @@ def slowdowns(
     if histories is not None:
         if in_step:
             known = {suspect.position for suspect in verdict.blamed}
-            found += slow_ranks.in_the_history(layout, histories, known)
+            found += slow_ranks.in_the_history(layout, histories, known, verdict.steps < 2 * MIN_STEPS)
             found += all_ranks.since_a_change(histories)
         found += [own for own in all_ranks.throughout(histories) if not _is_covered(own, found)]
     found += transfers.slow_links(job, matches, arrivals)

@@ -52,13 +52,17 @@ class Histories:
         edges = np.union1d(edges[:: len(edges) * len(axes) // _MAX_VALUES + 1], edges[-1:])
         if len(edges) <= thresholds.MIN_INTERVALS:
             return None
-        columns = {name: np.empty((len(axes), len(edges) - 1)) for name in SUMS}
+        sums = np.empty((len(SUMS), len(axes), len(edges) - 1))
         for row, (at, (ends, _, _)) in enumerate(axes.items()):
-            for name, column in columns.items():
-                sums = np.repeat(np.cumsum([0, *found[at].history[name].tolist()]), 2)[1:-1]
-                column[row] = np.diff(np.interp(edges, ends, sums))
+            rows = found[at].history
+            own = np.stack([rows[name] for name in SUMS]).astype(float)
+            # Each edge lies a part of the way through one of this rank's own rows.
+            place = np.interp(edges, ends, np.repeat(np.arange(len(rows) + 1), 2)[1:-1])
+            index = np.minimum(place.astype(int), len(rows) - 1)
+            sums[:, row] = np.diff(own.cumsum(axis=1)[:, index] - own[:, index] * (index + 1 - place))
             if not has_steps:
-                columns["steps"][row] = columns["calls"][row] / (calls_per_step(job.logs[at]) or np.inf)
+                sums[0, row] = sums[SUMS.index("calls"), row] / (calls_per_step(job.logs[at]) or np.inf)
+        columns = dict(zip(SUMS, sums, strict=True))
         return cls(
             {at: row for row, at in enumerate(axes)}, [found[at] for at in axes], columns, edges, has_steps
         )

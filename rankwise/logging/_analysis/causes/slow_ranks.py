@@ -43,8 +43,13 @@ def of_straggler(
     return explain(histories, [at], peers, chosen, replace(unexplained, span=span)) or [unexplained]
 
 
-def in_the_history(layout: Layout, histories: Histories, known: set[int]) -> Iterator[Slowdown]:
-    """Ranks that stop now and then, or that were slow for a part of the run and no longer are."""
+def in_the_history(
+    layout: Layout, histories: Histories, known: set[int], lasting: bool
+) -> Iterator[Slowdown]:
+    """Ranks that stop now and then, or that were slow for a part of the run and no longer are.
+
+    With `lasting`, also those that always were: the window has too few steps to show them.
+    """
     compute, lengths = histories.compute, histories.lengths
     for members in {id(own): own for own in map(layout.peers, histories.rows)}.values():
         members = [member for member in members if member in histories.rows]
@@ -52,7 +57,9 @@ def in_the_history(layout: Layout, histories: Histories, known: set[int]) -> Ite
             continue
         # A lasting difference is the window's to judge, so each rank's usual one is taken out.
         late = compute[peers] - lower_median(compute[peers])
-        late -= np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
+        late -= (
+            (not lasting) * np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
+        )
         noise = np.sort(np.quantile(np.abs(late), 0.75, axis=1))[(len(peers) - 1) // 2]
         is_late = late >= np.maximum(
             thresholds.EPISODE_LATE_SHARE * lengths, thresholds.EPISODE_OVER_NOISE * noise

@@ -83,10 +83,11 @@ def _caused(job: Job, arrivals: Arrivals, waits: Lengths, elsewhere: Lengths) ->
         known = arrivals.awaited[part] >= 0
         awaited, wait = arrivals.awaited[part][known], waits[part][known]
         passed = np.clip(elsewhere[awaited] - elsewhere[part][known], 0, wait)
-        totals = np.bincount(owner[awaited], wait, count)
-        late = np.flatnonzero(totals)
-        passed_on = np.bincount(owner[awaited], passed, count)[late]
-        edges.append((np.full(len(late), position), late, totals[late], passed_on))
+        late, which = np.unique(owner[awaited], return_inverse=True)
+        totals, passed_on = (np.bincount(which, amounts, len(late)) for amounts in (wait, passed))
+        edges.append(
+            tuple(own[totals > 0] for own in (np.full(len(late), position), late, totals, passed_on))
+        )
     waiter, late, total, passed = (np.concatenate(column) for column in zip(*edges, strict=True))
 
     # What a rank passes on is shared among those it waited for, who keep or pass it on in their turn.

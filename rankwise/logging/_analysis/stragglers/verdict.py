@@ -11,7 +11,7 @@ from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.steps import is_sample
+from rankwise.logging._analysis.steps import calls_per_step, is_sample
 from rankwise.logging._analysis.stragglers.attribution import WaitAttribution
 from rankwise.logging._analysis.stragglers.cohorts import Cohort, cohorts_of
 from rankwise.logging._analysis.stragglers.lateness import (
@@ -40,7 +40,8 @@ class Verdict:
     layout: Layout
     cohorts: list[Cohort]
     calls: int
-    """How many were compared."""
+    steps: int
+    """How many of each were compared."""
 
     def is_whole_stage(self, suspect: Suspect) -> bool:
         """Whether it differs only from the other stages of its pipeline, and always has."""
@@ -72,7 +73,18 @@ def judge(job: Job, matches: list[Match], arrivals: Arrivals) -> Verdict:
     worst = max((own for own, _ in rotations), key=lambda own: own.share, default=None)
     rotating = layout.around(member for _, members in rotations for member in members)
     calls = sum(found.index.shape[1] for found in matches)
-    return Verdict(blamed, beside_peers, worst, rotating, layout, cohorts, calls)
+    return Verdict(blamed, beside_peers, worst, rotating, layout, cohorts, calls, _steps_in(job, cohorts))
+
+
+def _steps_in(job: Job, cohorts: list[Cohort]) -> int:
+    log, intervals = job.logs[0], max((cohort.compute.shape[1] for cohort in cohorts), default=0)
+    if log.steps:
+        return min(log.steps, len(np.unique(log.calls["step"])))
+    if log.bins["count"].sum() > len(
+        log.calls
+    ):  # the window is a part of the run, and may lie within one step
+        return int(len(log.calls) / (calls_per_step(log) or np.inf))
+    return intervals
 
 
 def _with_pipeline_costs(
@@ -167,11 +179,12 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
     message = (
         f"No straggler: no rank is persistently later than most of its peers in {verdict.calls:,} calls."
     )
-    steps = job.logs[0].steps or max((cohort.compute.shape[1] for cohort in verdict.cohorts), default=0)
     if job.world_size == 1:
         message = "No straggler: the job has one rank."
-    elif verdict.cohorts and steps < thresholds.MIN_STEPS:
-        message = f"No straggler was found, but there are too few steps to tell ({steps})."
+    elif verdict.cohorts and verdict.steps < thresholds.MIN_STEPS:
+        message = (
+            f"No straggler was found, but there is too little data: too few steps to tell ({verdict.steps})."
+        )
     elif not verdict.cohorts:
         message = f"No straggler was found, but there are too few steps to tell: the ranks have {verdict.calls:,} calls in common."
     return replace(
