@@ -67,4 +67,7 @@ EPISODE_LATE_SHARE = 0.07
 EPISODE_OVER_NOISE = 4
 EPISODE_COST_SHARE = 0.04  # of the whole run
 EPISODE_MIN_NS = 1e9
+EPISODE_ENOUGH_NS = 600e9  # however long the run
+LONG_INTERVAL_NS = 600e9  # one such interval is evidence, though a slow hour may fill only a part of it
+LONG_INTERVAL_RATIO = 1.05
 CHANGE_RATIO = 1.2  # of the step time of all ranks, after a change point to before it

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import random
 
 import pytest
 import torch
@@ -194,6 +195,40 @@ def test_the_exchange_is_four_collectives_however_long_the_log(ranks):
         return sum(event.name.startswith("c10d::") for event in profiler.events())
 
     assert ranks(2).run(run, 1) == ranks(2).run(run, 100) == [4, 4]
+
+
+def test_large_logs_travel_in_pieces_that_fit_the_bound_on_the_device(ranks):
+    def run():
+        from rankwise.comm._session import exchange
+
+        def message(rank, length):
+            return random.Random(rank).randbytes(length)
+
+        def combine(payloads):
+            assert payloads == [message(rank, 5000 * rank + 1) for rank in range(3)]
+            return message(7, 40_001), [message(rank, 3001 - rank) for rank in range(3)]
+
+        rank, sizes = dist.get_rank(), []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(exchange, "MAX_DEVICE_BYTES", 4096)
+            for name in ("gather", "scatter"):
+                real = getattr(torch.distributed, name)
+                patch.setattr(
+                    torch.distributed,
+                    name,
+                    lambda own, parts, real=real, **root: (
+                        sizes.append(sum(t.nbytes for t in [own, *(parts or ())])),
+                        real(own, parts, **root),
+                    ),
+                )
+            shared, own = exchange.exchange(message(rank, 5000 * rank + 1), combine)
+        return (
+            shared == message(7, 40_001),
+            own[: 3001 - rank] == message(rank, 3001 - rank),
+            max(sizes) <= 4096,
+        )
+
+    assert ranks(3).run(run) == [(True, True, True)] * 3
 
 
 def test_show_straggler_on_one_rank_gives_up_and_training_goes_on(ranks):

@@ -62,3 +62,22 @@ def test_the_history_stays_bounded_and_loses_no_time(batches):
 def test_the_costliest_run_has_the_greatest_sum(values):
     best = max(sum(values[a:b]) for a in range(len(values)) for b in range(a + 1, len(values) + 1))
     assert best <= 0 or sum(values[costliest_run(np.array(values, float))]) == best
+
+
+@pytest.mark.parametrize("slow_ranks", [(0, 1), (1,)])
+def test_after_ten_million_steps_the_history_still_shows_a_slow_hour(slow_ranks):
+    """Steps of 200 ms, which take 400 ms for an hour from step 7 million."""
+    logs = simulate(Plan(data=2))
+    for rank, log in enumerate(logs):
+        history = History()
+        for first in range(0, 10**7, 10**5):
+            rows = np.zeros(10**5, INTERVAL)
+            rows["index"], rows["steps"], rows["backward"] = first + np.arange(10**5), 1, 200e6
+            rows["input" if rank in slow_ranks else "communication"][: 9000 * (first == 7 * 10**6)] = 200e6
+            history.add(rows, [])
+        logs[rank] = dataclasses.replace(log, profile=history.profile(on_device=False, health={}))
+        assert len(logs[rank].profile.history) <= MAX_ROWS
+    [finding] = analyse(Job.of(logs)).findings
+    assert (finding.cause, finding.ranks) == ("input", slow_ranks)
+    assert 7 * 10**6 - 2**15 <= finding.since_step <= 7 * 10**6
+    assert finding.lost_share == pytest.approx(1800 / 2e6, rel=0.35)

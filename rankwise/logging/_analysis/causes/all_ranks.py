@@ -46,22 +46,22 @@ def since_a_change(histories: Histories) -> Iterator[Slowdown]:
     if len(lengths) < 2 * thresholds.CHANGE_MIN_INTERVALS or not steps.all():
         return
     logs = np.log(lengths / steps)
-    low, high = np.quantile(logs, [0.05, 0.95])
+    is_coarse = histories.least_intervals == 1
+    low, high = np.quantile(logs, [0.05, 1 if is_coarse else 0.95])
+    least_ratio = thresholds.LONG_INTERVAL_RATIO if is_coarse else thresholds.CHANGE_RATIO
     # Only the side of the midpoint counts, so that a few long stops do not pass for a change.
     run = costliest_run(np.where(logs > (low + high) / 2, 1.0, -1.0))
     before = np.arange(len(lengths)) < run.start
     inside = run.stop - run.start
-    if min(inside, before.sum()) < thresholds.CHANGE_MIN_INTERVALS:
+    if inside < histories.least_intervals or before.sum() < thresholds.CHANGE_MIN_INTERVALS:
         return
-    if np.quantile(logs[run], 0.25) - np.quantile(logs[before], 0.75) < np.log(thresholds.CHANGE_RATIO) / 2:
+    if np.quantile(logs[run], 0.25) - np.quantile(logs[before], 0.75) < np.log(least_ratio) / 2:
         return
     ratio = float(np.exp(np.median(logs[run]) - np.median(logs[before])))
     count, span = histories.steps(run), replace(histories.span(run), began_later=True)
     lost = span.ns * (1 - 1 / ratio)
     whole = lengths.sum() if span.has_ended else span.ns
-    if ratio < thresholds.CHANGE_RATIO or lost < max(
-        thresholds.EPISODE_MIN_NS, thresholds.EPISODE_COST_SHARE * whole
-    ):
+    if ratio < least_ratio or lost < histories.least_cost(whole):
         return
     now, then, scale = histories.causes(run), histories.causes(before), count / histories.steps(before)
     extra = growth(

@@ -82,6 +82,20 @@ class Histories:
         lengths: Values = np.maximum(np.median(self.compute + self.columns["communication"], axis=0), 1)
         return lengths
 
+    def least_cost(self, whole_ns: float) -> float:
+        """What a slow spell must cost to be reported."""
+        return max(
+            thresholds.EPISODE_MIN_NS,
+            min(thresholds.EPISODE_COST_SHARE * whole_ns, thresholds.EPISODE_ENOUGH_NS),
+        )
+
+    @cached_property
+    def least_intervals(self) -> int:
+        """How many intervals make a spell."""
+        return (
+            1 if np.median(self.lengths) >= thresholds.LONG_INTERVAL_NS else thresholds.CHANGE_MIN_INTERVALS
+        )
+
     def steps(self, chosen: Chosen) -> float:
         return float(np.median(self.columns["steps"][:, chosen].sum(axis=1)))
 

@@ -67,8 +67,7 @@ def in_the_history(
         # Lateness costs only while the others are blocked.
         waited = histories.columns["communication"][peers].max(axis=0)
         costs = (np.minimum(late, waited) * is_late).sum(axis=1)
-        least = max(thresholds.EPISODE_MIN_NS, thresholds.EPISODE_COST_SHARE * lengths.sum())
-        least = max(least, thresholds.EPISODE_OVER_NOISE * lower_median(costs))
+        least = max(histories.least_cost(lengths.sum()), thresholds.EPISODE_OVER_NOISE * lower_median(costs))
         for index in np.flatnonzero(costs >= least).tolist():
             if members[index] not in known:
                 yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
@@ -78,7 +77,7 @@ def _episode(
     histories: Histories, at: int, peers: list[int], is_late: NDArray[np.bool_], cost: float
 ) -> list[Slowdown]:
     whole, run = slice(None), costliest_run(np.where(is_late, 1, -1) * histories.lengths)
-    is_lasting = run.stop - run.start >= thresholds.CHANGE_MIN_INTERVALS
+    is_lasting = run.stop - run.start >= histories.least_intervals
     in_run = np.count_nonzero(is_late[run]) >= 0.8 * np.count_nonzero(is_late)
     chosen = run if is_lasting and in_run else whole
     span = histories.span(chosen)

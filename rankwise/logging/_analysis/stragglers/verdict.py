@@ -24,7 +24,7 @@ from rankwise.logging._analysis.stragglers.lateness import (
 from rankwise.logging._analysis.stragglers.replay import saving
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
-from rankwise.logging._model.records import placed
+from rankwise.logging._model.records import NEVER, placed
 from rankwise.logging._model.summary import Stragglers
 
 
@@ -83,7 +83,8 @@ def _steps_in(job: Job, cohorts: list[Cohort]) -> int:
     if log.bins["count"].sum() > len(
         log.calls
     ):  # the window is a part of the run, and may lie within one step
-        return int(len(log.calls) / (calls_per_step(log) or np.inf))
+        exposed = np.count_nonzero(log.calls["lead_us"] != NEVER)
+        return int(min(len(log.calls) / (calls_per_step(log) or np.inf), exposed))
     return intervals
 
 
@@ -186,7 +187,7 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
             f"No straggler was found, but there is too little data: too few steps to tell ({verdict.steps})."
         )
     elif not verdict.cohorts:
-        message = f"No straggler was found, but there are too few steps to tell: the ranks have {verdict.calls:,} calls in common."
+        message = f"No straggler was found, but there is too little data: too few steps to tell. The ranks have {verdict.calls:,} calls in common."
     return replace(
         found, message=message, lost_share=float(min(attribution.waited.sum() / max(sum(spans), 1), 1))
     )
