@@ -25,10 +25,10 @@ def slowdown(rounds: np.ndarray) -> float:
     return on[: len(on) // 2].mean() / off[: len(off) // 2].mean() - 1
 
 
-def writer_seconds() -> float:
-    """The thread that writes the files runs through all blocks, so its processor time is counted apart."""
-    [writer] = [thread for thread in threading.enumerate() if thread.name == "rankwise-log-writer"]
-    return time.clock_gettime(time.pthread_getcpuclockid(writer.ident))
+def thread_seconds() -> float:
+    """Our threads work once a second or so, which a short block would miss, so their time is counted apart."""
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankwise-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
 
 
 def main(strategy: str, seconds: float) -> None:
@@ -43,11 +43,14 @@ def main(strategy: str, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dist.configure(log_dir=folder)
         block(True, 20)
-        began, writing, go_on = time.monotonic(), writer_seconds(), torch.ones(1)
+        began, go_on = time.monotonic(), torch.ones(1)
         while go_on:
             rounds.append([block(enabled) for enabled in ORDER])
             dist.broadcast(go_on.fill_(time.monotonic() < began + seconds), 0)
-        writing = (writer_seconds() - writing) / (time.monotonic() - began)
+        block(True)
+        began, writing = time.monotonic(), thread_seconds()
+        block(True, 300)
+        writing = (thread_seconds() - writing) / (time.monotonic() - began)
         if dist.get_rank() == 0:
             times, random = np.array(rounds), np.random.default_rng(0)
             low, high = np.quantile(
@@ -56,7 +59,7 @@ def main(strategy: str, seconds: float) -> None:
             print(
                 f"{strategy}: a step takes {np.median(times) * 1e3:.1f} ms. Logging adds "
                 f"{slowdown(times):+.2%} (95% interval {low:+.2%} to {high:+.2%}, {len(times)} rounds), "
-                f"and its thread uses {writing:.2%} of a core."
+                f"and its threads use {writing:.2%} of a core."
             )
         dist.destroy_process_group()
 
