@@ -25,7 +25,9 @@ LATE = 13
 def logs_of(ranks: int, steps: int, buckets: int = 2) -> list:
     """A step has two calls in a tensor-parallel group, and its buckets."""
     delays = {LATE: lambda _: 30}
-    return simulate(Plan(ranks // 8, 8, steps=steps, buckets=buckets, per_host=8, delays=delays, delays_in="input"))
+    return simulate(
+        Plan(ranks // 8, 8, steps=steps, buckets=buckets, per_host=8, delays=delays, delays_in="input")
+    )
 
 
 def write(folder: Path, ranks: int, calls: int) -> None:
@@ -69,7 +71,9 @@ if __name__ == "__main__":
     wanted = sys.argv[1:] or ["ranks", "calls", "exchange"]
     if "ranks" in wanted:
         _, small, _, large = (report(ranks, 200) for ranks in (16, 1024, 4096, 16384))
-        print(f"16 times the ranks: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} times the memory.")
+        print(
+            f"16 times the ranks: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} times the memory."
+        )
     if "calls" in wanted:
         small, large = (report(1024, calls) for calls in (1_000, 10_000))
         print(f"10 times the calls: {large[0] / small[0]:.1f} times the time.")

@@ -23,7 +23,7 @@ from rankwise.comm._bootstrap.groups import get_world_group, require_membership
 from rankwise.comm._bootstrap.launchers import number
 from rankwise.comm._bootstrap.rendezvous import job_store
 from rankwise.comm._names import OUR_NAMES, STAGED_GLOO, TORCH_NAMES, backend_of
-from rankwise.comm._session.logger import configure
+from rankwise.comm._session.logger import configure, starting
 from rankwise.comm._store import HashStore
 from rankwise.comm.backends._installed import torch_availability
 
@@ -74,15 +74,16 @@ def init_distributed(
     options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.world_size, "timeout": timeout}
     if backend == accelerator.communication_backend_name():
         options |= accelerator.process_group_options()
-    if init_method is not None:
-        options["init_method"] = init_method
-    elif placement.world_size == 1:
-        options["store"] = HashStore()  # no port, so that any number of such jobs can run at once
-    else:
-        address, port = find_master(placement, default_port=distributed_port)
-        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        options["store"] = job_store(address, port, placement, timeout, wait=backend not in OUR_NAMES)
-    dist.init_process_group(backend, **options)
+    with starting(placement.rank, placement.world_size):
+        if init_method is not None:
+            options["init_method"] = init_method
+        elif placement.world_size == 1:
+            options["store"] = HashStore()  # no port, so that any number of such jobs can run at once
+        else:
+            address, port = find_master(placement, default_port=distributed_port)
+            os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+            options["store"] = job_store(address, port, placement, timeout, wait=backend not in OUR_NAMES)
+        dist.init_process_group(backend, **options)
     # Scripts read these after start-up, whichever launcher there was.
     os.environ.update(
         RANK=str(placement.rank), WORLD_SIZE=str(placement.world_size), LOCAL_RANK=str(placement.local_rank)

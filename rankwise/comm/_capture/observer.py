@@ -147,18 +147,21 @@ class Observer:
         try:
             is_world = process_group is dist.group.WORLD  # which torch announces before it lists its ranks
             ranks = range(process_group.size()) if is_world else dist.get_process_group_ranks(process_group)
-            group = Group(
-                process_group.group_name, tuple(ranks), description=group_description(process_group)
-            )
+            group = Group(process_group.group_name, ranks, description=group_description(process_group))
         except (KeyError, RuntimeError, ValueError):
             group = Group("unregistered", (-1,) * process_group.size(), shared=False)
         groups = self._recorder.groups
-        known, code = len(groups), self._recorder.group_code(group)
-        if code >= known and self.on_change is not None:
+        code = self._recorder.group_code(group)
+        if groups[code] is group and self.on_change is not None:
             self.on_change()
         # A strong reference would keep a destroyed group's connections open.
         key = id(process_group)
-        entry = code, groups[code], weakref.ref(process_group, lambda _: self._groups.pop(key, None))
+
+        def forget(_: object) -> None:
+            if self._groups.pop(key, None):
+                self._recorder.release_group(code)
+
+        entry = code, groups[code], weakref.ref(process_group, forget)
         self._groups[key] = entry
         return entry
 

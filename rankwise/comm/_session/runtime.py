@@ -22,6 +22,7 @@ from rankwise.comm._capture.steps.profiler import Profiler
 from rankwise.comm._names import backend_of
 from rankwise.comm._session import exchange, workers
 from rankwise.logging._model.records import Call, Identity
+from rankwise.logging._model.runtime import Answer
 from rankwise.logging._model.settings import Settings
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._render.verbose import print_call
@@ -102,8 +103,10 @@ class TorchRuntime:
             exchange.catch_up()
         return absent
 
-    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-        answer: bytes = self.observer.scopes.run(Scope(muted=True), exchange.exchange, payload, combine)
+    def exchange(self, payload: bytes, combine: Callable[[list[bytes]], Answer]) -> tuple[bytes, bytes]:
+        answer: tuple[bytes, bytes] = self.observer.scopes.run(
+            Scope(muted=True), exchange.exchange, payload, combine
+        )
         return answer
 
     def _watch_world(self) -> None:

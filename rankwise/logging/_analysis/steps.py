@@ -56,7 +56,18 @@ def calls_per_step(log: RankLog) -> float | None:
         return per_batch
     kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
     boundaries = step_boundaries(kinds, np.arange(len(calls)))
-    return float(np.median(np.diff(boundaries))) if len(boundaries) else None
+    if not len(boundaries):
+        return None
+    return float(np.median(np.diff(boundaries))) * _period(np.diff(calls["start"][boundaries[-512:]]))
+
+
+def _period(gaps: NDArray[np.int64]) -> int:
+    """Equal calls, such as buckets, may come several to a step. The times between them then repeat in a cycle."""
+    shifts = range(1, min(len(gaps) // thresholds.MIN_INTERVALS, 64) + 1)
+    changes = [float(np.quantile(np.abs(gaps[shift:] - gaps[:-shift]), 0.8)) for shift in shifts]
+    if not changes or changes[0] < thresholds.CYCLE_SHARE * gaps.mean():
+        return 1
+    return next((shift for shift, own in zip(shifts, changes, strict=True) if own < changes[0] / 3), 1)
 
 
 def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | None:

@@ -12,6 +12,9 @@ WARMUP_MAX_CALLS = 200
 # Ranks are compared over intervals, which are steps where those are known.
 MIN_INTERVALS = 3
 STEP_REGULARITY = 0.8  # a call marks the step if this share of its repeats come at one distance
+CYCLE_SHARE = (
+    0.1  # times between equal calls that differ by this much may form a cycle, which is then the step
+)
 
 # A rank is a straggler if its extra compute time passes all of these.
 P_VALUE = 0.03  # for the whole job: the most often that noise may single out one of its ranks

@@ -4,13 +4,14 @@ import enum
 import itertools
 import operator
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwise.logging._model.members import compact
 from rankwise.logging._model.operations import RECV, SEND
 
 if TYPE_CHECKING:
@@ -153,7 +154,7 @@ class Group:
     """A process group, and how many calls this rank has made in it, logged or not."""
 
     name: str
-    ranks: tuple[int, ...]
+    ranks: Sequence[int]
     collectives: int = 0
     sent: dict[int, int] = field(default_factory=dict)
     received: dict[int, int] = field(default_factory=dict)
@@ -161,6 +162,11 @@ class Group:
     """False when other ranks cannot be asked about it: torch does not know it, or its job has ended."""
     description: str = ""
     """Its dimension in a device mesh, or torch's `group_desc`."""
+    since: int = 0
+    """When it took over the code of a destroyed group, if it did."""
+
+    def __post_init__(self) -> None:
+        self.ranks = compact(self.ranks)
 
     def issued(self, op: int, peer: int) -> int:
         """How many calls share their numbering with one of this operation and peer."""

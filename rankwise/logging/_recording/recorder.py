@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +28,7 @@ from rankwise.logging._recording.sites import Sites
 
 MAX_NAMES = 512
 MAX_NAME_LENGTH = 200
+MAX_DESTROYED_GROUPS = 128
 BATCH = 2048
 """Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
 _MAX_UNFINISHED = 16384
@@ -62,7 +63,8 @@ class Recorder:
         self._on_device = False
         self.lock = threading.RLock()
         self._codes = {name: code for code, name in enumerate(self.names)}
-        self._group_codes: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._group_codes: dict[tuple[str, Sequence[int]], int] = {}
+        self._released: dict[int, None] = {}
         self._unfinished: list[Call] = []
         self._ring: Table = np.zeros(window, RECORD)
         self._held = 0
@@ -81,16 +83,39 @@ class Recorder:
     def group_code(self, group: Group) -> int:
         """The position in `groups` of the group with this name and these members, which is added if new."""
         with self.lock:
-            code = self._group_codes.setdefault((group.name, group.ranks), len(self.groups))
-            if code == len(self.groups):
+            key = group.name, group.ranks
+            if (code := self._group_codes.get(key)) is not None:
+                self._released.pop(code, None)
+            elif (code := self._reusable_code()) is not None:
+                group.since, self.groups[code] = time.perf_counter_ns(), group
+            else:
+                code = len(self.groups)
                 self.groups.append(group)
+            self._group_codes[key] = code
             return code
+
+    def release_group(self, code: int) -> None:
+        """The group has been destroyed. It stays in the table until many others have been too."""
+        self._released[code] = None
+
+    def _reusable_code(self) -> int | None:
+        if len(self._released) < MAX_DESTROYED_GROUPS:
+            return None
+        self.flush()
+        busy = {call.group for call in self._unfinished}
+        code = next((code for code in self._released.copy() if code not in busy), None)
+        if code is not None:
+            del self._released[code]
+            if self._group_codes.get(key := (self.groups[code].name, self.groups[code].ranks)) == code:
+                del self._group_codes[key]
+        return code
 
     def retire_groups(self) -> None:
         """The job has ended. The next one uses the same names and counts from zero."""
         self._group_codes.clear()
-        for group in self.groups:
+        for code, group in enumerate(self.groups):
             group.shared = False
+            self.release_group(code)
 
     def dtype_code(self, name: str) -> int:
         with self.lock:

@@ -2,13 +2,17 @@
 
 import base64
 import binascii
+import functools
 import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from rankwise.logging._model.members import compact, from_slice
 from rankwise.logging._model.operations import OPERATIONS
 from rankwise.logging._model.profile import INTERVAL, Line, Profile
 from rankwise.logging._model.records import (
@@ -24,7 +28,7 @@ from rankwise.logging._model.records import (
     Timing,
 )
 from rankwise.logging._model.totals import Totals, bins_of
-from rankwise.logging._storage import format1
+from rankwise.logging._storage import format1, live
 from rankwise.logging._storage.format import FORMAT, VERSION
 
 MAX_WORLD_SIZE = 2**20
@@ -32,6 +36,8 @@ _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cann
 _MAX_BYTES = 2**50
 _MAX_STATE_BYTES = 256 * 2**20
 _Count = Annotated[int, Field(ge=0, lt=_MAX_TIME)]
+_Size = Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
+_Stride = Annotated[int, Field(gt=-MAX_WORLD_SIZE, lt=MAX_WORLD_SIZE)]
 
 
 class Damaged(Exception):
@@ -46,6 +52,52 @@ class Process(BaseModel):
     pid: Annotated[int, Field(gt=0, lt=2**31)]
     began: float
     space: str
+
+
+class MeshSlice(BaseModel):
+    first: Annotated[int, Field(ge=-1, lt=MAX_WORLD_SIZE)]
+    shape: Annotated[tuple[tuple[_Size, _Stride], ...], Field(min_length=1, max_length=20)]
+
+
+class StoredGroup(BaseModel):
+    name: str
+    ranks: (
+        Annotated[tuple[Annotated[int, Field(ge=-1, lt=MAX_WORLD_SIZE)], ...], Field(min_length=1)]
+        | MeshSlice
+    )
+    collectives: int = 0
+    sent: dict[int, int] = {}
+    received: dict[int, int] = {}
+    shared: bool = True
+    description: str = ""
+    since: _Count = 0
+
+    def decoded(self, world_size: int) -> Group:
+        ranks: Sequence[int]
+        if isinstance(own := self.ranks, MeshSlice):
+            reach = [(count - 1) * stride for count, stride in own.shape]
+            least, most = (own.first + sum(pick(step, 0) for step in reach) for pick in (min, max))
+            size = math.prod(count for count, _ in own.shape)
+            if size > (world_size if self.shared else MAX_WORLD_SIZE):
+                raise Damaged("its ranks do not fit its world size")
+            ranks = from_slice(own.first, own.shape)
+        else:
+            ranks, least, most = _listed(own), min(own), max(own)
+        if self.shared and not 0 <= least <= most < world_size:
+            raise Damaged("its ranks do not fit its world size")
+        return Group(
+            self.name,
+            ranks,
+            self.collectives,
+            self.sent,
+            self.received,
+            self.shared,
+            self.description,
+            self.since,
+        )
+
+
+_listed = functools.lru_cache(256)(compact)  # so that ranks' logs share one copy
 
 
 class StoredProfile(BaseModel):
@@ -85,7 +137,7 @@ class State(BaseModel):
     error: str
     names: Annotated[tuple[str, ...], Field(min_length=len(OPERATIONS), max_length=2**16)]
     dtypes: Annotated[tuple[str, ...], Field(min_length=1, max_length=256)]
-    groups: tuple[Group, ...]
+    stored_groups: tuple[StoredGroup, ...] = Field(alias="groups")
     unfinished: str
     totals: str
     untallied: str = ""
@@ -96,7 +148,13 @@ class State(BaseModel):
     run: str = ""
     helper_of: str = ""
     script: str = ""
+    stale: str = ""
+    """Why the rank's newer state could not be read."""
     opened_at: Annotated[int, Field(ge=0, lt=2 * _MAX_TIME)] = 0
+
+    @functools.cached_property
+    def groups(self) -> tuple[Group, ...]:
+        return tuple(group.decoded(self.identity.world_size) for group in self.stored_groups)
 
     @property
     def last_heard(self) -> int:
@@ -130,6 +188,14 @@ class State(BaseModel):
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
         plain = {name: value for name, value in self if name in RankLog.__dataclass_fields__}
+        if any(
+            group.since for group in self.groups
+        ):  # earlier calls with that code were in a forgotten group
+            calls = calls.copy()
+            calls["number"][
+                calls["issued"] < np.array([group.since for group in self.groups])[calls["group"]]
+            ] = -1
+        plain["groups"] = self.groups
         plain["profile"] = self.profile and self.profile.decoded()
         return RankLog(calls=calls, bins=bins, **plain)
 
@@ -156,9 +222,25 @@ class State(BaseModel):
 
 
 def read_state(path: Path) -> State:
-    if not path.is_file() or path.stat().st_size > _MAX_STATE_BYTES:
-        raise Damaged("it is not a rankwise log")
-    return decode_state(path.read_bytes())
+    """A rank's `.json` file or, if that is newer, its `.live` file."""
+    for _ in range(2):  # a rank that exits replaces the first and then removes the second
+        if not path.is_file() or path.stat().st_size > _MAX_STATE_BYTES:
+            raise Damaged("it is not a rankwise log")
+        found, newer = _parsed(path.read_bytes()), path.with_suffix(".live")
+        try:
+            latest = live.read_state(newer, _MAX_STATE_BYTES) if newer.is_file() else None
+            stale = "is missing" if latest is None and found.get("has_live") else ""
+        except (OSError, ValueError):
+            latest, stale = None, "is damaged"
+        if not stale:
+            break
+    if latest is not None and _time_of(latest) > _time_of(found):
+        found = latest
+    return _validated({**found, "stale": stale})
+
+
+def _time_of(state: dict[str, Any]) -> int:
+    return moment if isinstance(moment := state.get("taken_at"), int) else 0
 
 
 def left_out(name: str, error: Exception) -> str:
@@ -166,6 +248,10 @@ def left_out(name: str, error: Exception) -> str:
 
 
 def decode_state(data: bytes) -> State:
+    return _validated(_parsed(data))
+
+
+def _parsed(data: bytes) -> dict[str, Any]:
     try:
         found = json.loads(data)
     except (ValueError, RecursionError):
@@ -178,14 +264,17 @@ def decode_state(data: bytes) -> State:
         raise Damaged("it is not a rankwise log")
     if found["version"] > VERSION:
         raise Newer(found["version"])
+    return found
+
+
+def _validated(found: dict[str, Any]) -> State:
     try:
         state = State.model_validate(found)
     except ValidationError as error:
         raise Damaged(f"its field {'.'.join(map(str, error.errors()[0]['loc']))} is not valid") from None
-    size = state.identity.world_size
-    in_job = all(g.ranks and (not g.shared or 0 <= min(g.ranks) <= max(g.ranks) < size) for g in state.groups)
-    if not (0 <= state.identity.rank < size <= MAX_WORLD_SIZE and in_job):
+    if not 0 <= state.identity.rank < state.identity.world_size <= MAX_WORLD_SIZE:
         raise Damaged("its ranks do not fit its world size")
+    state.groups  # noqa: B018 (decoding them checks them)
     return state
 
 

@@ -30,6 +30,10 @@ class Candidate:
     began: int = 0
     last_heard: int = 0
 
+    @property
+    def folder(self) -> Path:
+        return Path(os.path.commonpath(self.folders or [path.parent for path in self.starting]))
+
 
 @dataclass
 class Contents:

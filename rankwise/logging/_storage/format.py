@@ -8,8 +8,9 @@ import struct
 from datetime import datetime, timezone
 from typing import Any
 
+from rankwise.logging._model.members import as_slice
 from rankwise.logging._model.profile import Profile
-from rankwise.logging._model.records import RankLog, Table
+from rankwise.logging._model.records import Group, RankLog, Table
 
 VERSION = 2
 FORMAT = "rankwise-log"
@@ -31,8 +32,12 @@ def new_run_name() -> str:
 
 
 def encode_state(log: RankLog, **extra: Any) -> bytes:
-    """All of a log but its finished calls, as JSON."""
-    state = {
+    return json.dumps(state_of(log, **extra), separators=(",", ":")).encode()
+
+
+def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
+    """All of a log but its finished calls, as values that JSON can hold."""
+    return {
         "format": FORMAT,
         "version": VERSION,
         "identity": vars(log.identity),
@@ -51,12 +56,18 @@ def encode_state(log: RankLog, **extra: Any) -> bytes:
         "names": log.names,
         "dtypes": log.dtypes,
         "sites": log.sites,
-        "groups": [{field: getattr(group, field) for field in group.__slots__} for group in log.groups],
+        "groups": [_group_state(group) for group in log.groups],
         "unfinished": table_text(log.calls[log.calls["end"] == 0]),
         "totals": table_text(log.bins),
         "profile": log.profile and _profile_state(log.profile),
     }
-    return json.dumps(state, separators=(",", ":")).encode()
+
+
+def _group_state(group: Group) -> dict[str, Any]:
+    """A slice of a mesh is stored as its first member and its shape, and any other group as a list."""
+    found = as_slice(group.ranks)
+    ranks = list(group.ranks) if found is None else {"first": found[0], "shape": found[1]}
+    return {field: getattr(group, field) for field in group.__slots__} | {"ranks": ranks}
 
 
 def _profile_state(profile: Profile) -> dict[str, Any]:

@@ -51,8 +51,13 @@ class LiveFile:
     def write(self, state: dict[str, Any], calls: int) -> None:
         fields = {key: json.dumps(value, separators=(",", ":")) for key, value in state.items()}
         changes = {key: text for key, text in fields.items() if text != self._base.get(key)}
-        is_quiet = _size({key: text for key, text in fields.items() if text != self._previous.get(key)}) < _SMALL_BYTES
-        is_due = not _SLOW_FIELDS.isdisjoint(changes) and time.monotonic() - self._base_at >= self._base_seconds
+        is_quiet = (
+            _size({key: text for key, text in fields.items() if text != self._previous.get(key)})
+            < _SMALL_BYTES
+        )
+        is_due = (
+            not _SLOW_FIELDS.isdisjoint(changes) and time.monotonic() - self._base_at >= self._base_seconds
+        )
         places = self._places
         # A rank that has gone quiet writes one more base, and after that only the time.
         if not self._base or is_due or (is_quiet and _size(changes) >= _SMALL_BYTES):
@@ -62,7 +67,9 @@ class LiveFile:
             changes = {key: text for key, text in changes.items() if key not in _SLOW_FIELDS}
             places, base_fields = [places[0], self._put(changes, places)], self._base
         old, now = self._heartbeat, time.time_ns()
-        beat = Heartbeat(now, now if calls != old.calls else old.progress_at, calls, old.version + (not is_quiet))
+        beat = Heartbeat(
+            now, now if calls != old.calls else old.progress_at, calls, old.version + (not is_quiet)
+        )
         self._publish()
         write_all(self._descriptor, _HEADER.pack(MAGIC, *beat, *places[0], *places[1]), 0)
         self._base_at = self._base_at if base_fields is self._base else time.monotonic()
@@ -80,7 +87,9 @@ class LiveFile:
 
     def _publish(self) -> None:
         if not self._is_local:
-            os.close(os.dup(self._descriptor))  # NFS shows writes to other hosts only once a descriptor is closed
+            os.close(
+                os.dup(self._descriptor)
+            )  # NFS shows writes to other hosts only once a descriptor is closed
 
 
 def _size(fields: dict[str, str]) -> int:
@@ -119,7 +128,9 @@ def read_state(path: Path, max_bytes: int) -> dict[str, Any] | None:
             parts = [os.pread(file.fileno(), min(place.length, max_bytes), place.offset) for place in places]
         if all(zlib.crc32(part) == place.checksum for part, place in zip(parts, places, strict=True)):
             try:
-                base, changes = (json.loads(zlib.decompressobj().decompress(part, max_bytes)) for part in parts)
+                base, changes = (
+                    json.loads(zlib.decompressobj().decompress(part, max_bytes)) for part in parts
+                )
                 return {**base, **changes}
             except (zlib.error, TypeError, RecursionError):
                 break

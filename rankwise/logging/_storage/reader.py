@@ -15,15 +15,16 @@ from rankwise._errors import InputError
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import RECORD, RankLog, Table, Timing
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
-from rankwise.logging._storage import discovery, format1
+from rankwise.logging._storage import discovery
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
-from rankwise.logging._storage.format import HEADER, LATEST_AT, MAGIC, RING_AT, STATE_NAME, VERSION
+from rankwise.logging._storage.format import STATE_NAME, VERSION
+from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run, capped
 from rankwise.logging._storage.stack_file import with_stacks
 
 _LEAST_SILENCE_SECONDS = 3.0
 _CLOCK_SLACK_NS = 60 * 10**9
-_COMPANION = re.compile(r"rank\d+\.(calls|stacks|draft)")
+_COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
 
 
 def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS) -> Run:
@@ -41,11 +42,11 @@ def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_S
             return run
     if not has_logs:
         raise discovery.nothing_found(root, found, faults)
-    return _read(*discovery.choose(root, found), stuck_after)
+    return read_chosen(*discovery.choose(root, found), stuck_after, RingReader())
 
 
-def _read(run: discovery.Candidate, remarks: list[str], stuck_after: float) -> Run:
-    folder = Path(os.path.commonpath(run.folders or [path.parent for path in run.starting]))
+def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float, rings: RingReader) -> Run:
+    folder = run.folder
     faults: list[str] = []
     states, unread = _states(run, folder, faults)
     if not states:
@@ -58,7 +59,7 @@ def _read(run: discovery.Candidate, remarks: list[str], stuck_after: float) -> R
         while states:  # so that no log is in memory twice
             path, state = states.popleft()
             try:
-                yield _read_rank(path, state, stuck_after, faults)
+                yield _read_rank(path, state, rings, stuck_after, faults)
             except Damaged as error:
                 faults.append(left_out(str(path.relative_to(folder)), error))
                 unread.add(state.identity.rank)
@@ -133,12 +134,14 @@ def _too_new(path: Path, version: Newer) -> InputError:
     )
 
 
-def _read_rank(path: Path, state: State, stuck_after: float, faults: list[str]) -> RankLog:
+def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]) -> RankLog:
     ring_path, calls, latest = path.with_suffix(".calls"), np.empty(0, RECORD), np.empty(0, RECORD)
     if state.stage == "starting":
         return _as_of_now(state.log(calls), state, stuck_after)
+    if state.stale:
+        faults.append(f"{path.stem}.live {state.stale}, so this rank's log ends early.")
     try:
-        calls, latest, lost = _read_ring(ring_path, state)
+        calls, latest, lost = rings.read(ring_path, state)
         if lost:
             faults.append(f"{ring_path.name} is cut short or damaged: {lost:,} of its calls are left out.")
     except (Damaged, OSError) as error:
@@ -149,44 +152,20 @@ def _read_rank(path: Path, state: State, stuck_after: float, faults: list[str]) 
     return log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"))
 
 
-def _read_ring(path: Path, state: State) -> tuple[Table, Table, int]:
-    """The finished calls that `state` covers, the call that began last, and how many calls are lost."""
-    if path.exists() and not path.is_file():
-        raise Damaged("it is not a file")
-    with path.open("rb", buffering=0) as file:
-        slots = max(os.fstat(file.fileno()).st_size - RING_AT, 0) // state.stored_record.itemsize
-        ring = np.fromfile(file, state.stored_record, min(slots, state.written), offset=RING_AT)
-        # Read last, the header covers whatever a running writer has replaced in the meantime.
-        head = os.pread(file.fileno(), RING_AT, 0)
-    if len(head) < RING_AT:
-        raise Damaged("it is cut short")
-    magic, version, rank, capacity, announced = HEADER.unpack_from(head)
-    if magic != MAGIC or rank != state.identity.rank or not capacity:
-        raise Damaged("it is not this rank's log")
-    if version > VERSION:
-        raise Newer(version)
-    expected = min(max(state.written - max(max(announced, state.written) - capacity, 0), 0), capacity)
-    if state.written > capacity or expected < len(ring):
-        age = (state.written - 1 - np.arange(min(len(ring), capacity))) % min(capacity, 2**62)
-        ring = ring[: len(age)][age < expected]
-    ring = state.upgraded(ring)
-    sound = state.sound(ring) & (ring["end"] != 0)
-    calls = ring if sound.all() else ring[sound]
-    latest_at = format1.LATEST_AT if state.version == 1 else LATEST_AT
-    latest = state.upgraded(np.frombuffer(head, state.stored_record, 1, latest_at).copy())
-    return calls, latest, expected - len(calls)
+def is_silent(silence_ns: int, stuck_after: float) -> bool:
+    return silence_ns >= max(stuck_after, _LEAST_SILENCE_SECONDS) * 1e9
 
 
 def _as_of_now(log: RankLog, state: State, stuck_after: float) -> RankLog:
     """The log with the status that its silence and its process, if that can be seen, now give it."""
     silence, process = time.time_ns() - state.last_heard, state.process
-    is_silent = silence >= max(stuck_after, _LEAST_SILENCE_SECONDS) * 1e9
-    if log.status != "running" and not (log.stage == "shutdown" and is_silent):
+    silent = is_silent(silence, stuck_after)
+    if log.status != "running" and not (log.stage == "shutdown" and silent):
         return log
     alive = None if process is None else _process.is_alive(process.pid, process.began, process.space)
-    if alive and is_silent:
+    if alive and silent:
         return dataclasses.replace(log, status="frozen", still_ns=silence)
-    if log.status != "running" or not (is_silent or alive is False):
+    if log.status != "running" or not (silent or alive is False):
         return log
     # A process may leave without its exit handlers. That is no death once its job is over.
     has_left = log.stage == "ended" and log.still_ns < stuck_after * 1e9

@@ -14,9 +14,10 @@ from rankwise._stacks import current_frames
 from rankwise.logging._model.records import Identity
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._storage.format import encode_state
-from rankwise.logging._storage.writer import PERIOD_SECONDS, TIMEOUT_SECONDS, replace_file
+from rankwise.logging._storage.writer import TIMEOUT_SECONDS, replace_file
 
 _FIRST_SECONDS = 0.3  # a quicker start writes nothing
+_MAX_PAUSE_SECONDS = 1.8  # under the silence that counts as death
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
     def run() -> None:
         pause = _FIRST_SECONDS
         while not done.wait(pause):
-            pause = PERIOD_SECONDS
+            pause = min(pause * 1.5, _MAX_PAUSE_SECONDS)
             with contextlib.suppress(Exception):  # the run's own writer will say if the folder is unusable
                 write()
         with contextlib.suppress(Exception):

@@ -5,6 +5,7 @@ The files are written, not mapped: a full disk or a truncated file under a mappi
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import struct
@@ -15,6 +16,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rankwise import _process
+from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
 from rankwise.logging._recording.gil_alarm import GilAlarm
 from rankwise.logging._recording.recorder import Recorder
@@ -25,9 +27,10 @@ from rankwise.logging._storage.format import (
     MAGIC,
     RING_AT,
     VERSION,
-    encode_state,
+    state_of,
     table_text,
 )
+from rankwise.logging._storage.live import LiveFile, write_all
 from rankwise.logging._storage.stack_file import StackFile
 
 PERIOD_SECONDS = 0.7
@@ -35,7 +38,7 @@ _MAX_UNTALLIED = 512  # storing this many records costs less than adding a few t
 _LEAST_PAUSE_SECONDS = 0.02
 _QUIET_NS = 1_000_000_000
 _LINGER_NS = 2_000_000_000
-TIMEOUT_SECONDS = 10.0  # with a disk that does not answer
+TIMEOUT_SECONDS = 3.0  # with a disk that does not answer: once as the job starts, and once as it ends
 _BRIEF_NS = 20_000  # no call of gloo's between two processes is as quick
 
 
@@ -67,9 +70,12 @@ class LogWriter:
         )
         self._recorder, self._identity, self._capacity = recorder, identity, capacity
         self._accumulator, self._taken = recorder.open_accumulator(), recorder.finished
-        self._written = 0
+        self._written, self._announced = 0, -1
         self._descriptor: int | None = None
         self._stacks: StackFile | None = None
+        self._live: LiveFile | None = None
+        self._has_state = False
+        self._profile: Profile | None = None
         self._about: dict[str, object] = {"run": run, "helper_of": helper_of, "opened_at": time.time_ns()}
         self._on_local_disk = self._warned = False
         self._notes_starts = False
@@ -133,7 +139,8 @@ class LogWriter:
         self._wake.set()
         if is_last and self._watcher is not None:
             self._watcher.stop()
-        ending.written.wait(TIMEOUT_SECONDS)
+        if earlier is None or earlier.written.is_set():
+            ending.written.wait(TIMEOUT_SECONDS)
         if is_last and ending.written.is_set():
             self._thread.join(TIMEOUT_SECONDS)
         if earlier is None:
@@ -170,8 +177,12 @@ class LogWriter:
             )
 
     def _flush(self) -> None:
+        written = self._written
         log, untallied = self._take(_MAX_UNTALLIED)
-        self._replace_state(self._located(log, _QUIET_NS), untallied)
+        if log.steps or written != self._written:  # slices of time in which nothing happens can wait
+            self._profile = log.profile
+        log = dataclasses.replace(log, profile=self._profile)
+        self._store(self._located(log, _QUIET_NS), untallied)
         self._notes_starts = self._on_local_disk
 
     def _flush_end(self, ending: _Ending) -> None:
@@ -182,10 +193,10 @@ class LogWriter:
         )
         if not ending.written.is_set():
             self._last_start = now
-            self._replace_state(dataclasses.replace(log, status="exited"), log.calls[:0])
+            self._store(dataclasses.replace(log, status="exited"), log.calls[:0], is_final=True)
             self._final = log
         elif (located := self._located(log, _LINGER_NS)) is not log and not ending.error:
-            self._replace_state(located, log.calls[:0])
+            self._store(located, log.calls[:0])
 
     def _take(self, spare: int) -> tuple[RankLog, Table]:
         """Write the calls that have finished. Returns the rest of the log, and those that its totals lack."""
@@ -220,24 +231,52 @@ class LogWriter:
         # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._descriptor = descriptor
-        _write(descriptor, bytes(RING_AT), 0)
         return descriptor
 
     def _append(self, descriptor: int, records: Table) -> None:
         """The header announces the slots first, so that a reader knows which ones it may have seen torn."""
         total = self._written + len(records)
-        _write(descriptor, HEADER.pack(MAGIC, VERSION, self._identity.rank, self._capacity, total), 0)
+        if total == self._announced:
+            return
+        header = HEADER.pack(MAGIC, VERSION, self._identity.rank, self._capacity, total)
+        write_all(descriptor, header.ljust(RING_AT if self._announced < 0 else 0, b"\0"), 0)
         first = self._written % self._capacity
         head, tail = records[: self._capacity - first], records[self._capacity - first :]
-        _write(descriptor, head.tobytes(), RING_AT + first * RECORD.itemsize)
-        _write(descriptor, tail.tobytes(), RING_AT)
-        self._written = total
+        write_all(descriptor, head.tobytes(), RING_AT + first * RECORD.itemsize)
+        write_all(descriptor, tail.tobytes(), RING_AT)
+        self._written = self._announced = total
         if not self._on_local_disk:
             os.close(os.dup(descriptor))  # NFS shows writes to other hosts only once a descriptor is closed
 
-    def _replace_state(self, log: RankLog, untallied: Table) -> None:
-        state = encode_state(log, **self._about, written=self._written, untallied=table_text(untallied))
-        replace_file(self._state, state)
+    def _store(self, log: RankLog, untallied: Table, *, is_final: bool = False) -> None:
+        """Only the first state and the last replace a file, since that is costly on a shared file system."""
+        state = state_of(log, **self._about, written=self._written, untallied=table_text(untallied))
+        live_path = self._state.with_suffix(".live")
+        if not is_final:
+            self._live = self._live or LiveFile(
+                live_path, _history_seconds(self._identity.world_size), self._on_local_disk
+            )
+            self._live.write(state, self._written)
+        if is_final or not self._has_state:
+            replace_file(
+                self._state, json.dumps({**state, "has_live": not is_final}, separators=(",", ":")).encode()
+            )
+            self._has_state = True
+        if is_final:
+            self._live = None
+            live_path.unlink(missing_ok=True)
+
+
+def _history_seconds(world_size: int) -> float:
+    """The history is most of a state, so a large job writes it less often."""
+    text = os.environ.get("RANKWISE_HISTORY_SECONDS", "").strip()
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text or world_size / 256)) >= 0:
+            return seconds
+    logging.getLogger("rankwise").warning(
+        "rankwise: RANKWISE_HISTORY_SECONDS=%r is ignored; expected a number of seconds.", text
+    )
+    return world_size / 256
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -248,9 +287,3 @@ def replace_file(path: Path, data: bytes) -> None:
     except OSError:
         draft.unlink(missing_ok=True)
         raise
-
-
-def _write(descriptor: int, data: bytes, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]

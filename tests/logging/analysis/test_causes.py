@@ -81,3 +81,11 @@ def test_after_ten_million_steps_the_history_still_shows_a_slow_hour(slow_ranks)
     assert (finding.cause, finding.ranks) == ("input", slow_ranks)
     assert 7 * 10**6 - 2**15 <= finding.since_step <= 7 * 10**6
     assert finding.lost_share == pytest.approx(1800 / 2e6, rel=0.35)
+
+
+@pytest.mark.parametrize("layout", [{}, {"buckets": 4}, {"tensor": 2}, {"pipeline": 2}], ids=str)
+def test_the_pattern_of_calls_gives_the_step_that_marks_give(layout):
+    marked, unmarked = (
+        analyse(Job.of(simulate(Plan(**layout, marks_steps=marks)))).mean_steps for marks in (True, False)
+    )
+    assert unmarked.avg_step_ms == pytest.approx(marked.avg_step_ms, rel=0.02)

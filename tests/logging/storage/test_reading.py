@@ -89,6 +89,16 @@ def test_a_log_of_format_2_opens_whole():
     assert (late["start"] - late["issued"]).median() == pytest.approx(0.04, abs=0.005)
 
 
+def test_a_killed_run_of_format_2_opens_with_its_history():
+    """Two CPU ranks trained until they were killed. Rank 1's loader took 100 ms, and a forward pass 50 ms."""
+    summary = report(SAMPLE.with_name("version-2-history"))
+    first = summary["findings"][0]
+    assert (first["cause"], first["ranks"], first["where"]) == ("input", [1], "train.py:12 in __getitem__")
+    assert summary["steps"]["phases_ms"]["input"] == pytest.approx(50, abs=3)
+    assert summary["steps"]["count"] > 30
+    assert not [note for note in summary["metadata"]["notes"] if "left out" in note or "ends early" in note]
+
+
 def test_a_state_may_lack_untallied_calls(tmp_path):
     feed = Feed(4)
     writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4)

@@ -121,13 +121,13 @@ class PhaseMarker:
             self._graph_size != graph_size or (ended == OTHER and not self._trains)
         ):
             ended = FORWARD
-        without_core = 0 if closes is None else _time_without_core(self.thread.native_id)
+        without_core = 0 if closes is None else _time_without_core(self.thread)
         stamp = self.timer.mark() if self.timer and self.timer.trusts_handles else None
         self.marks.append((Boundary(host := now(), host, ended, batches, closes, True, without_core), stamp))
 
     def end_slice(self) -> None:
         """On any thread. A program that has no steps is cut into slices of time instead."""
-        phase, without_core = self._phase, _time_without_core(self.thread.native_id)
+        phase, without_core = self._phase, _time_without_core(self.thread)
         boundary = Boundary(
             host := now(), host, FORWARD if phase == OTHER else phase, 0, 0, False, without_core
         )
@@ -184,8 +184,10 @@ def _first_line(code: Any) -> str | None:
     return _stacks.place(code.co_filename, code.co_firstlineno, code.co_name) if is_users else None
 
 
-def _time_without_core(thread_id: int | None) -> int:
+def _time_without_core(thread: threading.Thread) -> int:
     """How long the thread has been ready to run but not running, in nanoseconds; 0 where Linux does not tell."""
+    # After a fork, the main thread's `native_id` is still its parent's.
+    thread_id = os.getpid() if thread is threading.main_thread() else thread.native_id
     try:
         descriptor = os.open(f"/proc/self/task/{thread_id}/schedstat", os.O_RDONLY)
     except OSError:

@@ -83,7 +83,7 @@ def _steps_in(job: Job, cohorts: list[Cohort]) -> int:
     if log.bins["count"].sum() > len(
         log.calls
     ):  # the window is a part of the run, and may lie within one step
-        exposed = np.count_nonzero(log.calls["lead_us"] != NEVER)
+        exposed = int(np.count_nonzero(log.calls["lead_us"] != NEVER))
         return int(min(len(log.calls) / (calls_per_step(log) or np.inf), exposed))
     return intervals
 

@@ -1,0 +1,99 @@
+"""Follows a run that is being written, reading only what is new."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwise._errors import InputError
+from rankwise.logging._storage import discovery
+from rankwise.logging._storage.format import STATE_NAME
+from rankwise.logging._storage.live import read_heartbeat
+from rankwise.logging._storage.reader import is_silent, read_chosen
+from rankwise.logging._storage.ring import RingReader
+from rankwise.logging._storage.run import Run
+
+_MAX_CALLS = 500_000  # of all ranks together
+_FEW_CALLS = 32
+_SURVEY_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Pulse:
+    folder: Path
+    """The newest run's. It changes when the job restarts."""
+    ranks: int
+    """How many have files."""
+    world_size: int
+    ended: bool
+    """No rank is writing any more."""
+    progress: int
+    """It grows whenever a rank finishes a call."""
+    quiet_seconds: float
+    """The longest that a rank has gone without finishing one."""
+
+
+class Follower:
+    def __init__(self, log_dir: str | os.PathLike[str], stuck_after: float) -> None:
+        self._root, self._stuck_after = Path(log_dir).expanduser(), stuck_after
+        self._rings: dict[bool, RingReader] = {}
+        self._run: tuple[discovery.Candidate, list[str]] | None = None
+        self._live: list[str] = []
+        self._names, self._surveyed = list[str](), 0.0
+        self._calls: dict[str, int] = {}
+
+    def _chosen(self) -> tuple[discovery.Candidate, list[str]]:
+        """Listing every folder is costly, so a complete run is kept until the log folder changes."""
+        try:
+            names = sorted(os.listdir(self._root))
+        except OSError:
+            names = []
+        run = self._run and self._run[0]
+        is_complete = (
+            run and run.sample and not run.starting and len(self._live) >= run.sample.identity.world_size
+        )
+        if (
+            self._run
+            and is_complete
+            and names == self._names
+            and time.monotonic() < self._surveyed + _SURVEY_SECONDS
+        ):
+            return self._run
+        found = discovery.survey(self._root)
+        if not (found.run_folders or found.start_up_files):
+            raise discovery.nothing_found(self._root, found, [])
+        self._run, self._names, self._surveyed = discovery.choose(self._root, found), names, time.monotonic()
+        if not run or run.name != self._run[0].name:
+            self._rings, self._calls = {}, {}
+        states = (
+            own
+            for folder in self._run[0].folders
+            for own in os.scandir(folder)
+            if STATE_NAME.fullmatch(own.name)
+        )
+        self._live = [f"{own.path.removesuffix('json')}live" for own in states]
+        return self._run
+
+    def pulse(self) -> Pulse:
+        """Reads one header for each rank. Raises InputError while there is no run."""
+        run, _ = self._chosen()
+        if run.sample is None:
+            raise InputError(f"{run.folder} holds no log yet.")
+        beats = {path: beat for path in self._live if (beat := read_heartbeat(path))}
+        self._calls |= {path: beat.calls for path, beat in beats.items()}
+        times = [(beat.written_at, beat.progress_at) for beat in beats.values()]
+        times += [(own.last_heard, own.opened_at) for own in run.starting.values() if own.status == "running"]
+        now, size = time.time_ns(), run.sample.identity.world_size
+        ended = all(is_silent(now - written_at, self._stuck_after) for written_at, _ in times)
+        quiet = max((now - progress_at for _, progress_at in times), default=0) / 1e9
+        return Pulse(
+            run.folder, len(self._live) + len(run.starting), size, ended, sum(self._calls.values()), quiet
+        )
+
+    def read(self, *, calls: bool = True) -> Run:
+        """The run with each rank's latest calls or, without `calls`, only its last few."""
+        run, remarks = self._chosen()
+        most = max(_MAX_CALLS // max(len(self._live), 1), _FEW_CALLS) if calls else _FEW_CALLS
+        rings = self._rings.setdefault(calls, RingReader(remembers=True))
+        rings.most = most
+        return read_chosen(run, remarks, self._stuck_after, rings)
