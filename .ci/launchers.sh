@@ -1,9 +1,10 @@
 #!/bin/bash
-# Install the tools that the launcher's tests start ranks through. Run as root; safe to run again.
-# Nothing is started here: the tests run sshd, munge and Slurm inside network namespaces of their own.
+# Install the tools that the tests of `run` and `watch` use. Run as root; safe to run again.
+# Nothing is started here: the tests run their own servers, on loopback or inside network namespaces.
 set -euo pipefail
 
 packages=(iproute2 openssh-client openssh-server pdsh openmpi-bin munge slurmctld slurmd slurm-client)
+packages+=(prometheus prometheus-node-exporter)
 
 missing=()
 for package in "${packages[@]}"; do

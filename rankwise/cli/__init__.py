@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": "start a script on one host or many",
     "report": "name the slow rank or explain the hang, from a folder of logs",
     "compare": "say whether a change made the job faster, from the logs of two runs",
+    "watch": "follow a running job, and say when it hangs or slows down",
     "doctor": "show what is installed, found and chosen, and why",
     "bench": "measure latency and bandwidth, or find the slow device or host",
 }

@@ -94,7 +94,9 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
             "DIR", "write each rank's output to DIR/<time>_rank<N>.log", _folder
         ),
         "--prefix_output": _switch("begin each line on the console with its rank"),
-        "--log_dir": _value("DIR", "record every rank's communication in DIR, for `rankwise report`"),
+        "--log_dir": _value(
+            "DIR", "record every rank's communication in DIR, and explain a hang or a failure"
+        ),
         "--log_level": _value("LEVEL", f"{', '.join(LEVELS)} (default: info)", str.lower, choices=LEVELS),
         "-q --quiet": _switch("the same as --log_level error"),
         "--save_pid": _switch("write the launcher's process id to /tmp/<id>.deepspeed"),
@@ -111,7 +113,7 @@ _CONFLICTS = (
 
 
 def main(argv: list[str]) -> int:
-    return launch(parse(argv))
+    return launch(parse(argv), log_reader="rankwise.cli._watch.for_launcher")
 
 
 def parse(argv: list[str]) -> Options:

@@ -1,6 +1,7 @@
 """The controller: it takes the agents through start-up, and decides when and why the job ends."""
 
 import contextlib
+import functools
 import math
 import os
 import queue
@@ -16,9 +17,10 @@ from rankwise import __version__, _words
 from rankwise._addresses import is_loopback
 from rankwise._errors import SetupError
 from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS
-from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Message
+from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Message, write_all
 from rankwise.launcher._controller.agent_pool import AgentPool
 from rankwise.launcher._controller.console import Console, may_read_input, terminal_restored
+from rankwise.launcher._controller.diagnosis import Diagnosis
 from rankwise.launcher._controller.failure_report import RankFailure, describe_status, summarize
 from rankwise.launcher._plan.dry_run import describe
 from rankwise.launcher._plan.options import Options
@@ -30,8 +32,8 @@ _ROOT_CAUSE_WAIT = 1.0  # after a rank loses a peer, how long to wait for that p
 _REPEAT_WINDOW = 0.2  # a second SIGINT this soon is ignored: `timeout` signals a process, then its group
 
 
-def launch(options: Options) -> int:
-    """Plan and run a job, and return its exit status."""
+def launch(options: Options, log_reader: str) -> int:
+    """Plan and run a job, and return its exit status. `log_reader` is the module that diagnoses its logs."""
 
     def warn(text: str) -> None:
         if options.logs("warning"):
@@ -44,7 +46,7 @@ def launch(options: Options) -> int:
         return 0
     _fill_standard_streams()
     with _pid_file() if options.save_pid else contextlib.nullcontext():
-        return Controller(plan).run()
+        return Controller(plan, log_reader).run()
 
 
 class _Interrupted(Exception):
@@ -54,13 +56,17 @@ class _Interrupted(Exception):
 class Controller:
     """All decisions are made on the calling thread, from one queue of events."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, log_reader: str) -> None:
         self._plan, self._spec = plan, plan.agents[0]
         self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._console = Console(
             plan.options, self._spec.world_size, lambda: self._events.put({"kind": "reader_gone"})
         )
         self._agents = AgentPool(plan, self._console, self._events.put)
+        self._diagnosis: Diagnosis | None = None
+        if self._spec.log_dir and not self._spec.node_rank:  # with --no_ssh, the first host speaks for all
+            notify = functools.partial(self._console.notify, "critical")
+            self._diagnosis = Diagnosis(log_reader, self._spec, notify)
         self._active = set(range(len(plan.agents)))
         self._failures: list[RankFailure] = []
         self._stopped = self._done = 0
@@ -82,9 +88,15 @@ class Controller:
             except _Interrupted as interruption:
                 status = 128 + interruption.args[0]
             finally:
+                if self._diagnosis:
+                    self._diagnosis.stop()
                 self._agents.close(orderly=self._done == len(self._plan.agents))
                 timeout = 2 if self._signalled_at < math.inf else None
                 self._console.close(report and f"rankwise run: {report}\n", timeout)
+        # The report comes first, since the logs may take long to read.
+        if self._diagnosis and report and self._signalled_at == math.inf:
+            with contextlib.suppress(KeyboardInterrupt, OSError):
+                write_all(2, f"rankwise run: {self._diagnosis.explain()}\n".encode(errors="backslashreplace"))
         return status
 
     def _start(self) -> None:
@@ -156,6 +168,8 @@ class Controller:
                 self._stop(signal.SIGTERM, self._spec.grace_on_failure)
             if self._wants_input:
                 self._forward_input()
+            if self._diagnosis:
+                self._diagnosis.stop() if self._stopping else self._diagnosis.tick()
 
     def _handle(self, event: Message) -> None:
         match event["kind"]:

@@ -18,7 +18,7 @@ from rankwise.launcher._plan.options import Options
 # Takes the working folder off sys.path, where a user's `queue.py` would shadow the standard library's.
 _BOOT = (
     "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
-    "from rankwise.launcher._agent.main import main; sys.exit(main(sys.argv[2:]))"
+    "from {} import main; sys.exit(main(sys.argv[2:]))"
 )
 
 
@@ -45,8 +45,13 @@ class Callback:
         return agent_command(options, "call", addresses, self.port, name)
 
 
+def python_command(module: str, *arguments: str) -> list[str]:
+    """The command that calls `main(arguments)` in one of our modules."""
+    return [sys.executable, "-c", _BOOT.format(module), os.path.dirname(rankwise.__path__[0]), *arguments]
+
+
 def agent_command(options: Options, *arguments: str) -> list[str]:
-    command = [sys.executable, "-c", _BOOT, os.path.dirname(rankwise.__path__[0]), *arguments]
+    command = python_command("rankwise.launcher._agent.main", *arguments)
     if not options.venv_script:
         return command
     script = os.path.abspath(os.path.expanduser(options.venv_script))

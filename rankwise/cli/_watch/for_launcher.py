@@ -1,0 +1,85 @@
+"""The process through which `rankwise run --log_dir` reads its job's logs. It prints each text as JSON."""
+
+import contextlib
+import json
+import select
+import shlex
+import sys
+import time
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from rankwise import _words
+from rankwise._errors import InputError
+from rankwise.cli._watch.monitor import Monitor
+from rankwise.cli._watch.news import Announcer
+from rankwise.logging._analysis.hangs.root_causes import problems_of
+from rankwise.logging._analysis.matching import channels_of
+from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
+from rankwise.logging._model.summary import Problem, RunMetadata
+from rankwise.logging._render.problems import stack_lines
+from rankwise.logging._storage.reader import read_run
+
+_SILENCE_SECONDS = 3.0  # after which a rank on another host can be taken for dead
+
+
+def main(arguments: list[str]) -> int:
+    """The arguments are `follow` or `explain`, the log folder, the job's start time and its world size."""
+    task, log_dir, began, world_size = arguments
+    job = _Job(Path(log_dir), float(began), int(world_size))
+    with contextlib.suppress(BrokenPipeError):
+        job.follow() if task == "follow" else _say(job.explain())
+    return 0
+
+
+class _Job:
+    def __init__(self, log_dir: Path, began: float, world_size: int) -> None:
+        self._log_dir, self._began, self._world_size = log_dir, began, world_size
+
+    def follow(self) -> None:
+        """Report each hang and its end, until the launcher closes standard input."""
+        announcer, was_hung = Announcer(), False
+        with contextlib.closing(Monitor(self._log_dir, STUCK_AFTER_SECONDS, findings=False)) as monitor:
+            while not select.select([sys.stdin], [], [], 0)[0]:
+                if (news := announcer.news(state := monitor.next())) is None:
+                    continue
+                status, about = news.summary.status, news.summary.metadata
+                assert isinstance(about, RunMetadata)
+                started = datetime.fromisoformat(about.started).timestamp() if about.started else 0
+                if state.ended or not self._is_ours(started, about.world_size):
+                    continue
+                if status == "hung" and (news.problems or not was_hung):
+                    problems = news.problems if was_hung else news.summary.problems
+                    _say(_account("The job is hung, and is left running.", problems, Path(about.run)))
+                elif status == "running" and was_hung:
+                    _say("The job is running again.")
+                was_hung = status == "hung"
+
+    def explain(self) -> str:
+        """What the logs say of a job whose ranks have all ended."""
+        try:
+            run = read_run(self._log_dir)
+            if not self._is_ours((run.started or 0) / 1e9, run.job.world_size):
+                return f"No diagnosis: the newest run in {self._log_dir} is not this job's."
+            if any(log.status == "running" for log in run.job.logs):
+                time.sleep(_SILENCE_SECONDS)
+                run = replace(read_run(self._log_dir, _SILENCE_SECONDS), stuck_after=STUCK_AFTER_SECONDS)
+        except InputError:
+            return f"No diagnosis: no rank left a log that can be read in {self._log_dir}."
+        problems = problems_of(run.job, channels_of(run.job), run.stuck_after)
+        title = "From the communication logs:" if problems else "The communication logs single out no rank."
+        return _account(title, problems, run.folder, *run.faults)
+
+    def _is_ours(self, started: float, world_size: int) -> bool:
+        return started >= self._began and world_size == self._world_size
+
+
+def _account(title: str, problems: tuple[Problem, ...], folder: Path, *faults: str) -> str:
+    lines = [line for own in problems for line in (own.message, *(f"  {text}" for text in stack_lines(own)))]
+    lines += [*faults, f"More: rankwise report {shlex.quote(str(folder))}"]
+    return "\n  ".join([title, *map(_words.printable, lines)])
+
+
+def _say(text: str) -> None:
+    print(json.dumps(text), flush=True)

@@ -1,0 +1,57 @@
+"""What counts as news, over a series of summaries."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+from rankwise.cli._watch.monitor import State
+from rankwise.cli._watch.news import Announcer
+from rankwise.logging._model.summary import Finding, Problem, RunMetadata, Summary
+
+
+def finding(*ranks):
+    return Finding("input", ranks, 0.2, None, None, f"slow {ranks}.", "Mend it.")
+
+
+def problem(kind, *ranks):
+    return Problem(kind, ranks, "all_reduce", f"{kind} {ranks}.")
+
+
+def told(*moments):
+    """The problems and findings announced at each moment, every one of which has an analysis of its own."""
+    announcer, texts = Announcer(), []
+    for number, moment in enumerate(moments, 1):
+        run, ended = moment.pop("run", "a"), moment.pop("ended", False)
+        summary = Summary(metadata=RunMetadata(None, 4, None, "cpu", "gloo", "", run, ()), **moment)
+        news = announcer.news(State(SimpleNamespace(folder=Path(run)), summary, None, number, ended))
+        texts.append(" ".join(own.message for own in (*news.problems, *news.findings)) if news else "")
+    return texts
+
+
+def test_a_finding_is_announced_once_when_two_analyses_in_a_row_have_it():
+    series = [[1], [], [1], [1], [], [1], [1], [2], [2]]
+    texts = told(*({"findings": tuple(map(finding, ranks))} for ranks in series))
+    assert texts == ["", "", "", "slow (1,).", "", "", "", "", "slow (2,)."]
+
+
+def test_a_finding_on_all_ranks_does_not_hide_a_later_one_on_a_single_rank():
+    shared, single = finding(0, 1, 2, 3), finding(2)
+    assert told(*({"findings": own} for own in [(shared,)] * 2 + [(single, shared)] * 2))[-1] == "slow (2,)."
+
+
+def test_the_last_analysis_needs_no_second():
+    assert told({}, {"findings": (finding(1),), "status": "finished", "ended": True}) == ["", "slow (1,)."]
+
+
+def test_a_hang_is_news_again_only_after_a_recovery_or_a_restart():
+    def hung(kind, **more):
+        return {"status": "hung", "problems": (problem(kind, 1),), **more}
+
+    texts = told(
+        hung("missing"), hung("device"), {}, hung("missing"), hung("missing"), hung("missing", run="b")
+    )
+    assert texts == ["missing (1,).", "", "", "missing (1,).", "", "missing (1,)."]
+
+
+def test_a_mismatch_in_a_job_that_goes_on_is_announced_once():
+    texts = told(*({"problems": (problem("mismatch", 2),) * has} for has in (1, 1, 0, 1)))
+    assert texts == ["mismatch (2,).", "", "", ""]
