@@ -7,6 +7,7 @@ from rankwise.logging._model.records import Frames
 
 _FILE = re.compile(r"(.*?):\d+ in ")
 _OURS = re.compile(r"(^|/)rankwise/(comm|logging|accelerator|analyzer|testing)/")
+_ENVIRONMENT = re.compile(r"^[^:]*(-packages|/lib/python3[.\dt]*)/")
 _PACKAGE = re.compile(r".*-packages/(\w+)")
 
 
@@ -29,7 +30,12 @@ def innermost_of_user(frames: Frames) -> str:
 
 def line_of(frames: Frames) -> str:
     """The frame that says most: the innermost of the user's, or else the innermost."""
-    return innermost_of_user(frames) or "".join(without_ours(frames)[-1:])
+    return innermost_of_user(frames) or shortened("".join(without_ours(frames)[-1:]))
+
+
+def shortened(frame: str) -> str:
+    """A library's frame, without the path of the environment."""
+    return _ENVIRONMENT.sub("", frame)
 
 
 def library_of(frame: str) -> str:

@@ -8,6 +8,7 @@ from rankwise.logging._model.records import MAX_SITES, Frames
 
 _DEPTH = 3  # a program often makes all of its calls through one helper, whose own line says little
 _INTERVAL_NS, _BURST = 200_000, 512
+_MAX_KEYS = 4096
 _WRAPPERS = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/_ops.py")
 
 
@@ -23,6 +24,7 @@ class Sites:
         self.due = 0
         """Until then, `look_up` is not to be called."""
         self._codes: dict[tuple[object, ...], int] = {(): 0}
+        self._kept: list[CodeType] = []
         self._is_users: dict[str, bool] = {}
 
     def look_up(self, now: int) -> int:
@@ -40,17 +42,18 @@ class Sites:
                 break
             frame = frame.f_back
         frames = frames or _in_libraries(sys._getframe(2))
-        key = tuple([(own.f_code.co_filename, own.f_code.co_firstlineno, own.f_lasti) for own in frames])
+        key = tuple([(id(own.f_code), own.f_lasti) for own in frames])
         code = self._codes.get(key)
         return self._add(key, frames) if code is None else code
 
     def _add(self, key: tuple[object, ...], frames: list[FrameType]) -> int:
-        if len(self.table) >= MAX_SITES:
+        if len(self._codes) >= _MAX_KEYS:
             return 0
         site = tuple(_place(frame.f_code, frame.f_lineno) for frame in reversed(frames))
-        self.table.append(site)
-        code = self.table.index(site)  # another thread may have added one meanwhile
-        return self._codes.setdefault(key, code if code < MAX_SITES else 0)
+        if site not in self.table and len(self.table) < MAX_SITES:
+            self.table.append(site)
+        self._kept += [frame.f_code for frame in frames]  # or other code could come to have the same id
+        return self._codes.setdefault(key, self.table.index(site) if site in self.table[:MAX_SITES] else 0)
 
 
 def _place(code: CodeType, line: int | None) -> str:

@@ -1,5 +1,6 @@
 """Tells a thread that is blocked from one that works at the same line, as in a long evaluation."""
 
+import contextlib
 import dis
 import functools
 import sys
@@ -10,7 +11,8 @@ from typing import Any
 
 from rankwise._stacks import is_users
 
-_POLLING_SHARE = 0.02  # of a core
+_POLLING_SHARE, _WORKING_SHARE = 0.02, 0.1  # of a core
+_LISTING_NS = 900_000_000
 
 
 class Stillness:
@@ -39,6 +41,36 @@ class Stillness:
             self._moved = now
         self._seen, self._used, self._own_used, self._position = now, used, own_used, position
         return now - self._moved
+
+
+class Background:
+    """Whether native threads or child processes compute while Python waits, as a compiler does."""
+
+    def __init__(self) -> None:
+        self._worked = self._seen = time.perf_counter_ns()
+        self._used = _cpu_seconds()
+
+    def sample(self) -> int:
+        """For how many nanoseconds they have been idle. Listing processes is slow, so it gets rarer."""
+        now = time.perf_counter_ns()
+        if now - self._seen > max((now - self._worked) / 10, _LISTING_NS):
+            used, earlier = _cpu_seconds(), self._used
+            spent = sum(seconds - earlier.get(pid, 0) for pid, seconds in used.items())
+            if spent * 1e9 > _WORKING_SHARE * (now - self._seen):
+                self._worked = now
+            self._seen, self._used = now, used
+        return self._seen - self._worked
+
+
+def _cpu_seconds() -> dict[int, float]:
+    """Of this process but for this thread, and of each descendant with the children that it has reaped."""
+    import psutil
+
+    used = {0: time.process_time() - time.thread_time()}
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            used[child.pid] = sum(child.cpu_times()[:4])
+    return used
 
 
 def was_seen(frame: FrameType) -> bool:

@@ -10,7 +10,7 @@ from rankwise import _process
 from rankwise._stacks import current_frames
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._recording.gil_alarm import GilAlarm
-from rankwise.logging._recording.stillness import Stillness
+from rankwise.logging._recording.stillness import Background, Stillness
 
 _PERIOD_SECONDS = 0.5
 _MAX_THREADS = 4
@@ -25,6 +25,7 @@ class Watcher:
         self._callers, self._alarm, self._on_beat = callers, alarm, on_beat
         self._owner = threading.current_thread()
         self._stillness: dict[threading.Thread, Stillness] = {}
+        self._background: Background | None = None
         self._still_ns = 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwise-watcher", daemon=True)
@@ -63,7 +64,7 @@ class Watcher:
                     self._alarm.postpone()
                     self._on_beat()
                 if not self.is_quiet:
-                    self._stillness = {}
+                    self._stillness, self._background = {}, None
                 self._still_ns = self._sample() if self.is_quiet and not _process.is_interactive() else 0
                 if self._stopping.wait(_PERIOD_SECONDS):
                     return
@@ -83,9 +84,13 @@ class Watcher:
             for thread in threading.enumerate()
             if (thread is lead or not thread.daemon) and thread.ident in frames
         }
-        return min(
-            [own.sample(frames[thread.ident or 0]) for thread, own in self._stillness.items()], default=0
-        )
+        times = [own.sample(frames[thread.ident or 0]) for thread, own in self._stillness.items()]
+        del frames  # they hold the program's tensors
+        if min(times, default=0) < _PERIOD_SECONDS * 1e9:
+            self._background = None
+            return 0
+        self._background = self._background or Background()
+        return min(*times, self._background.sample())
 
 
 def _native_id(thread: threading.Thread) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from rankwise import _words
-from rankwise.logging._model.frames import library_of, of_user
+from rankwise.logging._model.frames import library_of, of_user, shortened
 from rankwise.logging._model.records import Frames
 from rankwise.logging._model.summary import Problem, RunMetadata, Summary
 
@@ -50,7 +50,7 @@ def stack_lines(problem: Problem) -> Iterator[str]:
 def _folded(frames: Frames) -> Iterator[str]:
     """The user's frames, and then one line for the library code that the innermost of them has called."""
     own = of_user(frames)
-    yield from own[::-1][:_MAX_FRAMES] or frames[::-1][:_MAX_FRAMES]
+    yield from own[::-1][:_MAX_FRAMES] or map(shortened, frames[::-1][:_MAX_FRAMES])
     if own and (called := frames[len(frames) - frames[::-1].index(own[-1]) :]):
         libraries = _words.listed(list(dict.fromkeys(map(library_of, called))))
-        yield f"(the first line is inside {libraries}, at {called[-1].rpartition('-packages/')[2]})"
+        yield f"(the first line is inside {libraries}, at {shortened(called[-1])})"

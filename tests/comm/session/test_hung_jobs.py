@@ -4,6 +4,8 @@ import ctypes
 import faulthandler
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -14,6 +16,7 @@ from rankwise._errors import InputError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._recording import gil_alarm
+from rankwise.logging._recording.stillness import Background
 from rankwise.logging._storage.reader import read_run
 from support.hung_jobs import JOBS, line, start
 from support.ranks import Ranks
@@ -74,6 +77,21 @@ def test_an_evaluation_that_makes_progress_is_no_stall(report):
         return seconds and seconds[0].isdigit() and 5 <= int(seconds[0]) < 1000
 
     assert line("a batch") in report("evaluating", has_lasted).notes[0]
+
+
+def test_a_child_process_at_work_is_no_stall(fresh_ranks):
+    def run():
+        background = Background()
+        with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as child:
+            while sum(psutil.Process(child.pid).cpu_times()[:2]) < 1:
+                time.sleep(0.05)
+            busy = background.sample()
+            child.kill()
+        time.sleep(1)
+        return busy, background.sample()
+
+    [(busy, idle)] = fresh_ranks(1).run(run)
+    assert (busy, idle >= 1e9) == (0, True)
 
 
 def test_a_rank_that_never_starts_its_group_is_named(report):

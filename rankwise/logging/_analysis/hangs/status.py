@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rankwise import _words
 from rankwise.logging._analysis.hangs.outside import has_crashed
 from rankwise.logging._analysis.hangs.sentences import whereabouts
+from rankwise.logging._model.frames import line_of
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER, RankLog
 from rankwise.logging._model.summary import JobStatus, Problem
@@ -47,7 +48,8 @@ def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Ite
         if log.error:
             errors.setdefault(log.error, []).append(log.identity.rank)
     for error, ranks in list(errors.items())[:_MAX_ERRORS]:
-        yield f"{_words.ranks(ranks).capitalize()} ended with {error}"
+        line = line_of(job.log_of(ranks[0]).stack)
+        yield f"{_words.ranks(ranks).capitalize()} ended with {error}{line and f' at {line}'}"
     for status, text in (("died", "Ended without closing the log"), ("frozen", "Not responding")):
         if ranks := [log.identity.rank for log in job.logs if log.status == status]:
             yield f"{text}: {_words.ranks(ranks)}."

@@ -62,7 +62,8 @@ def _unpickle(data: bytes) -> Any:
         if opcode in _TUPLES and (tuples := tuples + 1) < _MAX_CONTAINERS // 4:
             checked += data[end : (at := end + 1)] + pickle.BINPERSID
         elif opcode == _STOP:
-            return _Unpickler(io.BytesIO(checked + pickle.STOP)).load()
+            # Given a file that it cannot peek into, the unpickler calls `read` for each opcode.
+            return _Unpickler(io.BufferedReader(io.BytesIO(checked + pickle.STOP), 2**20)).load()
         elif opcode == _FRAME:
             at = end + 9
         elif opcode == _LONG_STRING:
