@@ -22,7 +22,7 @@ TENSOR = 8
 
 
 def make(folder: Path, size: int, entries: int, absent: int) -> None:
-    """Three calls in four are in a tensor parallel group. One rank stops before the last call of each kind."""
+    """Three calls in four are in a tensor parallel group. One rank stops before the last two calls."""
     groups = {"default_pg": range(size)}
     groups |= {f"tp{first}": range(first, first + TENSOR) for first in range(0, size, TENSOR)}
     groups |= {f"dp{first}": range(first, size, TENSOR) for first in range(TENSOR)}
@@ -32,14 +32,18 @@ def make(folder: Path, size: int, entries: int, absent: int) -> None:
         for number in range(entries - 3):
             dump.add(group=tp if number % 4 else dp, size=1024 * (1 + number % 4))
         if rank != absent:
-            dump.add(group=tp, state="scheduled" if rank // TENSOR == absent // TENSOR else "completed").stuck()
+            dump.add(
+                group=tp, state="scheduled" if rank // TENSOR == absent // TENSOR else "completed"
+            ).stuck()
         write(folder, [dump])
 
 
 def run(*command: object, limit: float = 86_400) -> tuple[float, float, bytes | None]:
     """Seconds, peak megabytes, and the output unless it was stopped."""
     began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", *map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    process = subprocess.Popen(
+        [sys.executable, "-m", *map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
     timer = threading.Timer(limit, process.kill)
     timer.start()
     output = process.stdout.read()

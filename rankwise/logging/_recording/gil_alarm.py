@@ -9,6 +9,7 @@ thread of its own, so no signal is sent and none of the program's system calls i
 """
 
 import _socket
+import contextlib
 import ctypes
 import errno
 import faulthandler
@@ -17,9 +18,11 @@ import platform
 import signal
 import struct
 import sys
+import time
 from ctypes import c_char, c_int, c_size_t, c_void_p
 
 SECONDS = 5
+_MAX_PENDING = 4  # in a forked child, glibc may count on threads that are gone, and never finish one
 _SIGEV_NONE, _SIGEV_THREAD = 1, 2
 
 
@@ -34,13 +37,14 @@ class _Request(ctypes.Structure):
 
 
 class GilAlarm:
-    """One thread calls `postpone` more often than every `SECONDS`, and `close` at the end."""
+    """A thread that does nothing else calls `postpone` several times in `SECONDS`, and then `close`."""
 
     def __init__(self, descriptor: int, number: int) -> None:
         self._library, self._number = ctypes.CDLL("librt.so.1"), number
         faulthandler.register(number, descriptor, all_threads=True)
         self._handler = _handler_of(number)
-        self._requests: list[tuple[_Request, _socket.socket, _socket.socket]] = []
+        self._requests: list[tuple[_Request, int]] = []
+        """Each with the other end of its socket."""
 
     @classmethod
     def open(cls, descriptor: int) -> "GilAlarm | None":
@@ -56,33 +60,40 @@ class GilAlarm:
 
     def postpone(self) -> None:
         """The next countdown starts before the last one ends, since the GIL may be taken at any moment."""
-        reading, writing = _socket.socketpair()
-        reading.setblocking(True)
-        reading.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO, struct.pack("ll", SECONDS, 0))
-        request = _Request(reading.fileno(), length=1, argument=self._number, function=self._handler)
-        request.buffer, request.notify = ctypes.addressof(request) + _Request.byte.offset, _SIGEV_THREAD
         earlier = len(self._requests)
-        self._requests.append((request, reading, writing))
-        if self._library.aio_read(ctypes.byref(request)):
-            self._requests.pop()
+        if earlier < _MAX_PENDING:
+            with contextlib.suppress(OSError):  # the process has no descriptor to spare just now
+                self._start()
         self._cancel(earlier)
 
     def close(self) -> None:
-        self._cancel(len(self._requests))
-        for entry in self._requests:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))  # glibc may yet use it, even as Python exits
+        deadline = time.monotonic() + 0.5
+        while self._requests and time.monotonic() < deadline:
+            self._cancel(len(self._requests))
+            time.sleep(0.001)
+        for entry in self._requests:  # glibc may yet use it, even as Python exits
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
         if _handler_of(self._number) == self._handler:
             faulthandler.unregister(self._number)
 
+    def _start(self) -> None:
+        reading, writing = _socket.socketpair()
+        reading.setblocking(True)
+        reading.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO, struct.pack("ll", SECONDS, 0))
+        request = _Request(reading.detach(), length=1, argument=self._number, function=self._handler)
+        request.buffer, request.notify = ctypes.addressof(request) + _Request.byte.offset, _SIGEV_THREAD
+        self._requests.append((request, writing.detach()))
+        self._library.aio_read(ctypes.byref(request))
+
     def _cancel(self, count: int) -> None:
         for entry in self._requests[:count]:
-            request, reading, writing = entry
+            request, writing = entry
             request.notify = _SIGEV_NONE
-            writing.shutdown(_socket.SHUT_WR)
+            self._library.shutdown(writing, _socket.SHUT_WR)  # closing would not do: a child may have a copy
             if self._library.aio_error(ctypes.byref(request)) != errno.EINPROGRESS:
                 self._requests.remove(entry)
-                reading.close()
-                writing.close()
+                os.close(request.descriptor)
+                os.close(writing)
 
 
 def _handler_of(number: int) -> int:

@@ -1,5 +1,6 @@
-"""The thread that knows where a quiet rank is, and whether it moves."""
+"""The threads that know where a quiet rank is, and whether it moves."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -22,18 +23,24 @@ class Watcher:
     def __init__(self, callers: Collection[int], alarm: GilAlarm | None, on_beat: Callable[[], None]) -> None:
         self.is_quiet = False
         """Set while the rank makes no calls. Only then are its threads looked at."""
-        self._callers, self._alarm, self._on_beat = callers, alarm, on_beat
+        self._callers, self._on_beat = callers, on_beat
         self._owner = threading.current_thread()
         self._stillness: dict[threading.Thread, Stillness] = {}
         self._background: Background | None = None
         self._still_ns = 0
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rankwise-watcher", daemon=True)
-        self._thread.start()
+        self._threads = [threading.Thread(target=self._run, name="rankwise-watcher", daemon=True)]
+        if alarm is not None:  # on a thread of its own, so that only the GIL can ever make it late
+            self._threads.append(
+                threading.Thread(target=self._postpone, args=(alarm,), name="rankwise-gil-alarm", daemon=True)
+            )
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join(2 * _PERIOD_SECONDS)
+        for thread in self._threads:
+            thread.join(2 * _PERIOD_SECONDS)
 
     def whereabouts(self) -> dict[str, Any]:
         """The fields of a `RankLog` that say where it is."""
@@ -57,12 +64,16 @@ class Watcher:
         main = threading.main_thread()
         return self._owner if self._owner.is_alive() and main.ident not in self._callers else main
 
+    def _postpone(self, alarm: GilAlarm) -> None:
+        with contextlib.closing(alarm):
+            alarm.postpone()
+            while not self._stopping.wait(2 * _PERIOD_SECONDS):
+                alarm.postpone()
+
     def _run(self) -> None:
         try:
             while True:
-                if self._alarm is not None:
-                    self._alarm.postpone()
-                    self._on_beat()
+                self._on_beat()
                 if not self.is_quiet:
                     self._stillness, self._background = {}, None
                 self._still_ns = self._sample() if self.is_quiet and not _process.is_interactive() else 0
@@ -73,9 +84,6 @@ class Watcher:
             logging.getLogger("rankwise").warning(
                 "rankwise: stalls are not seen (%r). Training goes on.", error
             )
-        finally:
-            if self._alarm is not None:
-                self._alarm.close()
 
     def _sample(self) -> int:
         frames, lead = current_frames(), self._lead()

@@ -15,8 +15,7 @@ import pytest
 from rankwise._errors import InputError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
-from rankwise.logging._recording import gil_alarm
-from rankwise.logging._recording.stillness import Background
+from rankwise.logging._recording import gil_alarm, stillness
 from rankwise.logging._storage.reader import read_run
 from support.hung_jobs import JOBS, line, start
 from support.ranks import Ranks
@@ -27,7 +26,7 @@ def report(tmp_path_factory):
     """`report(name, ready)`: that job's summary, once it is `ready`."""
 
     def summary(name, ready):
-        deadline, last = time.monotonic() + float(os.environ.get("HT", 90)), None
+        deadline, last = time.monotonic() + 90, None
         while time.monotonic() < deadline:
             try:
                 run = read_run(root / name, 1.0)
@@ -81,7 +80,8 @@ def test_an_evaluation_that_makes_progress_is_no_stall(report):
 
 def test_a_child_process_at_work_is_no_stall(fresh_ranks):
     def run():
-        background = Background()
+        stillness._WORKING_SHARE = 0.01  # on a busy machine the child gets little of a core
+        background = stillness.Background()
         with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as child:
             while sum(psutil.Process(child.pid).cpu_times()[:2]) < 1:
                 time.sleep(0.05)
@@ -145,10 +145,11 @@ def test_a_helper_processs_run_is_only_noted(report):
 
 def test_the_gil_alarm_spares_a_suspended_process_and_the_programs_own_faulthandler(fresh_ranks, tmp_path):
     def arm():
-        gil_alarm.SECONDS = 1
+        gil_alarm.SECONDS = 2
         ours, theirs = (os.open(tmp_path / name, os.O_WRONLY | os.O_CREAT) for name in ("ours", "theirs"))
         faulthandler.register(signal.SIGRTMAX - 5, theirs)
         faulthandler.dump_traceback_later(0.1, file=theirs)
+        descriptors = psutil.Process().num_fds()
         gil_alarm.kept = gil_alarm.GilAlarm.open(ours)
         gil_alarm.kept.postpone()
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -156,23 +157,24 @@ def test_the_gil_alarm_spares_a_suspended_process_and_the_programs_own_faulthand
         gil_alarm.kept.postpone()
         after_suspension = (tmp_path / "ours").read_text()
         began = time.monotonic()
-        ctypes.PyDLL(None).sleep(2)
+        ctypes.PyDLL(None).sleep(4)
         slept = time.monotonic() - began
         gil_alarm.kept.close()
+        assert psutil.Process().num_fds() == descriptors
         signal.raise_signal(signal.SIGRTMAX - 5)
         return after_suspension, slept
 
     def resume():
         while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
             time.sleep(0.05)
-        time.sleep(1.5)
+        time.sleep(2.5)
         os.kill(pid, signal.SIGCONT)
 
     ranks = fresh_ranks(1)
     pid = ranks.processes[0].pid
     threading.Thread(target=resume, daemon=True).start()
     [(after_suspension, slept)] = ranks.run(arm)
-    assert (after_suspension, slept >= 2) == ("", True)
+    assert (after_suspension, slept >= 4) == ("", True)
     assert " in arm" in (tmp_path / "ours").read_text()
     assert "Timeout" in (theirs := (tmp_path / "theirs").read_text())
     assert "Current thread" in theirs

@@ -339,3 +339,10 @@ def test_a_stack_opens_with_the_users_frames_and_folds_the_libraries():
         "  train.py:60 in <module>",
         "  (the first line is inside deepspeed and torch, at torch/distributed/c10d.py:7 in barrier)",
     ]
+
+
+def test_a_rank_that_waits_alone_is_shown_beside_those_that_never_came():
+    saving, training = ("train.py:40 in save: engine.save_checkpoint()",), ("train.py:9 in main",)
+    alone = log(0, stuck("barrier", site=1), sites=((), ("train.py:40 in save",)), stack=saving)
+    [problem] = problems(alone, *(log(rank, stack=training) for rank in (1, 2, 3)))
+    assert [(own.ranks, own.frames) for own in problem.stacks] == [((1, 2, 3), training), ((0,), saving)]

@@ -12,10 +12,12 @@ from datetime import timedelta
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rankwise._errors import InputError
 from rankwise.cli import main
-from rankwise.logging._storage.flight_recorder.loading import MAX_BYTES
+from rankwise.logging._storage.flight_recorder.loading import MAX_BYTES, load
 from support import dumps
 from support.cuda import report
 from support.dumps import EPOCH, Dump, write
@@ -144,14 +146,19 @@ def test_a_dump_that_an_earlier_job_left_is_not_mixed_in(hung):
     assert "trace_3 is left out: it is from an earlier run" in report(hung)["metadata"]["notes"][0]
 
 
-def test_the_report_on_dumps_needs_no_torch_and_can_fail_a_script(hung):
+def test_the_report_on_many_dumps_needs_no_torch_and_can_fail_a_script(tmp_path):
+    ranks = [Dump(rank, {"default_pg": range(40)}).add() for rank in range(40)]
+    hung = write(tmp_path, [dump.stuck() if dump.rank != 33 else dump for dump in ranks])
+    (hung / "trace_40").touch()
     code = (
         "import sys; sys.modules['torch'] = None; from rankwise.cli import main; sys.exit(main(sys.argv[1:]))"
     )
     command = [sys.executable, "-c", code, "report", hung, "--fail-on", "problem"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == 3, done.stderr
-    assert done.stdout.startswith("train.py on 4 ranks: hung. Last heard from 202")
+    assert done.stdout.startswith("train.py on 40 ranks: hung. Last heard from 202")
+    assert "Rank 33 never reached" in done.stdout
+    assert "trace_40 is left out: it is empty" in done.stdout
 
 
 def test_dumps_make_a_page_and_a_trace(hung, tmp_path_factory):
@@ -297,3 +304,23 @@ def test_any_corruption_gives_a_report_or_a_clear_error_in_bounded_time_and_memo
                     json.dumps(report(tmp_path), allow_nan=False, ensure_ascii=False).encode()
 
     fresh_ranks(1).run(run, timeout=3000)
+
+
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**62), 2**62)
+    | st.floats(allow_nan=False)
+    | st.text(max_size=400)
+)
+PLAIN = st.recursive(
+    SCALARS | st.tuples(st.text(), st.text()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=20,
+)
+
+
+@given(PLAIN, st.integers(2, 5))
+def test_plain_data_loads_as_it_was_pickled(value, protocol):
+    twice = [value, "x" * 70_000, value]  # the memo, and more than one frame
+    assert load(pickle.dumps(twice, protocol)) == twice

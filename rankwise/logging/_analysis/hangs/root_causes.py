@@ -1,7 +1,7 @@
 """Explains a hang: first by what went wrong outright, then by who waits for whom, and last by a stall."""
 
 from rankwise.logging._analysis.hangs import outside
-from rankwise.logging._analysis.hangs.facts import AllInside, Fact
+from rankwise.logging._analysis.hangs.facts import Fact
 from rankwise.logging._analysis.hangs.mismatches import crossed_messages, halted_by, mismatches
 from rankwise.logging._analysis.hangs.sentences import problem
 from rankwise.logging._analysis.hangs.stuck import stuck_collectives
@@ -29,7 +29,7 @@ def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> list[F
     hanging = [found for found in inside if not found.stuck.failed]
     found: list[Fact] = [*disagreements, *crossed, *waits.roots(hanging), *waits.cycles(), *hanging]
     if not found and job.from_dumps and blocked:
-        found = [AllInside(tuple(sorted(blocked[0].calls)), blocked[0])]
+        found = [waits.likeliest()]
     last_resort = (
         next(iter(inside), None)
         or outside.gone(job)

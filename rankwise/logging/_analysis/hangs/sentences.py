@@ -65,7 +65,9 @@ def problem(job: Job, fact: Fact) -> Problem:
             kind, call, text = "stalled", None, _stall(job, fact)
         case StartUp():
             kind, call, text = "start_up", None, _start_up(job, fact)
-    stacks = _call_stacks(job, calls) if calls else _rank_stacks(job, fact.ranks)
+    stacks = list(_call_stacks(job, calls) if calls else _rank_stacks(job, fact.ranks))
+    if isinstance(fact, Absence) and any(frames for *_, frames in stacks):
+        stacks += _few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
     return Problem(kind, fact.ranks, op, " ".join(map(_words.sentence, text)), _grouped(stacks))
 
@@ -288,6 +290,12 @@ def _call_stacks(job: Job, calls: dict[int, Any]) -> Iterator[_Labelled]:
     for rank, call in calls.items():
         label, frames = _stack_inside(job, rank, call)
         yield (rank, label, frames) if frames else (rank, "where it is now", job.log_of(rank).stack)
+
+
+def _few_waiters(job: Job, fact: Absence) -> Iterator[_Labelled]:
+    """When no more ranks wait than are absent, the fault may be theirs: a call under `if rank == 0`."""
+    for rank in fact.wait.waiters if len(fact.wait.waiters) <= len(fact.ranks) else ():
+        yield rank, "waiting", _stack_inside(job, rank, fact.wait.stuck.calls[rank])[1]
 
 
 def _rank_stacks(job: Job, ranks: Iterable[int]) -> Iterator[_Labelled]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Cycle, StoppedDevice, Wait
 from rankwise.logging._analysis.hangs.stuck import LAG_NS, StuckCollective
 from rankwise.logging._model.job import Job
+from rankwise.logging._model.operations import PATTERNS, Pattern
 
 
 class Waits:
@@ -104,11 +105,24 @@ class Waits:
                 taken |= records.keys()
                 yield AllInside(tuple(sorted(records)), stuck)
 
+    def likeliest(self) -> AllInside:
+        """For dumps in which nothing else explains the hang: the first call that waits for no rank."""
+        oldest = [
+            stuck for stuck in self._blocked if any(self._oldest[rank] is stuck for rank in stuck.calls)
+        ]
+        stuck = min(oldest, key=lambda own: bool(self._awaited(own)))
+        ranks = [rank for rank in (*stuck.calls, *stuck.parties) if stuck.record_of(rank) is not None]
+        return AllInside(tuple(sorted(ranks)), stuck)
+
     def _is_first(self, rank: int, stuck: StuckCollective) -> bool:
-        """Whether it is the rank's oldest stuck call or, since a batch ends as one, in a batch with that."""
-        oldest = self._oldest[rank]
-        is_batch = stuck.is_message and oldest.is_message and stuck.call["group"] == oldest.call["group"]
-        return oldest is stuck or bool(is_batch)
+        """Whether it is the rank's oldest stuck call, or may be in a batch with that, which ends as one."""
+        oldest, calls = self._oldest[rank], self._job.unended[rank]
+        if oldest is stuck or not (stuck.is_message and oldest.is_message):
+            return oldest is stuck
+        earlier = calls[calls["start"] <= stuck.calls[rank]["start"]]
+        return bool(
+            ((earlier["group"] == stuck.call["group"]) & (PATTERNS[earlier["op"]] == Pattern.PAIR)).all()
+        )
 
 
 def _oldest(blocked: list[StuckCollective]) -> dict[int, StuckCollective]:

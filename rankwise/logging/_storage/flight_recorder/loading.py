@@ -57,14 +57,15 @@ def _unpickle(data: bytes) -> Any:
         raise Damaged(_TOO_DEEP)
     checked, at, skip_plain, tuples = bytearray(), 0, _plain_opcodes().match, 0
     while (end := skip_plain(data, at).end()) < len(data):  # type: ignore[union-attr]
-        checked += data[at:end]
         opcode = data[end]
         if opcode in _TUPLES and (tuples := tuples + 1) < _MAX_CONTAINERS // 4:
-            checked += data[end : (at := end + 1)] + pickle.BINPERSID
-        elif opcode == _STOP:
+            checked += data[at : (at := end + 1)] + pickle.BINPERSID
+            continue
+        checked += data[at:end]
+        if opcode == _STOP:
             # Given a file that it cannot peek into, the unpickler calls `read` for each opcode.
             return _Unpickler(io.BufferedReader(io.BytesIO(checked + pickle.STOP), 2**20)).load()
-        elif opcode == _FRAME:
+        if opcode == _FRAME:
             at = end + 9
         elif opcode == _LONG_STRING:
             checked += data[end : (at := end + 5 + int.from_bytes(data[end + 1 : end + 5], "little"))]
@@ -86,7 +87,7 @@ def _plain_opcodes() -> re.Pattern[bytes]:
         return b"(?:%s)" % b"|".join(rb"\x%02x%s.{%d}" % (size, padding, size) for size in range(most + 1))
 
     opcodes = (
-        rb"[hKq\x80].", rb"[\]}()Naesu\x88\x89\x94]", rb"M..", rb"[jr]..[\x00-\x3f]\x00", rb"J....",
+        rb"h.", rb"[\]}()Naesu\x88\x89\x94]", rb"[Kq\x80].", rb"M..", rb"[jr]..[\x00-\x3f]\x00", rb"J....",
         rb"G.{8}", rb"\x8a" + counted(8), rb"X" + counted(255, rb"\x00\x00\x00"), rb"\x8c" + counted(255),
     )  # fmt: skip
     return re.compile(b"(?:%s){0,4096}" % b"|".join(opcodes), re.DOTALL)

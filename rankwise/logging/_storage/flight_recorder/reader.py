@@ -1,15 +1,19 @@
 """Finds the dumps of one job among the files of a folder, and which rank each is from."""
 
 import gc
+import multiprocessing
 import os
 import re
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rankwise import _words
 from rankwise.logging._model.frames import of_user
-from rankwise.logging._storage.decoding import MAX_WORLD_SIZE, Damaged, left_out
+from rankwise.logging._storage.decoding import MAX_WORLD_SIZE, Damaged
 from rankwise.logging._storage.flight_recorder.assembly import job_of
 from rankwise.logging._storage.flight_recorder.dump import Dump, read_dump
 from rankwise.logging._storage.flight_recorder.loading import looks_like_a_dump
@@ -17,6 +21,7 @@ from rankwise.logging._storage.run import Run, capped
 
 _NAME = re.compile(r"(.*?)(\d+)(\.[A-Za-z_.]+)?", re.ASCII)
 _SCRIPT = re.compile(r"([^/]+\.py):\d+ in <module>$")
+_MANY_FILES, _MAX_PROCESSES = 32, 8
 _SLACK_NS = 60 * 10**9  # clocks differ, and a dump is written some time after the timeout
 
 
@@ -69,20 +74,36 @@ def _begins_as_a_dump(path: Path) -> bool:
         return True  # so that it is named
 
 
-def _read_series(folder: Path, paths: list[Path], faults: list[str]) -> dict[int, Dump]:
-    by_digits: dict[str, Dump] = {}
+def _read_all(paths: list[Path]) -> list[Dump | str]:
+    """On several cores if there is much to read, and this process is one that may fork."""
+    cores = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if sys.platform == "linux" else 1
+    may_fork = threading.active_count() == 1 and not multiprocessing.current_process().daemon
+    if cores == 1 or len(paths) < _MANY_FILES or not may_fork:
+        return list(map(_read_one, paths))
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(_read_one, paths, chunksize=8))
+
+
+def _read_one(path: Path) -> Dump | str:
+    """The dump, or why it cannot be read."""
     collects = gc.isenabled()
     gc.disable()  # or most of the time goes to looking for cycles among the entries
     try:
-        for path in paths:
-            try:
-                by_digits[_NAME.fullmatch(path.name)[2]] = read_dump(path)  # type: ignore[index]
-            except (Damaged, OSError) as error:
-                faults.append(left_out(str(path.relative_to(folder)), error))
-            gc.collect(0)
+        return read_dump(path)
+    except (Damaged, OSError) as error:
+        return str(getattr(error, "strerror", None) or error)
     finally:
         if collects:
             gc.enable()
+
+
+def _read_series(folder: Path, paths: list[Path], faults: list[str]) -> dict[int, Dump]:
+    by_digits: dict[str, Dump] = {}
+    for path, outcome in zip(paths, _read_all(paths), strict=True):
+        if isinstance(outcome, str):
+            faults.append(f"{path.relative_to(folder)} is left out: {outcome}.")
+        else:
+            by_digits[_NAME.fullmatch(path.name)[2]] = outcome  # type: ignore[index]
     listed = max(map(_listed_size, by_digits.values()), default=0)
     skipped, dumps = _digits_of_the_prefix(list(by_digits), listed or 2 * len(paths) + 2), {}
     for digits, dump in by_digits.items():
