@@ -98,6 +98,15 @@ def test_a_short_run_gets_no_verdict_and_loses_no_finding(compare):
     assert found["phases_ms"]["after"] is None
 
 
+def test_logs_without_phases_do_not_clear_a_cause_that_they_cannot_show(compare):
+    delays = dict.fromkeys(range(4), lambda _: 30)
+    before = Plan(delays=delays, delays_in="input")
+    assert [own["cause"] for own in compare(before, Plan(delays_in="input"))[1]["findings"]["gone"]] == ["input"]
+    found = compare(before, Plan(delays=delays))[1]
+    assert found["findings"]["gone"] == []
+    assert any("after hold no phases" in note for note in found["notes"])
+
+
 def test_the_history_is_used_when_the_window_holds_few_steps(compare):
     def cut(plan):
         return [dataclasses.replace(log, calls=log.calls[-5:]) for log in simulate(plan)]

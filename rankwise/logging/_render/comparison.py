@@ -60,6 +60,11 @@ def notes(found: Comparison) -> Iterator[str]:
         yield from (f"{name.capitalize()}: {problem.message}" for problem in run.summary.problems)
         yield from (f"{name.capitalize()}: {note}" for note in run.summary.notes)
     old, new = before.summary.metadata, after.summary.metadata
+    if old == new:
+        yield "Both are the same run. To compare two runs in one log folder, name their own folders."
+    if found.change_share is not None and bool(before.phases_ms) != bool(after.phases_ms):
+        lacking = "after" if before.phases_ms else "before"
+        yield f"The logs of the run {lacking} hold no phases, so they cannot show every cause."
     if old.world_size != new.world_size and found.change_share is not None:
         gain = new.world_size / old.world_size / (1 + found.change_share)
         yield (

@@ -29,6 +29,7 @@ class Comparison:
     """Each group before, with the one that does its work after."""
     new: tuple[Finding, ...]
     gone: tuple[Finding, ...]
+    """Only those that the run after could have shown: it must be long enough, and some need its phases."""
     kept: tuple[tuple[Finding, Finding], ...]
 
 
@@ -50,10 +51,15 @@ def compare(before: Measurement, after: Measurement) -> Comparison:
         if same := next((own for own in new if _is_same(old, own, *sizes)), None):
             new.remove(same)
             kept.append((old, same))
-        elif noise is not None:  # a run that is too short to show a finding has not lost it
+        elif noise is not None and (after.phases_ms or not _needs_phases(old, sizes[0])):
             gone.append(old)
     groups = tuple(_paired(list(before.groups), list(after.groups)))
     return Comparison(before, after, verdict, change, noise, groups, tuple(new), tuple(gone), tuple(kept))
+
+
+def _needs_phases(finding: Finding, world_size: int) -> bool:
+    """What slows all ranks alike leaves no trace in their calls."""
+    return len(finding.ranks) == world_size and finding.cause in ("input", "compute", "code", "gc", "cpu")
 
 
 def _is_same(old: Finding, new: Finding, old_size: int, new_size: int) -> bool:

@@ -9,6 +9,7 @@ from rankwise.logging._model.profile import PHASES
 from rankwise.logging._model.records import RankLog
 
 _MAX_LINES = 6
+_MAX_ERROR = 160  # characters; each rank's may differ, and the notes give the first ones whole
 _STATES = {"died": "ended without closing its log", "frozen": "not responding"}
 
 
@@ -16,8 +17,8 @@ def rank_details(analysis: Analysis) -> dict[str, Any]:
     """Ranks mostly share their lines and stacks, so each text is sent once and referred to by position."""
     texts: dict[str, int] = {}
 
-    def code(*lines: str) -> int:
-        return texts.setdefault("\n".join(map(_words.printable, lines)), len(texts))
+    def code(text: str) -> int:
+        return texts.setdefault(text, len(texts))
 
     job, stages = analysis.job, _stages(analysis)
     waits = {row.rank: astuple(row)[2:] for row in analysis.stragglers.by_rank}
@@ -37,10 +38,10 @@ def rank_details(analysis: Analysis) -> dict[str, Any]:
                     [code(line.where), line.phase, round(100 * line.ns / sampled, 1)]
                     for line in lines[:_MAX_LINES]
                 ],
-                "stack": code(*log.stack),
+                "stack": [code(frame) for frame in log.stack],
             }
         )
-    return {"ranks": ranks, "texts": list(texts), "phases": PHASES}
+    return {"ranks": ranks, "texts": list(map(_words.printable, texts)), "phases": PHASES}
 
 
 def _stages(analysis: Analysis) -> list[int | None]:
@@ -54,6 +55,6 @@ def _stages(analysis: Analysis) -> list[int | None]:
 
 def _state(analysis: Analysis, log: RankLog) -> str:
     if log.error:
-        return f"ended with {log.error}"
+        return f"ended with {log.error[:_MAX_ERROR]}{'…' * (len(log.error) > _MAX_ERROR)}"
     state, unfinished = _STATES.get(log.status, log.status), log.calls[log.calls["end"] == 0]
     return f"{state}, in {analysis.job.name_call(unfinished[0])}" if len(unfinished) else state

@@ -12,8 +12,8 @@ const COLOURS = {
 // Plotly reads a few HTML tags in its labels.
 const escaped = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
-const figure = (value, digits = 0) =>
-  value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+const FORMATS = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }));
+const figure = (value, digits = 0) => FORMATS[digits].format(value);
 const duration = (ms) => (ms >= 2000 ? `${figure(ms / 1000, 1)} s` : `${figure(ms, ms >= 10 ? 1 : 3)} ms`);
 
 function element(tag, properties, ...children) {

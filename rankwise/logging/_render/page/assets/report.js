@@ -211,7 +211,7 @@ function phaseTable({ phases, stage }) {
 
 function showRank(position) {
   const own = data.ranks[position];
-  const stack = data.texts[own.stack];
+  const stack = own.stack.map((frame) => element("span", {}, data.texts[frame]));
   const quiet = (text) => element("p", { className: "quiet" }, text);
   const lines = own.lines.map(([text, phase, share]) =>
     [element("span", { className: "source" }, data.texts[text] || "outside the user's code"), data.phases[phase], `${figure(share, 1)}%`]);
@@ -222,8 +222,8 @@ function showRank(position) {
     own.phases ? phaseTable(own) : quiet("Its log holds no phases."),
     element("h3", {}, "Hottest lines of the whole run"),
     lines.length ? table(["Line", "Phase", "Samples"], lines) : quiet("Its log holds no stack samples."),
-    element("h3", {}, stack ? "Stack, innermost last" : "Stack"),
-    stack ? element("pre", {}, ...stack.split("\n").map((frame) => element("span", {}, frame)))
+    element("h3", {}, stack.length ? "Stack, innermost last" : "Stack"),
+    stack.length ? element("pre", {}, ...stack)
       : quiet("Its log holds no stack. One is kept when a rank stops making calls or ends with an exception."),
   );
   byId("rank").showModal();
