@@ -44,7 +44,7 @@ def show(title, pairs):
 def main():
     if folders := sys.argv[1:]:
         return show("Real runs", itertools.combinations(map(_measured, folders), 2))
-    plans = [random_plan(seed, 4) for seed in range(PAIRS)]
+    plans = [dataclasses.replace(random_plan(seed, 4), marks_steps=True) for seed in range(PAIRS)]
     for drift in (0, 0.05):
         before = [measured(plan, plan.seed, drift) for plan in plans]
         for slowdown in (0, 0.05, 0.2):

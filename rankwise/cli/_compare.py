@@ -64,7 +64,10 @@ def _check(found: Comparison, percent: float) -> int:
             "`rankwise report AFTER` explains it."
         )
     if change is None:
-        raise InputError("--max-slowdown needs the step time of both runs. Log more steps.")
+        raise InputError(
+            "--max-slowdown needs steps that can be compared. Log more steps, and end each with "
+            "an optimizer's step() or rankwise.comm.step()."
+        )
     if noise is None or (change + noise) * 100 > percent:
         doubt = "they have few steps" if noise is None else f"their noise is ±{noise:.1%}"
         print(f"These runs are within --max-slowdown {percent:g}, but {doubt}.", file=sys.stderr)

@@ -101,10 +101,23 @@ def test_a_short_run_gets_no_verdict_and_loses_no_finding(compare):
 def test_logs_without_phases_do_not_clear_a_cause_that_they_cannot_show(compare):
     delays = dict.fromkeys(range(4), lambda _: 30)
     before = Plan(delays=delays, delays_in="input")
-    assert [own["cause"] for own in compare(before, Plan(delays_in="input"))[1]["findings"]["gone"]] == ["input"]
+    assert [own["cause"] for own in compare(before, Plan(delays_in="input"))[1]["findings"]["gone"]] == [
+        "input"
+    ]
     found = compare(before, Plan(delays=delays))[1]
     assert found["findings"]["gone"] == []
     assert any("after hold no phases" in note for note in found["notes"])
+
+
+def test_one_bucket_is_not_taken_for_a_faster_step(compare):
+    whole = Plan(marks_steps=False)
+    assert compare(whole, Plan(marks_steps=False, step_ms=80))[1]["verdict"] == "faster"
+    in_buckets = simulate(Plan(marks_steps=False, buckets=4))
+    for log in in_buckets:
+        log.calls["bytes"] //= 4
+    found = compare(whole, in_buckets)[1]
+    assert (found["verdict"], found["change_share"]) == ("unknown", None)
+    assert "do not carry the same data" in found["message"]
 
 
 def test_the_history_is_used_when_the_window_holds_few_steps(compare):
@@ -125,7 +138,7 @@ def test_max_slowdown_sets_the_exit_status(compare, step_ms, limit, expected):
 def test_max_slowdown_never_passes_what_it_cannot_judge(compare):
     flags = ("--max-slowdown", "5")
     status, out, err = compare(Plan(), Plan(steps=1), flags=flags)
-    assert (status, "no whole steps were timed after" in out, "Log more steps" in err) == (1, True, True)
+    assert (status, "No whole steps were timed after" in out, "Log more steps" in err) == (1, True, True)
     mismatched = simulate(Plan())
     mismatched[1].calls["bytes"][-1] = 8
     status, _, err = compare(Plan(), mismatched, flags=flags)

@@ -30,7 +30,9 @@ def _runs(found: Comparison) -> dict[str, Measurement]:
 def headline(found: Comparison) -> str:
     if found.change_share is None:
         lacking = [name for name, run in _runs(found).items() if not run.step_ms]
-        return f"Step time cannot be compared: no whole steps were timed {_words.listed(lacking)}."
+        if lacking:
+            return f"Step time cannot be compared. No whole steps were timed {_words.listed(lacking)}."
+        return "Step time cannot be compared. The steps of the two runs do not carry the same data."
     change = f"{abs(found.change_share):.1%} {'more' if found.change_share > 0 else 'less'}"
     times = (
         f"step takes {found.after.step_ms:,.1f} ms, against {found.before.step_ms:,.1f} ms before: {change}."
@@ -74,9 +76,9 @@ def notes(found: Comparison) -> Iterator[str]:
     for key in ("accelerator", "backend"):
         if getattr(old, key) != getattr(new, key):
             yield f"The {key} went from {getattr(old, key)} to {getattr(new, key)}."
-    if found.change_share is not None and not (before.counts_steps and after.counts_steps):
+    if before.step_ms and after.step_ms and not (before.counts_steps and after.counts_steps):
         yield (
-            "Steps were inferred from batches or from the pattern of calls, so a step may not be the "
+            "Steps were inferred from the pattern of calls, so a step may not be the "
             "same work in both runs. Call rankwise.comm.step() at the end of each to be sure."
         )
 

@@ -23,7 +23,7 @@ class Comparison:
     verdict: Verdict
     """`unknown` if either run has too few steps, or if only the wait for cores is beyond the noise."""
     change_share: float | None
-    """Of the step time before; positive when it has grown."""
+    """Of the step time before; positive when it has grown. None if the steps cannot be compared."""
     noise_share: float | None
     groups: tuple[tuple[GroupKey | None, GroupKey | None], ...]
     """Each group before, with the one that does its work after."""
@@ -36,7 +36,7 @@ class Comparison:
 def compare(before: Measurement, after: Measurement) -> Comparison:
     verdict: Verdict = "unknown"
     change = noise = None
-    if before.step_ms and after.step_ms:
+    if before.step_ms and after.step_ms and _steps_are_alike(before, after):
         change = after.step_ms / before.step_ms - 1
         if (ms := noise_ms(before, after)) is not None:
             noise = ms / before.step_ms
@@ -55,6 +55,12 @@ def compare(before: Measurement, after: Measurement) -> Comparison:
             gone.append(old)
     groups = tuple(_paired(list(before.groups), list(after.groups)))
     return Comparison(before, after, verdict, change, noise, groups, tuple(new), tuple(gone), tuple(kept))
+
+
+def _steps_are_alike(before: Measurement, after: Measurement) -> bool:
+    """A repeat of the calls may be one bucket or micro-batch. If it carries other data, it is other work."""
+    old, new = (sum(own.bytes for own in run.operations.values()) for run in (before, after))
+    return (before.counts_steps and after.counts_steps) or math.isclose(old, new, rel_tol=0.1)
 
 
 def _needs_phases(finding: Finding, world_size: int) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Values
 from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.pipeline import Analysis
@@ -38,7 +39,7 @@ class Measurement:
     steps: Values
     """How many steps each of those intervals holds."""
     counts_steps: bool
-    """False if the steps were inferred from the pattern of calls."""
+    """False if it counts neither steps nor batches, so that a step was inferred from the pattern of calls."""
     core_wait_ms: float | None
     """For how long in a step the average rank was ready to run but had no core."""
     groups: dict[tuple[str, int], Traffic]
@@ -75,9 +76,9 @@ def measure(summary: Summary, analysis: Analysis) -> Measurement:
         if len(numbers) > 1
     ]
     groups, operations = _traffic(job, steady) if steady else ({}, {})
-    return Measurement(
-        summary, *figures, times, steps, bool(log.steps), _core_wait_ms(job), groups, operations
-    )
+    batches = log.profile.history["batches"].sum() if log.profile else 0
+    counts_steps = bool(log.steps or batches > thresholds.MIN_STEPS)
+    return Measurement(summary, *figures, times, steps, counts_steps, _core_wait_ms(job), groups, operations)
 
 
 def _core_wait_ms(job: Job) -> float | None:
