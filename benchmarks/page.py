@@ -26,9 +26,7 @@ LAYOUTS = [{"data": 2}, {"data": 8, "tensor": 2, "pipeline": 4}, {"data": 512, "
 
 def with_text(log):
     """As much text as a real rank has: many sampled lines, and a stack of 30 frames."""
-    frames = [
-        f"/home/user/project/model/layer{n}.py:{n + log.identity.rank % 16} in forward" for n in range(30)
-    ]
+    frames = [f"/home/user/model/layer{n}.py:{n + log.identity.rank % 16} in forward" for n in range(30)]
     lines = tuple(Line(FORWARD, frame, 1e9 / (n + 1)) for n, frame in enumerate(frames))
     return dataclasses.replace(
         log, stack=tuple(frames), profile=dataclasses.replace(log.profile, lines=lines)

@@ -1,6 +1,5 @@
 """A comparison of two runs as sentences and tables, for the terminal and the page, and as JSON."""
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +10,7 @@ from rankwise.logging._analysis.compare.comparison import Comparison
 from rankwise.logging._analysis.compare.measurement import Measurement, Traffic
 from rankwise.logging._model.profile import PHASES
 from rankwise.logging._model.summary import Finding, plain
-from rankwise.logging._render.terminal import Sheet
+from rankwise.logging._render.terminal import Sheet, print_report
 
 _UNSTEADY_SHARE = 0.1
 _TRAFFIC = {
@@ -176,33 +175,8 @@ def as_json(found: Comparison) -> dict[str, Any]:
 
 
 def print_comparison(found: Comparison) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
-
-    def say(text: str, style: str = "") -> None:
-        console.print(Text(_words.printable(text), style), soft_wrap=True)
-
-    with console.capture() as captured:
-        say(headline(found), "bold")
-        for kind, tag, own in findings(found):
-            advice = "" if kind == "gone" else f" {own.advice}"
-            say(f"{tag}: {own.message}{advice}", "yellow" if kind == "new" else "")
-        for note in notes(found):
-            say(note)
-        for sheet in sheets(found):
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-            for index, title in enumerate(sheet.header):
-                table.add_column(title, justify="left" if index < sheet.labels else "right", overflow="fold")
-            for above, (label, *cells) in zip([[""], *sheet.rows], sheet.rows, strict=False):
-                table.add_row(*map(Text, ["" if label == above[0] else label, *cells]))
-            console.line()
-            say(sheet.title, "bold")
-            console.print(table)
-            if sheet.caption:
-                say(sheet.caption, "dim")
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(captured.get().encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    lines = [(headline(found), "bold")]
+    for kind, tag, own in findings(found):
+        advice = "" if kind == "gone" else f" {own.advice}"
+        lines.append((f"{tag}: {own.message}{advice}", "yellow" if kind == "new" else ""))
+    print_report([*lines, *((note, "") for note in notes(found))], sheets(found))

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -170,7 +170,23 @@ def _why_empty(settings: Settings) -> str:
     )
 
 
+def _lines(summary: Summary, settings: Settings | None) -> Iterator[tuple[str, str]]:
+    yield from ((line, "") for line in heading(summary))
+    for problem in summary.problems:
+        yield problem.message, "bold red"
+        yield from ((f"  {line}", "") for line in stack_lines(problem))
+    yield from ((line, _STYLES.get(kind, "")) for kind, line in lead(summary))
+    yield from ((line, "") for line in summary.notes)
+    if not (summary.summary or summary.problems):
+        yield f"No communication has been logged. {_why_empty(settings) if settings else ''}".strip(), ""
+
+
 def print_summary(summary: Summary, settings: Settings | None = None) -> None:
+    print_report(_lines(summary, settings), sheets(summary))
+
+
+def print_report(lines: Iterable[tuple[str, str]], tables: Iterable[Sheet]) -> None:
+    """Each line is its text and its style."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -183,19 +199,9 @@ def print_summary(summary: Summary, settings: Settings | None = None) -> None:
         console.print(Text(_words.printable(text), style), soft_wrap=True)
 
     with console.capture() as captured:  # one write, so that other ranks' lines do not land in a table
-        for line in heading(summary):
-            say(line)
-        for problem in summary.problems:
-            say(problem.message, "bold red")
-            for line in stack_lines(problem):
-                say(f"  {line}")
-        for kind, line in lead(summary):
-            say(line, _STYLES.get(kind, ""))
-        for line in summary.notes:
-            say(line)
-        if not (summary.summary or summary.problems):
-            say(f"No communication has been logged. {_why_empty(settings) if settings else ''}".strip())
-        for sheet in sheets(summary):
+        for text, style in lines:
+            say(text, style)
+        for sheet in tables:
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
             for index, title in enumerate(sheet.header):
                 table.add_column(title, justify="left" if index < sheet.labels else "right", overflow="fold")

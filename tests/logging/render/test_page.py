@@ -2,15 +2,16 @@
 
 import dataclasses
 import re
+import time
 
 import numpy as np
 import pytest
 
 from rankwise.cli import main
 from rankwise.logging._model.profile import INPUT, Line
-from rankwise.logging._model.records import Timing
+from rankwise.logging._model.records import RECORD, Timing
 from support.browser import CHROMIUM, chromium, opened
-from support.synthetic import Plan, rank_log, simulate, write_run
+from support.synthetic import ORIGIN, Plan, rank_log, simulate, write_run
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
@@ -167,6 +168,19 @@ def test_a_wide_job_says_what_it_leaves_out_and_every_rank_can_be_reached(browse
         page.fill("#rank-filter", "199")
         page.click("#ranks tbody tr")
         assert "Rank 199" in page.inner_text("#rank[open]")
+
+
+def test_a_job_that_never_started_has_no_invented_figures(browser, tmp_path):
+    waiting = {
+        "stage": "starting",
+        "status": "running",
+        "still_ns": 60 * 10**9,
+        "taken_at": time.time_ns() - ORIGIN,
+    }
+    with opened(browser, page_of(tmp_path, [rank_log(0, 2, np.zeros(0, RECORD), [], **waiting)])) as page:
+        assert "in init_process_group" in page.inner_text("#ranks")
+        assert "0.00" not in page.inner_text("main")
+        assert page.locator(".chart").count() == 0
 
 
 def test_the_page_of_a_comparison(browser, straggler_logs, tmp_path):

@@ -7,13 +7,14 @@ from rankwise import _words
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.profile import PHASES
 from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.summary import Summary
 
 _MAX_LINES = 6
 _MAX_ERROR = 160  # characters; each rank's may differ, and the notes give the first ones whole
-_STATES = {"died": "ended without closing its log", "frozen": "not responding"}
+_STATES = {"died": "ended without closing its log", "frozen": "not responding", "dumped": ""}
 
 
-def rank_details(analysis: Analysis) -> dict[str, Any]:
+def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
     """Ranks mostly share their lines and stacks, so each text is sent once and referred to by position."""
     texts: dict[str, int] = {}
 
@@ -21,7 +22,7 @@ def rank_details(analysis: Analysis) -> dict[str, Any]:
         return texts.setdefault(text, len(texts))
 
     job, stages = analysis.job, _stages(analysis)
-    waits = {row.rank: astuple(row)[2:] for row in analysis.stragglers.by_rank}
+    waits = {row.rank: astuple(row)[2:] for row in (summary.stragglers.by_rank if summary.stragglers else ())}
     ranks = []
     for position, log in enumerate(job.logs):
         steps, lines = analysis.steps(position), log.profile.lines if log.profile else ()
@@ -38,7 +39,7 @@ def rank_details(analysis: Analysis) -> dict[str, Any]:
                     [code(line.where), line.phase, round(100 * line.ns / sampled, 1)]
                     for line in lines[:_MAX_LINES]
                 ],
-                "stack": [code(frame) for frame in log.stack],
+                "stack": [code(frame) for frame in reversed(log.stack)],
             }
         )
     return {"ranks": ranks, "texts": list(map(_words.printable, texts)), "phases": PHASES}
@@ -56,5 +57,6 @@ def _stages(analysis: Analysis) -> list[int | None]:
 def _state(analysis: Analysis, log: RankLog) -> str:
     if log.error:
         return f"ended with {log.error[:_MAX_ERROR]}{'…' * (len(log.error) > _MAX_ERROR)}"
-    state, unfinished = _STATES.get(log.status, log.status), log.calls[log.calls["end"] == 0]
-    return f"{state}, in {analysis.job.name_call(unfinished[0])}" if len(unfinished) else state
+    facts = [_STATES.get(log.status, log.status), "in init_process_group" * (log.stage == "starting")]
+    facts += [f"in {analysis.job.name_call(call)}" for call in log.calls[log.calls["end"] == 0][:1]]
+    return ", ".join(filter(None, facts)) or "no unfinished call"

@@ -7,39 +7,35 @@ from rankwise import _words
 from rankwise.logging._analysis import step_series
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
+from rankwise.logging._model.frames import of_user
 from rankwise.logging._model.summary import Summary
 from rankwise.logging._render.page import charts
 from rankwise.logging._render.page.document import document
 from rankwise.logging._render.page.ranks import rank_details
 from rankwise.logging._render.page.timeline import last_calls
-from rankwise.logging._render.problems import heading
 from rankwise.logging._render.terminal import Sheet, lead, sheets
 
 
 def render_page(summary: Summary, analysis: Analysis) -> str:
-    job = analysis.job
-    timeline, named = Timeline(job, analysis.matches), _named(summary, analysis)
-    series = step_series.of_history(job) or step_series.of_window(analysis, timeline)
-    data: dict[str, Any] = {
-        **rank_details(analysis),
-        "named": named,
-        "steps": series and charts.step_times(series, named),
-        "heat": series and charts.ranks_over_time(series),
-        "timeline": last_calls(summary, analysis, timeline, named),
-        "bandwidth": charts.bandwidths(summary),
-    }
+    job, named = analysis.job, _named(summary, analysis)
+    data: dict[str, Any] = {**rank_details(summary, analysis), "named": named}
+    series = None
+    if summary.stragglers is not None:  # dumps, and ranks that never started, give no times
+        timeline = Timeline(job, analysis.matches)
+        series = step_series.of_history(job) or step_series.of_window(analysis, timeline)
+        data |= {
+            "steps": series and charts.step_times(series, named),
+            "heat": series and charts.ranks_over_time(series),
+            "timeline": last_calls(summary, analysis, timeline, named),
+            "bandwidth": charts.bandwidths(summary),
+        }
     is_broken = bool(summary.problems) or summary.status in ("hung", "failed")
-    has_times = any(row.count > row.untimed for rows in summary.summary.values() for row in rows.values())
-    tables = [_groups(summary), *(own for own in sheets(summary) if own.header[0] not in ("Group", "Rank"))]
-    if summary.problems and not has_times:  # they would hold nothing but zeros
-        tables = []
-    findings = iter(summary.findings or ())
+    findings, tables = iter(summary.findings or ()), list(sheets(summary))
     return document(
         "report",
         data,
         summary=summary,
-        name=Path(getattr(summary.metadata, "run", "")).name,
-        heading=heading(summary),
+        run=Path(getattr(summary.metadata, "run", "")).name,
         hosts=len({log.identity.host for log in job.logs} - {""}),
         lead=[
             (kind, next(findings) if kind == "finding" else line)
@@ -48,9 +44,10 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
         ],
         series=series,
         logged=job.positions,
-        groups=tables[0] if tables else None,
-        sheets=tables[1:],
+        groups=_groups(summary) if tables and summary.groups else None,
+        sheets=[sheet for sheet in tables if sheet.header[0] not in ("Group", "Rank")],
         name_ranks=_words.ranks,
+        of_user=of_user,
     )
 
 

@@ -69,13 +69,14 @@ def last_calls(
             )
         )
         unfinished = log.calls["end"] == 0
-        shown = np.flatnonzero(unfinished)[:room], np.flatnonzero(~unfinished & (ends >= zero))[-2 * room :]
+        shown = np.flatnonzero(unfinished)[:1], np.flatnonzero(~unfinished & (ends >= zero))[-2 * room :]
         for index in np.concatenate(shown):
             call = log.calls[index]
             name = job.name_call(call) + (f", step {call['step']:,}" if log.steps else "")
             held, released, waits, arrived = (int(times[index]) for times in parts)
             if unfinished[index]:
-                add("unfinished", at, int(starts[index]), last_heard[at], name)
+                behind = f", and {unfinished.sum() - 1:,} more after it" * bool(unfinished.sum() > 1)
+                add("unfinished", at, int(starts[index]), last_heard[at], name + behind)
             elif call["timing"] >= Timing.UNTIMED:
                 kind = "failed" if call["timing"] == Timing.FAILED else "untimed"
                 add(kind, at, int(starts[index]), int(ends[index]), name)

@@ -222,7 +222,7 @@ function showRank(position) {
     own.phases ? phaseTable(own) : quiet("Its log holds no phases."),
     element("h3", {}, "Hottest lines of the whole run"),
     lines.length ? table(["Line", "Phase", "Samples"], lines) : quiet("Its log holds no stack samples."),
-    element("h3", {}, stack.length ? "Stack, innermost last" : "Stack"),
+    element("h3", {}, stack.length ? "Stack, innermost first" : "Stack"),
     stack.length ? element("pre", {}, ...stack)
       : quiet("Its log holds no stack. One is kept when a rank stops making calls or ends with an exception."),
   );
@@ -275,4 +275,4 @@ document.addEventListener("click", ({ target }) => {
 // A click beside the panel lands on the dialog itself.
 byId("rank").addEventListener("click", ({ target }) => target === byId("rank") && target.close());
 listRanks();
-drawAll([data.steps && drawSteps, data.heat && drawHeat, data.timeline && drawTimeline, data.bandwidth.length && drawBandwidth].filter(Boolean));
+drawAll([data.steps && drawSteps, data.heat && drawHeat, data.timeline && drawTimeline, data.bandwidth?.length && drawBandwidth].filter(Boolean));
