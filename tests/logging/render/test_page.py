@@ -102,6 +102,8 @@ def test_dragging_zooms_the_timeline(straggler):
     straggler.mouse.up()
     straggler.wait_for_selector("#timeline .zoombox", state="detached")
     assert width() == pytest.approx(before / 4, rel=0.05)
+    straggler.click("#timeline [data-title='Reset axes']")
+    assert width() == pytest.approx(before)
 
 
 def test_tables_sort_by_value_in_both_directions(straggler):
@@ -151,6 +153,8 @@ def test_a_hang_is_drawn_at_its_length_and_blames_only_its_cause(browser, tmp_pa
         )
         assert [(bar["y"], np.round(bar["x"]).tolist()) for bar in bars] == [([2], [15])]
         assert column(page, "#ranks", 1)[0] == page.inner_text("#ranks .named button") == "2"
+        page.mouse.click(*point(page, "#timeline", 0.5, 2.5 / 4))
+        assert "Rank 2" in page.inner_text("#rank[open]")
 
 
 def test_a_wide_job_says_what_it_leaves_out_and_every_rank_can_be_reached(browser, tmp_path):

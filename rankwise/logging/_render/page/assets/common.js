@@ -34,10 +34,11 @@ function offer(id, choices) {
   return choose(0);
 }
 
-function draw(id, traces, { xaxis, yaxis, ...layout }) {
-  const axis = { automargin: true, zeroline: false, gridcolor: "#edf0f4", separatethousands: true };
+// `onClick` gets the row that was clicked.
+async function draw(id, traces, { xaxis, yaxis, ...layout }, onClick) {
+  const axis = { automargin: true, zeroline: false, gridcolor: "#edf0f4", separatethousands: true, exponentformat: "none" };
   byId(id).style.height = `${layout.height}px`;
-  return Plotly.react(id, traces, {
+  const chart = await Plotly.newPlot(id, traces, {
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
     margin: { l: 60, r: 10, t: 30, b: 40 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
@@ -49,8 +50,9 @@ function draw(id, traces, { xaxis, yaxis, ...layout }) {
     responsive: true,
     displaylogo: false,
     showTips: false,
-    modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "toImage"]],
+    modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]],
   });
+  if (onClick) chart.on("plotly_click", ({ points }) => onClick(points[0].y));
 }
 
 // Figures sort by value, sizes such as "4.0 KB" too. An unknown figure is null, and always comes last.

@@ -47,7 +47,7 @@ function drawSteps() {
       ].join("<br>")),
     };
     return draw("steps", [...areas, hover], {
-      height: 280, hovermode: "closest", hoverdistance: -1, showlegend: true, uirevision: "kept",
+      height: 280, hovermode: "closest", hoverdistance: -1, showlegend: true,
       xaxis: timeAxis(data.steps),
       yaxis: { title: { text: perStep ? "ms a step" : "% of the time" }, rangemode: "tozero" },
     });
@@ -78,17 +78,16 @@ function heatRows(positions, groupOf) {
   return rows;
 }
 
-async function drawHeat() {
+function drawHeat() {
   const values = data.heat.rows;
   const everyone = Object.keys(values).map(Number);
   const labels = intervals(data.heat);
   const total = new Map(everyone.map((position) => [position, values[position].reduce((a, b) => a + b)]));
   // The scale has a floor, so that a healthy job's jitter stays pale.
   const top = everyone.reduce((most, position) => Math.max(most, total.get(position) / labels.length), 30);
-  let rows, grouping;
 
   function show(positions, groupOf) {
-    [rows, grouping] = [heatRows(positions, groupOf), groupOf];
+    const rows = heatRows(positions, groupOf);
     // The highest of many ranks in each column would be noise, so a row shows one rank throughout.
     const weight = (position) => named.has(position) * 1e9 + values[position].reduce((sum, value) => sum + Math.max(value, 0) ** 2, 0);
     const shown = rows.map(({ members }) => members.reduce((a, b) => (weight(b) > weight(a) ? b : a)));
@@ -108,7 +107,7 @@ async function drawHeat() {
     );
     return draw("heat", [{
       type: "heatmap", x: columnEdges(data.heat), z: shown.map((position) => values[position]), zmin: 0, zmax: top,
-      colorscale: [[0, "#f3f5f8"], [0.15, "#f6eee0"], [0.5, "#f0b23e"], [1, RED]], ygap: 1, hoverinfo: "text",
+      colorscale: [[0, "#f3f5f8"], [0.15, "#f6eee0"], [0.5, "#f0b23e"], [1, "#8a4200"]], ygap: 1, hoverinfo: "text",
       colorbar: { thickness: 10, outlinewidth: 0, ticksuffix: "%", lenmode: "pixels", len: Math.min(160, rows.length * 30 + 20), y: 1, yanchor: "top", ypad: 0, nticks: 4 },
       text: shown.map((position, row) => labels.map((label, at) =>
         `<b>${escaped(rankAndHost(position))}</b>${isMerged ? `, the slowest of ${rows[row].members.length}` : ""}<br>` +
@@ -119,17 +118,12 @@ async function drawHeat() {
       yaxis: { range: [rows.length - 0.5, -0.5], tickvals: rows.map((_, at) => at), ticktext: ticks, ticks: "", showgrid: false, tickfont: { size: rows.length > 28 ? 10 : 12 } },
       shapes: rows.flatMap((_, at) => (at && begins[at] && !begins.every(Boolean)
         ? [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: at - 0.5, y1: at - 0.5, line: { color: "#a0a8b3", width: 1 } }] : [])),
-    });
+    }, (row) => (rows[row].members.length > 1 ? show(rows[row].members, groupOf) : showRank(shown[row])));
   }
 
   const byHost = ["by host", () => show(everyone, (position) => data.ranks[position].host)];
   const byStage = ["by stage", () => show(everyone, (position) => `stage ${data.ranks[position].stage}`)];
-  await offer("heat-controls", hasStages ? [byStage, byHost] : [byHost]);
-  byId("heat").on("plotly_click", ({ points }) => {
-    const { members } = rows[points[0].y];
-    if (members.length > 1) show(members, grouping);
-    else showRank(members[0]);
-  });
+  return offer("heat-controls", hasStages ? [byStage, byHost] : [byHost]);
 }
 
 const SPANS = {
@@ -142,7 +136,7 @@ const SPANS = {
   absent: ["at fault, and in no call", RED],
 };
 
-async function drawTimeline() {
+function drawTimeline() {
   const { tracks, spans, calls, end, recent, isStuck } = data.timeline;
   const show = ([first, last]) => {
     const [scale, unit] = last - first >= 5000 ? [1000, "seconds"] : [1, "ms"];
@@ -162,17 +156,16 @@ async function drawTimeline() {
     }));
     return draw("timeline", traces, {
       height: 80 + tracks.length * rowHeight(tracks.length), barmode: "overlay", hovermode: "closest", showlegend: true,
-      xaxis: { title: { text: unit }, range: [(first - margin) / scale, (last + margin) / scale], showgrid: true, exponentformat: "none" },
+      xaxis: { title: { text: unit }, range: [(first - margin) / scale, (last + margin) / scale], showgrid: true },
       yaxis: {
         range: [tracks.length - 0.5, -0.5], tickvals: tracks.map((_, at) => at), showgrid: false, tickfont: { size: tracks.length > 28 ? 10 : 12 },
         ticktext: tracks.map((position) => `${marked(rankName(position), named.has(position))} `),
       },
-    });
+    }, (track) => showRank(tracks[track]));
   };
-  await offer("timeline-controls", isStuck
+  return offer("timeline-controls", isStuck
     ? [["to the end", () => show([recent[0], end])], ["before it stopped", () => show(recent)], ["all", () => show([0, end])]]
     : [["last steps", () => show([recent[0], end])], ["all", () => show([0, end])]]);
-  byId("timeline").on("plotly_click", ({ points }) => showRank(tracks[points[0].y]));
 }
 
 function drawBandwidth() {
