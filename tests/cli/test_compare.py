@@ -112,7 +112,7 @@ def test_logs_without_phases_do_not_clear_a_cause_that_they_cannot_show(compare)
 def test_one_bucket_is_not_taken_for_a_faster_step(compare):
     whole = Plan(marks_steps=False)
     assert compare(whole, Plan(marks_steps=False, step_ms=80))[1]["verdict"] == "faster"
-    in_buckets = simulate(Plan(marks_steps=False, buckets=4))
+    in_buckets = simulate(Plan(marks_steps=False, step_ms=25))  # as four evenly spaced buckets would look
     for log in in_buckets:
         log.calls["bytes"] //= 4
     found = compare(whole, in_buckets)[1]

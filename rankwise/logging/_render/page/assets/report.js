@@ -191,14 +191,15 @@ function table(headings, rows) {
   return element("table", {}, element("thead", {}, row("th", headings)), element("tbody", {}, ...rows.map((cells) => row("td", cells))));
 }
 
-function phaseTable({ phases, stage }) {
-  const peers = data.ranks.filter((other) => other.phases && other.stage === stage);
+function phaseTable(own) {
+  const { phases, stage } = own;
+  const peers = data.ranks.filter((other) => other !== own && other.phases && other.stage === stage);
   const total = Math.max(phases.reduce((a, b) => a + b), 1e-9);
-  return table(["Phase", "", "ms a step", hasStages ? "Median in its stage" : "Median of all ranks"], data.phases.map((name, at) => {
+  return table(["Phase", "", "ms a step", hasStages ? "Median peer in its stage" : "Median peer"], data.phases.map((name, at) => {
     const sorted = peers.map((other) => other.phases[at]).sort((a, b) => a - b);
     const median = (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
     const bar = element("span", { className: "bar", style: `width:${(100 * phases[at]) / total}%;background:${COLOURS[name]}` });
-    return [name, bar, figure(phases[at], 2), figure(median, 2)];
+    return [name, bar, figure(phases[at], 2), peers.length ? figure(median, 2) : "-"];
   }));
 }
 
