@@ -28,7 +28,7 @@ from rankwise.logging._recording.sites import Sites
 
 MAX_NAMES = 512
 MAX_NAME_LENGTH = 200
-MAX_DESTROYED_GROUPS = 128
+MAX_DESTROYED_GROUPS = 32
 BATCH = 2048
 """Calls are packed this many at a time, which is what makes numpy's work cheap per call."""
 _MAX_UNFINISHED = 16384
