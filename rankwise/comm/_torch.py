@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 from torch.distributed import distributed_c10d as c10d
+
+from rankwise._stacks import is_ours
 
 Kernel = Callable[..., Any]
 
@@ -64,6 +68,17 @@ def has_failed(group: ProcessGroup, device: torch.device) -> bool:
 def is_transport_error(error: BaseException) -> bool:
     """gloo has no class for these. Its messages begin with the source file that raised them."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+FUTURES_BLOCK_STREAM = torch.__version__.startswith("2.15.")
+"""There, `get_future()` of an NCCL call makes the current stream wait for it. DDP takes one for each bucket."""
+
+
+def is_called_by_reducer() -> bool:
+    """Whether this is a backward pass, with no Python code between autograd's engine and ours."""
+    return backward_pass() >= 0 and all(
+        is_ours(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def future_probe(work: Work) -> Callable[[], bool] | None:

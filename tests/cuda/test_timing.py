@@ -12,6 +12,8 @@ from support import cuda_jobs
 from support.cuda import calls_of, fake_only, report
 from support.cuda_jobs import buffer, compute
 
+FUTURES_BLOCK = torch.__version__.startswith("2.15.")  # there, get_future() makes the stream wait
+
 pytestmark = [pytest.mark.cuda, fake_only]
 BYTES = 2 * 10**8
 AHEAD_MS = 1000
@@ -110,9 +112,8 @@ def test_exposed_time_is_what_computing_does_not_hide(job, issue):
 
     calls = timed(job, program)
     assert calls["latency_ms"].tolist() == about(20, 20, 20)
-    # On 2.15 the program's own get_future() makes the stream wait at once.
-    if issue is not by_future or not torch.__version__.startswith("2.15"):
-        assert calls["exposed_ms"].tolist() == about(20, 15, 0)
+    waits_at_once = issue is by_future and FUTURES_BLOCK
+    assert calls["exposed_ms"].tolist() == (about(20, 20, 20) if waits_at_once else about(20, 15, 0))
 
 
 def test_a_host_that_synchronizes_exposes_the_rest_of_a_call(job):
@@ -213,7 +214,7 @@ def test_ddps_buckets_are_timed_and_only_the_last_is_exposed(job):
         for name in ("latency_ms", "exposed_ms")
     )
     assert latency.tolist() == about(*[2.1] * 8)
-    assert exposed.tolist() == about(*[0] * 7, 2.1)
+    assert exposed.tolist() == about(*[2.1 * FUTURES_BLOCK] * 7, 2.1)
 
 
 def test_the_ranks_compare_their_logs_from_inside_the_job(job):

@@ -62,7 +62,8 @@ def where(problems):
 
 @own_cards(2)
 def test_a_device_that_never_starts_a_call_is_named(job):
-    [problem] = problems_once(job(cuda_jobs.stuck_gpu, wait=False)[1], bool)
+    logs = job(cuda_jobs.stuck_gpu, wait=False)[1]
+    [problem] = problems_once(logs, lambda problems: "rank 0 waited" in problems[0]["message"])
     assert (problem["kind"], problem["ranks"], problem["op"]) == ("device", [1], "all_reduce")
     assert "issued all_reduce #5" in problem["message"]
     assert "rank 0 waited" in problem["message"]

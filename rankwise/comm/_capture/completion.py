@@ -117,6 +117,8 @@ class CompletionTracker:
     def follow_on_device(self, pending: DeviceCall, work: Work | None, outputs: Any) -> None:
         self._poller.request(pending.timer.follow(pending, work, outputs))
         overlaps = not pending.blocking or pending.stream is not pending.timer.stalls.computing
+        if pending.future_blocks and _torch.is_called_by_reducer():
+            pending.begin_wait()
         if overlaps and pending.outcome is None:
             self._note_overlap(pending)
 

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup, Work
 from rankwise.accelerator import Accelerator
 from rankwise.comm import _torch
 from rankwise.comm._capture.completion import NOT_TIMED, Batch, CompletionTracker, Stall
+from rankwise.comm._capture.device.timer import DeviceCall
 from rankwise.comm._capture.host_timer import HostCall
 from rankwise.logging._model.records import Timing
 
@@ -59,6 +60,14 @@ def wrap_handles(tracker: CompletionTracker) -> Undo:
 
         return is_completed
 
+    def work_get_future(original: Function) -> Function:
+        def get_future(self: Work) -> Any:
+            if isinstance(own := unwaited.get(id(self)), DeviceCall) and own.future_blocks:
+                return run(own, original, (self,), {})
+            return original(self)
+
+        return get_future
+
     def future_wait(original: Function) -> Function:
         def wait(self: Any) -> Any:
             if get_ident() not in tracker.observer.callers:
@@ -73,6 +82,7 @@ def wrap_handles(tracker: CompletionTracker) -> Undo:
     unwrap = wrap(
         (Work, "wait", work_wait),
         (Work, "is_completed", work_is_completed),
+        *[(Work, "get_future", work_get_future)] * _torch.FUTURES_BLOCK_STREAM,
         (_torch.Future, "wait", future_wait),
         (dist, _torch.BROADCAST_BUFFERS, broadcast),
     )

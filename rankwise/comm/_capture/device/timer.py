@@ -84,6 +84,15 @@ class DeviceCall:
     outcome: Timing | None = None
     """Set when it has ended in a way that gives no time."""
 
+    @property
+    def future_blocks(self) -> bool:
+        """Whether taking its future is a wait that can be timed."""
+        return (
+            _torch.FUTURES_BLOCK_STREAM
+            and self.backend_stream is not None
+            and self.channel.backend == "nccl2"
+        )
+
     def begin_wait(self, alone: bool = True) -> None:
         self.timer.begin_wait(self, alone)
 
