@@ -75,9 +75,18 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
         total = sum(row.count for rows in summary.summary.values() for row in rows.values())
         caption = f"{total - untimed:,} of {total:,} calls were timed; the rest are unfinished, failed or only counted."
         caption = caption if untimed else ""
-        yield _by_size(f"Calls {whose}", summary.summary, _TRAFFIC, caption)
+        yield _by_size(
+            f"Calls {whose}, since logging began or was reset"
+            if metadata.rank is not None
+            else f"Calls {whose}, in the whole run",
+            summary.summary,
+            _TRAFFIC,
+            caption,
+        )
     if summary.straggler_analysis:
-        yield _by_size(f"Transfer and straggler time {whose}", summary.straggler_analysis, _STRAGGLING)
+        yield _by_size(
+            f"Transfer and straggler time {whose}, in recent calls", summary.straggler_analysis, _STRAGGLING
+        )
     if summary.stragglers and len(ranks := summary.stragglers.by_rank) > 1:
         caption = ""
         if len(ranks) > _MAX_RANKS:

@@ -83,7 +83,7 @@ def _states(
     """The state of each rank, in order, and the ranks whose file was of no use."""
     found, unread = list[tuple[Path, State]](), set[int]()
     for path in sorted(
-        (path for own in run.folders for path in own.iterdir()), key=lambda own: (len(own.name), own)
+        (path for own in run.folders for path in own.iterdir()), key=lambda own: (len(own.name), own.name)
     ):
         if named := STATE_NAME.fullmatch(path.name):
             try:

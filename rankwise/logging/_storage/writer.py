@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import os
+import shutil
 import struct
 import threading
 import time
@@ -15,7 +16,7 @@ import weakref
 from collections.abc import Collection
 from pathlib import Path
 
-from rankwise import _process
+from rankwise import _process, _words
 from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
 from rankwise.logging._recording.gil_alarm import GilAlarm
@@ -36,6 +37,7 @@ from rankwise.logging._storage.stack_file import StackFile
 PERIOD_SECONDS = 0.7
 _MAX_UNTALLIED = 512  # storing this many records costs less than adding a few to the totals
 _LEAST_PAUSE_SECONDS = 0.02
+_MANY_RUNS = 50
 _QUIET_NS = 1_000_000_000
 _LINGER_NS = 2_000_000_000
 TIMEOUT_SECONDS = 3.0  # with a disk that does not answer: once as the job starts, and once as it ends
@@ -224,6 +226,8 @@ class LogWriter:
 
     def _open(self) -> int:
         self._ring.parent.mkdir(parents=True, exist_ok=True)
+        if self._identity.rank == 0 and self._stacks is None:
+            _warn_of_many_runs(self.log_dir)
         self._about |= {"process": _process.describe(), "script": _process.script()}
         self._stacks = self._stacks or StackFile(self.stacks_path)
         self._on_local_disk = _process.is_local(self._ring.parent)
@@ -265,6 +269,16 @@ class LogWriter:
         if is_final:
             self._live = None
             live_path.unlink(missing_ok=True)
+
+
+def _warn_of_many_runs(log_dir: Path) -> None:
+    """A job that keeps restarting leaves a run each time, and nothing is deleted unasked."""
+    runs = sum(1 for _ in log_dir.glob("run-*"))
+    if runs >= _MANY_RUNS:
+        logging.getLogger("rankwise").warning(
+            "rankwise: %s holds %d runs, and its disk has %s free. Delete the runs that you no longer need.",
+            log_dir, runs, _words.size(shutil.disk_usage(log_dir).free),
+        )  # fmt: skip
 
 
 def _history_seconds(world_size: int) -> float:

@@ -106,3 +106,11 @@ def test_destroyed_groups_give_up_their_codes_and_their_calls_are_not_matched(tm
     writer.close()
     assert len(feed.recorder.groups) == MAX_DESTROYED_GROUPS
     assert read_run(tmp_path).job.logs[0].calls[["bytes", "number"]].tolist() == [(8, -1), (16, 0)]
+
+
+@pytest.mark.parametrize("earlier", [10, 60])
+def test_many_runs_in_one_folder_draw_a_warning_and_none_is_deleted(tmp_path, caplog, earlier):
+    for number in range(earlier):
+        (tmp_path / f"run-{number}").mkdir()
+    LogWriter(tmp_path, RUN, Feed(1).recorder, Identity(0, 4), 1).close()
+    assert ("holds 61 runs" in caplog.text, len(list(tmp_path.iterdir()))) == (earlier == 60, earlier + 1)
