@@ -28,6 +28,7 @@ _CHECK_RESERVE_SECONDS = 6.0  # of CPU time, kept for the moments at which a han
 _PULSE_SECONDS, _ANALYSIS_SECONDS = 0.25, 2.0  # the shortest intervals
 _NEAR_SECONDS = 2.5
 _MARGIN_SECONDS = 0.2
+_DOUBT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Monitor:
         self._analysed: Pulse | None = None  # the pulse as the last analysis began
         self._checked: Pulse | None = None
         self._check_at: float | None = None
+        self._doubted_until = 0.0
         self._mismatches: tuple[Problem, ...] = ()
         self._may_have_stalled, self._stall_denied_after = False, 0.0
 
@@ -111,7 +113,6 @@ class Monitor:
             self._pulse_at = time.monotonic() + max(_PULSE_SECONDS, min(self._pulse_costs) / _PULSE_SHARE)
         if before is None or pulse.folder != before.folder:
             self._forget()
-        # Calls that go on being made outweigh a silence that is only a wrong clock on this machine.
         has_moved = before is None or pulse.progress != before.progress
         self._progressed_at = time.monotonic() if has_moved else self._progressed_at
         ended = self._state.ended and pulse.ended and not has_moved
@@ -120,6 +121,13 @@ class Monitor:
         if summary and has_moved:  # the next analysis may be minutes away
             summary = replace(summary, metadata=replace(summary.metadata, timestamp=_date(time.time())))
         self._state = replace(self._state, pulse=pulse, summary=summary, ended=ended, error=error)
+        if before and before.folder == pulse.folder and before.ended and pulse.ended and has_moved:
+            self._doubted_until = time.monotonic() + _DOUBT_SECONDS
+        if pulse.ended and time.monotonic() < self._doubted_until:
+            raise InputError(
+                "Its logs grow, but their times are old. Set this machine's clock by the job's hosts, "
+                "or raise --stuck-after."
+            )
         return pulse
 
     def _needs_check(self, pulse: Pulse) -> bool:

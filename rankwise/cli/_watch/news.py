@@ -24,8 +24,8 @@ class News:
             f"{own.message} {own.advice}" for own in self.findings
         ]
         if self.change:
-            notes = self.summary.notes if self.summary.status == "failed" else ()
-            lines[:1] = [" ".join([self.change, *lines[:1], *notes])]
+            notes = self.summary.notes if self.summary.status == "failed" and not self.problems else ()
+            lines[:1] = [" ".join([self.change, *lines[:1], *(f"{note.rstrip('.')}." for note in notes)])]
         return [_words.printable(line) for line in lines]
 
 

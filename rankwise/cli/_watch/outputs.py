@@ -67,9 +67,11 @@ class Screen:
 
 def _remark(log_dir: Path, state: State, waiting: str) -> str:
     if not state.error:
-        return waiting
+        pulse, is_running = state.pulse, state.summary and state.summary.status == "running"
+        is_silent = is_running and pulse and pulse.ended and pulse.quiet_seconds  # 0 once ranks have exited
+        return "No rank is writing its log any more." if is_silent else waiting
     if state.summary:
-        return f"The logs can no longer be read, so the job's state is unknown. {state.error}"
+        return f"The job's state is unknown. {state.error}"
     if not log_dir.exists():
         return f"Waiting for a job with RANKWISE_LOG_DIR={log_dir}, a folder that does not exist yet."
     return f"Waiting for a job. {state.error}"
