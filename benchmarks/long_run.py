@@ -35,7 +35,8 @@ def rates(seconds: float, work=lambda: time.sleep(0.1)) -> str:
     while (elapsed := time.monotonic() - began) < seconds:
         work()
     written, used = process.io_counters().write_chars - written, time.process_time() - used
-    return f"{len(changes)} creates or renames in {seconds:g} s, {written / elapsed / 1e3:.2f} kB/s, {used / elapsed:.1%} of a core"
+    files = f"{len(changes)} creates or renames in {seconds:g} s"
+    return f"{files}, {written / elapsed / 1e3:.2f} kB/s, {used / elapsed:.1%} of a core"
 
 
 def idle() -> str:
@@ -77,7 +78,8 @@ def groups(folder: str, logged: bool) -> None:
     gc.collect()
     grown = (psutil.Process().memory_info().rss - before) / 1e6
     print(
-        f"3,000 groups of 1,024 random ranks, logging {'on' if logged else 'off'}: {grown:.1f} MB more. Then idle: {idle()}."
+        f"3,000 groups of 1,024 random ranks, logging {'on' if logged else 'off'}: {grown:.1f} MB more."
+        f" Then idle: {idle()}."
     )
 
 
@@ -91,7 +93,8 @@ def steps(folder: str, count: int) -> None:
         if step in (count // 10, count):
             files = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
             print(
-                f"After {step:,} steps: {psutil.Process().memory_info().rss / 1e6:.0f} MB resident, {files / 1e6:.2f} MB of files."
+                f"After {step:,} steps: {psutil.Process().memory_info().rss / 1e6:.0f} MB resident, "
+                f"{files / 1e6:.2f} MB of files."
             )
 
 

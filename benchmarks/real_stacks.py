@@ -1,4 +1,6 @@
-"""What rankwise and TraceML each say of the same slowed jobs. It needs the `integration` extra and `traceml-ai`.
+"""What rankwise and TraceML each say of the same slowed jobs.
+
+It needs the `integration` extra and `traceml-ai`.
 
 python benchmarks/real_stacks.py [trainer lightning deepspeed fsdp]
 """

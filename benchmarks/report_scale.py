@@ -61,7 +61,8 @@ def exchange(ranks: int) -> None:
     stragglers = pickle.loads(zlib.decompress(shared))["stragglers"]
     print(
         f"{ranks:>6,} ranks: each sends {max(map(len, payloads)) / 1e3:.1f} kB and gets "
-        f"{(len(shared) + max(map(len, parts))) / 1e3:.0f} kB, after {time.process_time() - began:.0f} s on rank 0. "
+        f"{(len(shared) + max(map(len, parts))) / 1e3:.0f} kB, "
+        f"after {time.process_time() - began:.0f} s on rank 0. "
         f"Named: {list(stragglers.ranks)}, at {stragglers.lost_share:.0%}.",
         flush=True,
     )
@@ -72,7 +73,8 @@ if __name__ == "__main__":
     if "ranks" in wanted:
         _, small, _, large = (report(ranks, 200) for ranks in (16, 1024, 4096, 16384))
         print(
-            f"16 times the ranks: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} times the memory."
+            f"16 times the ranks: {large[0] / small[0]:.1f} times the time, "
+            f"{large[1] / small[1]:.1f} times the memory."
         )
     if "calls" in wanted:
         small, large = (report(1024, calls) for calls in (1_000, 10_000))

@@ -26,7 +26,7 @@ def slowdown(rounds: np.ndarray) -> float:
 
 
 def thread_seconds() -> float:
-    """Our threads work once a second or so, which a short block would miss, so their time is counted apart."""
+    """Our threads work once a second or so, which short blocks would miss, so they are counted apart."""
     ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankwise-")]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
 

@@ -71,7 +71,7 @@ def is_transport_error(error: BaseException) -> bool:
 
 
 FUTURES_BLOCK_STREAM = torch.__version__.startswith("2.15.")
-"""There, `get_future()` of an NCCL call makes the current stream wait for it. DDP takes one for each bucket."""
+"""There, `get_future()` of an NCCL call makes the current stream wait for it. DDP's reducer calls it."""
 
 
 def is_called_by_reducer() -> bool:

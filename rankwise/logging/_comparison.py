@@ -70,7 +70,7 @@ def _encode(log: RankLog, before: RankLog) -> bytes:
 
 
 def _reduced(log: RankLog) -> RankLog:
-    """This rank's share of what may be sent. Of the totals, the comparison needs only the rows and their sizes."""
+    """This rank's share of what may be sent. Of the totals, only the rows and their sizes are needed."""
     size, profile, bins = log.identity.world_size, log.profile, log.bins.copy()
     kept = log.calls["end"] == 0
     kept[-max(_MAX_CALLS // size, 128) :] = True

@@ -1,8 +1,8 @@
-"""A FUSE file system over a real folder, which counts operations, and delays, fails or stalls them on purpose.
+"""A FUSE file system over a real folder, which counts operations, and delays, fails or stalls them.
 
     python faulty_fs.py BACKING MOUNT CONTROL
 
-While the file CONTROL/stall exists nothing is answered, and while CONTROL/flaky does a third of the writes fail.
+While CONTROL/stall exists nothing is answered. While CONTROL/flaky exists a third of the writes fail.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Brings every rank's log to rank 0 and its answer back, in four collectives unless the logs are very large."""
+"""Brings every rank's log to rank 0 and its answer back, in four collectives unless the logs are large."""
 
 import struct
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def catch_up() -> None:
 
 
 def exchange(payload: bytes, combine: Callable[[list[bytes]], Answer]) -> tuple[bytes, bytes]:
-    """Rank 0 combines every rank's payload. Each rank gets the answer for all, and the part that is its own."""
+    """Rank 0 combines every rank's payload. Each rank gets the answer for all, and its own part."""
     device, size, is_root = _device(), dist.get_world_size(), dist.get_rank() == 0
     length = to_tensor(len(payload).to_bytes(8, "little"), 8, device)
     lengths = [

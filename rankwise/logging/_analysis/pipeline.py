@@ -111,7 +111,7 @@ def _in_the_light_of(job: Job, found: list[Slowdown], verdict: Verdict, straggle
     if slow and not verdict.blamed and verdict.steps < 2 * MIN_STEPS:  # only the history could show them
         ranks = tuple(sorted({job.logs[at].identity.rank for own in slow for at in own.positions}))
         share = sum(own.share for own in slow if own.positions == slow[0].positions)
-        text = f"{job.name_ranks(ranks)} held the others up over the whole run, and cost them {share:.0%} of their time"
+        text = f"{job.name_ranks(ranks)} held the others up for {share:.0%} of the whole run"
         return replace(
             stragglers, verdict="straggler", ranks=ranks, message=_words.sentence(text), lost_share=share
         )

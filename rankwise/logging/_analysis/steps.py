@@ -47,7 +47,7 @@ def step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> N
 
 
 def calls_per_step(log: RankLog) -> float | None:
-    """For a program with no `step()` and no optimizer, in which a step is a batch or a repeat of its calls."""
+    """With no `step()` and no optimizer, a step is a batch from the loader or a repeat of the calls."""
     calls = log.calls
     batches, made = (
         float(log.profile.history[name].sum()) if log.profile else 0 for name in ("batches", "calls")
@@ -62,7 +62,7 @@ def calls_per_step(log: RankLog) -> float | None:
 
 
 def _period(gaps: NDArray[np.int64]) -> int:
-    """Equal calls, such as buckets, may come several to a step. The times between them then repeat in a cycle."""
+    """Where a step has several equal calls, such as buckets, the times between them form a cycle."""
     shifts = range(1, min(len(gaps) // thresholds.MIN_INTERVALS, 64) + 1)
     changes = [float(np.quantile(np.abs(gaps[shift:] - gaps[:-shift]), 0.8)) for shift in shifts]
     if not changes or changes[0] < thresholds.CYCLE_SHARE * gaps.mean():
@@ -110,7 +110,7 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | 
 
 
 def split(sums: dict[str, Any]) -> dict[str, Any]:
-    """The phases of summed rows of a history, with the samples that were outside the model moved to `other`."""
+    """The phases of summed rows of a history, with sampled time outside the model moved to `other`."""
     outside = sums["forward"] * sums["outside"] / np.maximum(sums["sampled"], 1)
     return {**sums, "forward": sums["forward"] - outside, "other": sums["other"] + outside}
 

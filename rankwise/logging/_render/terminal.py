@@ -73,7 +73,7 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
     if summary.summary:
         untimed = sum(row.untimed for rows in summary.summary.values() for row in rows.values())
         total = sum(row.count for rows in summary.summary.values() for row in rows.values())
-        caption = f"{total - untimed:,} of {total:,} calls were timed; the rest are unfinished, failed or only counted."
+        caption = f"{total - untimed:,} of {total:,} calls were timed. The rest were only counted."
         caption = caption if untimed else ""
         yield _by_size(
             f"Calls {whose}, since logging began or was reset"

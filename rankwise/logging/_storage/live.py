@@ -1,7 +1,7 @@
 """`rank<N>.live`: a running rank's state, kept up to date without creating or renaming a file.
 
-The state is a base and the fields that have changed since. Each is written to a free part of the file, and the
-header is then made to point at it. So a process that dies at any moment leaves a whole state behind.
+The state is a base and the fields that have changed since. Each is written to a free part of the file,
+and the header then points at it. So a process that dies at any moment leaves a whole state behind.
 """
 
 import json

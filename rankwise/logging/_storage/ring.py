@@ -1,4 +1,4 @@
-"""Reads `rank<N>.calls`, the ring buffer of a rank's finished calls, while its writer may be replacing them."""
+"""Reads `rank<N>.calls`, the ring buffer of a rank's finished calls, also while it is being written."""
 
 import os
 from dataclasses import dataclass, field

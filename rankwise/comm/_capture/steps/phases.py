@@ -149,7 +149,7 @@ class PhaseMarker:
         self._mark(OPTIMIZER)
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """One optimizer leads, and ends a step. ZeRO steps it for each group, with no backward pass between."""
+        """One optimizer ends a step, if a backward pass came first: ZeRO steps it once for each group."""
         if _torch.backward_pass() >= 0:
             return
         is_new = self._backward_since_step or not self._trains
@@ -185,7 +185,7 @@ def _first_line(code: Any) -> str | None:
 
 
 def _time_without_core(thread: threading.Thread) -> int:
-    """How long the thread has been ready to run but not running, in nanoseconds; 0 where Linux does not tell."""
+    """How long the thread has waited for a core, in nanoseconds; 0 where the system does not tell."""
     # After a fork, the main thread's `native_id` is still its parent's.
     thread_id = os.getpid() if thread is threading.main_thread() else thread.native_id
     try:

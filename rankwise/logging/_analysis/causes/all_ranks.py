@@ -1,4 +1,4 @@
-"""Causes that all ranks share, so that comparing ranks shows nothing: present throughout, or since a change."""
+"""Causes that all ranks share, which comparing ranks cannot show: present throughout, or since a change."""
 
 from collections.abc import Iterator
 from dataclasses import replace

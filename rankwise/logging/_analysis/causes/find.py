@@ -52,7 +52,7 @@ def _is_covered(shared: Slowdown, found: list[Slowdown]) -> bool:
 
 
 def _merged(found: list[Slowdown]) -> list[Slowdown]:
-    """Ranks that are slow at once and for one reason are one finding, which costs what the worst of them does."""
+    """Ranks that are slow at once and for one reason make one finding, with the cost of the worst."""
     merged: dict[object, Slowdown] = {}
     for own in sorted(found, key=lambda own: -own.share):
         line = own.where if own.cause == "code" else None

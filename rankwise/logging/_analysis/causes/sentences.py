@@ -42,7 +42,8 @@ def finding(job: Job, found: Slowdown) -> Finding:
     everyone = len(ranks) == job.world_size > 1
     who, one = "every rank" if everyone else job.name_ranks(ranks), everyone or len(ranks) == 1
     text, advice = _what_happens(job, found, who, one)
-    message = f"{text}{f', at {found.where}' if found.where else ''}: {found.share:.{0 if found.share >= 0.01 else 2}%} {_span(found.span)}"
+    cost = f"{found.share:.{0 if found.share >= 0.01 else 2}%} {_span(found.span)}"
+    message = f"{text}, at {found.where}: {cost}" if found.where else f"{text}: {cost}"
     message = " ".join(filter(None, [_words.sentence(message), _health(job, found)]))
     since = found.span.steps[0] if found.span.steps and found.span.began_later else None
     return Finding(found.cause, ranks, float(found.share), found.where, since, message, advice)

@@ -132,7 +132,7 @@ def explain(
 
 
 def growth(now: dict[str, float], usual: dict[str, float]) -> dict[str, float]:
-    """The extra time of each cause. On a busy host more work also means more waiting for a core: that is work."""
+    """The extra time of each cause. Waiting for a core that only grows with the work counts as work."""
     extra = {name: now[name] - usual[name] for name in now}
     more_work = max(extra["busy"] - extra["cpu"], 0)
     extra["cpu"] -= more_work * usual["cpu"] / max(usual["busy"] - usual["cpu"], 1)

@@ -1,4 +1,4 @@
-"""Work that is shared out unevenly: among the stages of a pipeline, from step to step, or in numbers of batches."""
+"""Work that is shared unevenly: among a pipeline's stages, from step to step, or in numbers of batches."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -46,13 +46,13 @@ def lower_median(values: Values) -> Values:
 
 
 def _excess(values: Values) -> tuple[Values, Values]:
-    """Each rank's amount beyond the typical rank's in each interval, and that less what noise gives everyone."""
+    """Each rank's excess over the typical rank in each interval: as it is, and with the noise taken out."""
     late = values - lower_median(values)
     return late, late - lower_median(late.mean(axis=1))
 
 
 def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iterator[Suspect]:
-    """`comparisons` counts the members of all the job's cohorts: the p-value is corrected for that many tests."""
+    """`comparisons` counts the members of all cohorts. The p-value is corrected for that many tests."""
     late, excess = _excess(cohort.compute)
     lengths = cohort.lengths
     tail = max(len(lengths) // 10, thresholds.MIN_INTERVALS)

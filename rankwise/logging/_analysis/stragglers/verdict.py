@@ -187,7 +187,10 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
             f"No straggler was found, but there is too little data: too few steps to tell ({verdict.steps})."
         )
     elif not verdict.cohorts:
-        message = f"No straggler was found, but there is too little data: too few steps to tell. The ranks have {verdict.calls:,} calls in common."
+        message = (
+            "No straggler was found, but there is too little data: too few steps to tell. "
+            f"The ranks have {verdict.calls:,} calls in common."
+        )
     return replace(
         found, message=message, lost_share=float(min(attribution.waited.sum() / max(sum(spans), 1), 1))
     )
