@@ -5,6 +5,7 @@ import binascii
 import functools
 import json
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -148,6 +149,8 @@ class State(BaseModel):
     run: str = ""
     helper_of: str = ""
     script: str = ""
+    read_at: int = Field(default_factory=time.time_ns)
+    """Reading a large run takes long, and must not make its ranks seem silent."""
     stale: str = ""
     """Why the rank's newer state could not be read."""
     opened_at: Annotated[int, Field(ge=0, lt=2 * _MAX_TIME)] = 0

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -158,7 +157,7 @@ def is_silent(silence_ns: int, stuck_after: float) -> bool:
 
 def _as_of_now(log: RankLog, state: State, stuck_after: float) -> RankLog:
     """The log with the status that its silence and its process, if that can be seen, now give it."""
-    silence, process = time.time_ns() - state.last_heard, state.process
+    silence, process = state.read_at - state.last_heard, state.process
     silent = is_silent(silence, stuck_after)
     if log.status != "running" and not (log.stage == "shutdown" and silent):
         return log

@@ -89,3 +89,15 @@ def test_the_pattern_of_calls_gives_the_step_that_marks_give(layout):
         analyse(Job.of(simulate(Plan(**layout, marks_steps=marks)))).mean_steps for marks in (True, False)
     )
     assert unmarked.avg_step_ms == pytest.approx(marked.avg_step_ms, rel=0.02)
+
+
+@pytest.mark.parametrize("since", [0, 30])
+@pytest.mark.parametrize("stopped", [0, 1, 2])
+def test_one_long_stop_does_not_hide_a_slow_rank(stopped, since):
+    delays = {1: lambda step: 30 * (step >= since)}
+    delays[stopped] = lambda step: 13_000 * (step == 60) + 30 * (stopped == 1 and step >= since)
+    analysis = analyse(Job.of(simulate(Plan(data=3, steps=100, delays=delays, delays_in="other"))))
+    stop, steady = analysis.findings
+    assert (stop.ranks, "stops for 13 s once" in stop.message) == ((stopped,), True)
+    assert (steady.ranks, steady.since_step, "ms a step" in steady.message) == ((1,), since or None, True)
+    assert steady.lost_share == pytest.approx((100 - since) * 30 / ((100 - since) * 133 + 13_000), abs=0.02)

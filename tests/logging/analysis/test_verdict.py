@@ -35,8 +35,8 @@ LAYOUTS = [
 def test_the_late_rank_alone_is_named_and_a_healthy_job_has_none(layout, marks_steps):
     healthy = judged(**layout, marks_steps=marks_steps)
     assert (healthy.stragglers.verdict, healthy.stragglers.ranks, healthy.problems) == ("none", (), ())
-    verdict = judged(**layout, marks_steps=marks_steps, delays={1: always(12)}).stragglers
-    assert (verdict.verdict, verdict.ranks) == ("straggler", (1,))
+    verdict = judged(**layout, marks_steps=marks_steps, delays={0: always(12)}).stragglers
+    assert (verdict.verdict, verdict.ranks) == ("straggler", (0,))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -25,7 +25,11 @@ def throughout(histories: Histories) -> Iterator[Slowdown]:
         ns = typical(causes[cause])
         rows = np.flatnonzero(causes[cause] >= ns / 2).tolist()
         where = histories.hottest(cause, rows) if cause in ("input", "code") else None
-        stops = histories.stops(rows[0], where) if cause == "code" else None
+        stops = (
+            histories.stops(min(rows, key=lambda row: abs(causes[cause][row] - ns)), where)
+            if cause == "code"
+            else None
+        )
         if stops:
             ns = min(ns, stops.count * stops.ns)
         elif cause == "code":
@@ -58,12 +62,18 @@ def since_a_change(histories: Histories) -> Iterator[Slowdown]:
     if np.quantile(logs[run], 0.25) - np.quantile(logs[before], 0.75) < np.log(least_ratio) / 2:
         return
     ratio = float(np.exp(np.median(logs[run]) - np.median(logs[before])))
-    count, span = histories.steps(run), replace(histories.span(run), began_later=True)
+    span = replace(histories.span(run), began_later=True)
     lost = span.ns * (1 - 1 / ratio)
     whole = lengths.sum() if span.has_ended else span.ns
     if ratio < least_ratio or lost < histories.least_cost(whole):
         return
-    now, then, scale = histories.causes(run), histories.causes(before), count / histories.steps(before)
+    # A long stop in either part is another finding.
+    usual = logs <= np.median(logs[run]) + np.log(2)
+    during, before = usual & ~before & (np.arange(len(logs)) < run.stop), usual & before
+    if not before.any():
+        return
+    count, lost = histories.steps(during), lost * lengths[during].sum() / span.ns
+    now, then, scale = histories.causes(during), histories.causes(before), count / histories.steps(before)
     extra = growth(
         {name: typical(now[name]) for name in now}, {name: typical(then[name]) * scale for name in now}
     )

@@ -48,7 +48,9 @@ def slowdowns(
 
 def _is_covered(shared: Slowdown, found: list[Slowdown]) -> bool:
     """Whether a cause of all ranks has been found already, with more to say about it."""
-    return any(own.cause == shared.cause and own.against in ("before", "in turn") for own in found)
+    alike = [own for own in found if own.cause == shared.cause]
+    beside_peers = {at for own in alike if own.against == "peers" for at in own.positions}
+    return any(own.against in ("before", "in turn") for own in alike) or beside_peers >= set(shared.positions)
 
 
 def _merged(found: list[Slowdown]) -> list[Slowdown]:
@@ -56,7 +58,8 @@ def _merged(found: list[Slowdown]) -> list[Slowdown]:
     merged: dict[object, Slowdown] = {}
     for own in sorted(found, key=lambda own: -own.share):
         line = own.where if own.cause == "code" else None
-        key = own.cause, own.against, line, own.label, own.span.began_later, own.span.has_ended
+        when = own.stops is None, own.span.began_later, own.span.has_ended
+        key = own.cause, own.against, line, own.label, when
         worst = merged.setdefault(key, own)
         merged[key] = replace(worst, positions=sorted({*worst.positions, *own.positions}))
     return list(merged.values())

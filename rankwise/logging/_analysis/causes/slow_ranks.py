@@ -10,7 +10,7 @@ from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Chosen, Histories, Values, costliest_run
 from rankwise.logging._analysis.causes.slowdown import Slowdown, Span
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.stragglers.lateness import Suspect, lower_median
+from rankwise.logging._analysis.stragglers.lateness import Suspect, lower_median, winsorized
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.summary import Cause
 
@@ -34,13 +34,17 @@ def of_straggler(
     if histories is None or at not in histories.rows or len(peers := _rows(histories, layout.peers(at))) < 2:
         return [unexplained]
     late = histories.compute[histories.rows[at]] - lower_median(histories.compute[peers])
-    chosen = slice(costliest_run(late - histories.lengths * suspect.share / 2).start, None)
+    steady, lengths = winsorized(late), winsorized(histories.lengths)
+    chosen = slice(costliest_run(steady - lengths * suspect.share / 2).start, None)
     if suspect.from_start:  # of the window, so the history may know of an earlier beginning
         earlier = histories.span(chosen)
         span = earlier if earlier.ns > 1.1 * span.ns else span
-    if not span.began_later:
-        chosen = slice(None)
-    return explain(histories, [at], peers, chosen, replace(unexplained, span=span)) or [unexplained]
+    # Its own rare stops, and the intervals in which it waits for another rank's, are another finding.
+    usual = histories.lengths <= 2 * lengths
+    usual[: chosen.start * span.began_later] = False
+    is_steady = np.median(late[usual]) > steady[usual].mean() / 4 if usual.any() else False
+    found = replace(unexplained, span=span, ns_per_step=histories.per_step(steady[usual].sum(), usual))
+    return explain(histories, [at], peers, usual, found, may_stop=not is_steady) or [unexplained]
 
 
 def in_the_history(
@@ -60,6 +64,8 @@ def in_the_history(
         late -= (
             (not lasting) * np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
         )
+        rows = [index for index, member in enumerate(members) if member in known]
+        late[rows] -= 2 * np.maximum(winsorized(late[rows]), 0)  # of those, only rare stops are new
         noise = np.sort(np.quantile(np.abs(late), 0.75, axis=1))[(len(peers) - 1) // 2]
         is_late = late >= np.maximum(
             thresholds.EPISODE_LATE_SHARE * lengths, thresholds.EPISODE_OVER_NOISE * noise
@@ -69,8 +75,7 @@ def in_the_history(
         costs = (np.minimum(late, waited) * is_late).sum(axis=1)
         least = max(histories.least_cost(lengths.sum()), thresholds.EPISODE_OVER_NOISE * lower_median(costs))
         for index in np.flatnonzero(costs >= least).tolist():
-            if members[index] not in known:
-                yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
+            yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
 
 
 def _episode(
@@ -87,7 +92,12 @@ def _episode(
 
 
 def explain(
-    histories: Histories, positions: list[int], peers: list[int], chosen: Chosen, found: Slowdown
+    histories: Histories,
+    positions: list[int],
+    peers: list[int],
+    chosen: Chosen,
+    found: Slowdown,
+    may_stop: bool = True,
 ) -> list[Slowdown]:
     """`found`, divided among the causes on which these ranks spent more time than their peers."""
     rows, causes = _rows(histories, positions), histories.causes(chosen)
@@ -120,7 +130,7 @@ def explain(
             cause = "unknown"  # without samples, a forward pass cannot be told from the code around it
         has_line = cause in ("input", "code") or (cause == "compute" and not histories.on_device)
         where = histories.hottest(cause, rows, others) if has_line else None
-        stops = histories.stops(rows[0], where) if cause == "code" else None
+        stops = histories.stops(rows[0], where) if cause == "code" and may_stop else None
         ns = found.ns_per_step and found.ns_per_step * part
         slowdowns.append(
             replace(found, cause=cause, share=found.share * part, ns_per_step=ns, where=where, stops=stops)

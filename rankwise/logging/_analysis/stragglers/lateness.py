@@ -48,13 +48,14 @@ def lower_median(values: Values) -> Values:
 def _excess(values: Values) -> tuple[Values, Values]:
     """Each rank's excess over the typical rank in each interval: as it is, and with the noise taken out."""
     late = values - lower_median(values)
-    return late, late - lower_median(late.mean(axis=1))
+    return late, late - lower_median(winsorized(late).mean(axis=1))
 
 
 def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iterator[Suspect]:
     """`comparisons` counts the members of all cohorts. The p-value is corrected for that many tests."""
     late, excess = _excess(cohort.compute)
-    lengths = cohort.lengths
+    # One long stall must not hide a slow rank.
+    lengths, excess = winsorized(cohort.lengths), winsorized(excess)
     tail = max(len(lengths) // 10, thresholds.MIN_INTERVALS)
     rough = np.maximum(
         *(excess[:, -n:].sum(axis=1) / max(lengths[-n:].sum(), 1) for n in (len(lengths), tail))
@@ -79,9 +80,9 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
         if recovered or not (significant or (often and alone and not cohort.is_pipeline)):
             continue
         onset = _change_point(excess[row])
-        share = float(_winsorized(excess[row])[onset:].sum() / max(lengths[onset:].sum(), 1))
-        size = weighted_median(_winsorized(late[row])[onset:])
-        peers = np.abs(np.delete(late, row, axis=0))
+        share = float(excess[row, onset:].sum() / max(lengths[onset:].sum(), 1))
+        size = weighted_median(winsorized(late[row])[onset:])
+        peers = winsorized(np.abs(np.delete(late, row, axis=0)))
         noise = thresholds.LARGE_DELAY_OVER_NOISE * float(np.quantile(peers, 0.9))
         stands_out = size >= max(
             thresholds.LARGE_DELAY_NS, thresholds.LARGE_DELAY_SHARE * lengths.mean(), noise
@@ -94,18 +95,20 @@ def suspects(cohort: Cohort, comparisons: int, least_share: float = 0.0) -> Iter
         if size >= thresholds.MIN_DELAY_NS and share >= max(needed, least_share, jitter):
             gc_share = _excess(cohort.gc)[1][row, onset:].sum() / max(excess[row, onset:].sum(), 1)
             since = int(cohort.edges[row, onset])
+            share *= lengths[onset:].sum() / max(cohort.lengths[onset:].sum(), 1)
             yield Suspect(cohort.members[row], min(share, 1.0), since, onset == 0, float(gc_share))
 
 
-def _upper_quantile(values: Values) -> float:
-    """The largest value that recurs. Values are capped at this, so that a few stalls carry little weight."""
-    times = int(np.clip(len(values) // 10, 2, 8))
-    return float(np.partition(values, -times)[-times])
+def _upper_quantile(values: Values) -> Values:
+    """Along the last axis, the largest value that recurs."""
+    times = int(np.clip(values.shape[-1] // 10, min(2, values.shape[-1]), 8))
+    return np.partition(values, -times)[..., -times, None]
 
 
-def _winsorized(values: Values) -> Values:
-    winsorized: Values = np.minimum(values, _upper_quantile(values))
-    return winsorized
+def winsorized(values: Values) -> Values:
+    """The values capped at their upper quantile, so that a few stalls carry little weight."""
+    capped: Values = np.minimum(values, _upper_quantile(values))
+    return capped
 
 
 def _log_p_value(late: Values, rows: NDArray[np.intp]) -> Values:
@@ -114,7 +117,7 @@ def _log_p_value(late: Values, rows: NDArray[np.intp]) -> Values:
     It assumes nothing about the noise. Values are clipped to the suspects' own scale, so that other ranks'
     rare long stalls do not drown a small steady delay.
     """
-    scale = max(1.0, *(_upper_quantile(late[row]) for row in rows))
+    scale = max(1.0, float(_upper_quantile(late[rows]).max()))
     values = np.clip(late / scale, -1, 1)
     totals = values[rows].sum(axis=1)
     bounds = [np.log(np.exp(t * values).mean(axis=0)).sum() - t * totals for t in np.geomspace(0.05, 30, 14)]
@@ -142,13 +145,13 @@ def rotation(cohort: Cohort) -> Rotation | None:
     intervals, last = np.arange(own.shape[1]), cohort.compute.argmax(axis=0)
     behind = np.minimum(cohort.compute.max(axis=0) - lower_median(cohort.compute), np.ptp(own, axis=0))
     others_lost = np.minimum(cohort.compute.max(axis=0) - cohort.compute.mean(axis=0), np.ptp(own, axis=0))
-    share = float(_winsorized(others_lost).sum() / max(cohort.lengths.sum(), 1))
+    share = float(winsorized(others_lost).sum() / max(cohort.lengths.sum(), 1))
     turns = np.bincount(last[behind >= thresholds.LARGE_DELAY_NS], minlength=1)
     # Small noise gives every rank turns, so they are also weighed by their length.
-    parts = turns, np.bincount(last, _winsorized(behind))
+    parts = turns, np.bincount(last, winsorized(behind))
     one_rank = any(part.max() > thresholds.IMBALANCE_MAX_TURNS * part.sum() for part in parts)
     rare = turns.sum() < thresholds.IMBALANCE_MIN_STEPS
-    size = weighted_median(_winsorized(behind))
+    size = weighted_median(winsorized(behind))
     if share < thresholds.FINDING_SHARE or size < thresholds.LARGE_DELAY_NS or rare or one_rank:
         return None
     collecting = (cohort.gc[last, intervals] - lower_median(cohort.gc)).sum()
