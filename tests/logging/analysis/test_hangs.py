@@ -1,4 +1,4 @@
-"""Root causes, from made-up logs."""
+"""Root causes, from synthetic logs."""
 
 import numpy as np
 import pytest
@@ -346,3 +346,10 @@ def test_a_rank_that_waits_alone_is_shown_beside_those_that_never_came():
     alone = log(0, stuck("barrier", site=1), sites=((), ("train.py:40 in save",)), stack=saving)
     [problem] = problems(alone, *(log(rank, stack=training) for rank in (1, 2, 3)))
     assert [(own.ranks, own.frames) for own in problem.stacks] == [((1, 2, 3), training), ((0,), saving)]
+
+
+def test_a_job_whose_ranks_all_stop_responding_is_hung():
+    frozen = [log(rank, stuck(), status="frozen", age=0.001, still_ns=60 * SECOND) for rank in WORLD]
+    analysis = analyse(Job.of(frozen))
+    assert [(problem.kind, problem.ranks) for problem in analysis.problems] == [("stalled", WORLD)]
+    assert status_of(analysis.job, analysis.problems, 10) == "hung"

@@ -36,11 +36,17 @@ def gone(job: Job) -> Gone | None:
     return None
 
 
-def stall(job: Job, stuck_after: float) -> Stall | None:
-    """Every rank that has not exited is blocked outside any call, for far longer than is its habit."""
+def stall(job: Job, stuck_after: float, has_stuck_calls: bool) -> Stall | None:
+    """Every rank that has not exited is blocked outside any call, for far longer than is its habit.
+
+    When none of them responds, their logs are old, and the calls that were open then mean nothing.
+    """
     remaining = [log for log in job.logs if log.status != "exited"]
     still = min((log.still_ns for log in remaining), default=0)
-    if still < max(stuck_after * 1e9, LAG_NS) or any(map(_is_in_a_call, remaining)):
+    in_calls = has_stuck_calls or any(map(_is_in_a_call, remaining))
+    if still < max(stuck_after * 1e9, LAG_NS) or (
+        in_calls and any(log.status != "frozen" for log in remaining)
+    ):
         return None
     habit = max((_longest_pause(log) for log in remaining if log.stage == "job"), default=0)
     return (

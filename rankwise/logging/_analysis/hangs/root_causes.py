@@ -31,8 +31,6 @@ def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> list[F
     if not found and job.from_dumps and blocked:
         found = [waits.likeliest()]
     last_resort = (
-        next(iter(inside), None)
-        or outside.gone(job)
-        or (None if blocked else outside.stall(job, stuck_after))
+        next(iter(inside), None) or outside.gone(job) or outside.stall(job, stuck_after, bool(blocked))
     )
     return found or ([last_resort] if last_resort else [])
