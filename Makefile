@@ -8,6 +8,10 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 NEWEST_TORCH := $(shell sed -n "s/^torch==//p" requirements-newest.txt)
 CUDA_TORCH ?= $(NEWEST_TORCH)
+WORKERS ?= 2
+
+# The tests start hundreds of processes, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint pytest pytest-cuda test-cuda test-newest test-faults test-integration test-matrix clean
 
@@ -20,7 +24,7 @@ demo: $(VENV)/.installed-report
 test: lint pytest
 
 pytest: $(VENV)/.installed-$(EXTRAS)
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
 
 # An interpreter whose torch sees a GPU keeps it, unless CUDA_TORCH names a version.
 test-cuda:
@@ -40,7 +44,7 @@ test-faults: $(VENV)/.installed-dev
 	RANKWISE_THOROUGH=1 $(BIN)/pytest tests/faults
 
 test-integration:
-	$(MAKE) pytest VENV=$(VENV)-integration EXTRAS=dev,integration PYTEST_FLAGS='-m integration'
+	$(MAKE) pytest VENV=$(VENV)-integration EXTRAS=dev,integration WORKERS=0 PYTEST_FLAGS='-m integration'
 
 test-matrix:
 	$(MAKE) pytest
