@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Chosen, Histories, Values, costliest_run
@@ -72,19 +71,19 @@ def in_the_history(
         )
         # Lateness costs only while the others are blocked.
         waited = histories.columns["communication"][peers].max(axis=0)
-        costs = (np.minimum(late, waited) * is_late).sum(axis=1)
+        lost = np.minimum(late, waited) * is_late
+        costs = lost.sum(axis=1)
         least = max(histories.least_cost(lengths.sum()), thresholds.EPISODE_OVER_NOISE * lower_median(costs))
         for index in np.flatnonzero(costs >= least).tolist():
-            yield from _episode(histories, members[index], peers, is_late[index], float(costs[index]))
+            yield from _episode(histories, members[index], peers, lost[index])
 
 
-def _episode(
-    histories: Histories, at: int, peers: list[int], is_late: NDArray[np.bool_], cost: float
-) -> list[Slowdown]:
-    whole, run = slice(None), costliest_run(np.where(is_late, 1, -1) * histories.lengths)
-    is_lasting = run.stop - run.start >= histories.least_intervals
-    in_run = np.count_nonzero(is_late[run]) >= 0.8 * np.count_nonzero(is_late)
-    chosen = run if is_lasting and in_run else whole
+def _episode(histories: Histories, at: int, peers: list[int], lost: Values) -> list[Slowdown]:
+    """`lost` is what the rank cost in each interval. If most of that lies in one spell, the spell is named."""
+    is_late, cost = lost > 0, float(lost.sum())
+    run = costliest_run(lost - cost / len(lost))
+    is_spell = is_late[run].sum() >= max(histories.least_intervals, (run.stop - run.start) / 2)
+    chosen = run if is_spell and lost[run].sum() >= 0.75 * cost else slice(None)
     span = histories.span(chosen)
     share = cost / (histories.lengths.sum() if span.has_ended else span.ns)
     found = Slowdown("unknown", [at], min(share, 1), span, "peers", histories.per_step(cost, chosen))
