@@ -79,7 +79,7 @@ def in_the_history(
 
 
 def _episode(histories: Histories, at: int, peers: list[int], lost: Values) -> list[Slowdown]:
-    """`lost` is what the rank cost in each interval. If most of that lies in one spell, the spell is named."""
+    """`lost` is what the rank cost in each interval. A spell that holds most of that is named."""
     is_late, cost = lost > 0, float(lost.sum())
     run = costliest_run(lost - cost / len(lost))
     is_spell = is_late[run].sum() >= max(histories.least_intervals, (run.stop - run.start) / 2)
