@@ -74,7 +74,9 @@ def in_the_history(
         lost = np.minimum(late, waited) * is_late
         costs = lost.sum(axis=1)
         least = max(histories.least_cost(lengths.sum()), thresholds.EPISODE_OVER_NOISE * lower_median(costs))
-        for index in np.flatnonzero(costs >= least).tolist():
+        mostly_late = is_late.sum(axis=1) >= max(thresholds.MIN_STEPS, len(lengths) / 2)
+        is_steady = lasting & mostly_late & (costs >= thresholds.MIN_TOTAL_NS)
+        for index in np.flatnonzero((costs >= least) | is_steady).tolist():
             yield from _episode(histories, members[index], peers, lost[index])
 
 
