@@ -2,6 +2,7 @@
 
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -81,3 +82,20 @@ def test_compiled_training_has_the_same_graphs_and_warnings_and_is_still_split(r
     )
     assert (logged_graphs, set(logged_warned) <= set(warned)) == (graphs, True)
     assert (steps["count"], steps["phases_ms"]["backward"] > 0) == (12, True)
+
+
+def test_the_sampler_keeps_no_local_alive_after_its_function_returns(ranks):
+    def run():
+        def use_and_drop():
+            tensor = torch.ones(1)
+            time.sleep(0)  # lets the sampler in
+            return weakref.ref(tensor)
+
+        dist.configure(enabled=True)
+        until, kept = time.monotonic() + 1.5, 0
+        while time.monotonic() < until:
+            kept += use_and_drop()() is not None
+        return kept
+
+    # The system may deschedule the sampler for longer than Python's switch interval, but not again and again.
+    assert ranks(1).run(run)[0] <= 1

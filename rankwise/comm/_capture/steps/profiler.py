@@ -89,8 +89,9 @@ class Profiler:
 
     def _sample(self, previous: int) -> int:
         marker = self.marker
-        where, in_model = _locate(_stacks.current_frames().get(marker.thread.ident or 0))
-        moment, where, timer = now(), marker.worker_line or where, marker.timer
+        line, in_model = _locate(_stacks.current_frames().get(marker.thread.ident or 0))
+        moment, timer = now(), marker.timer
+        where = marker.worker_line or (_stacks.place(*line) if line else "")
         idle = timer is None or (not in_model and timer.trusts_handles and timer.is_idle())
         self._builder.samples.append(Sample(moment, moment - previous, where, in_model, idle))
         return moment
@@ -124,13 +125,16 @@ class Profiler:
             self._building.release()
 
 
-def _locate(frame: FrameType | None) -> tuple[str, bool]:
-    """The innermost line of the user's on a stack, and whether the stack is inside a model."""
-    where, in_model = "", False
-    while frame is not None and not (where and in_model):
+def _locate(frame: FrameType | None) -> tuple[tuple[str, int, str] | None, bool]:
+    """The innermost line of the user's on a stack, and whether the stack is inside a model.
+
+    Nothing here may release the GIL. The thread would run on, and the frames would keep its tensors alive.
+    """
+    line, in_model = None, False
+    while frame is not None and not (line and in_model):
         code = frame.f_code
-        if not where and _stacks.is_users(code.co_filename):
-            where = _stacks.place(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
+        if line is None and _stacks.is_users(code.co_filename):
+            line = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
         in_model = in_model or code.co_name == "forward" or code.co_filename.startswith(_MODEL_CODE)
         frame = frame.f_back
-    return where, in_model
+    return line, in_model
