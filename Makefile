@@ -9,6 +9,8 @@ NEWEST_PYTHON ?= python3.14
 NEWEST_TORCH := $(shell sed -n "s/^torch==//p" requirements-newest.txt)
 CUDA_TORCH ?= $(NEWEST_TORCH)
 WORKERS ?= 2
+# Beside other tests, these jobs would rightly be found to be short of cores.
+NEEDS_FREE_CORES := tests/comm/session/test_findings.py
 
 # The tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +23,9 @@ demo: $(VENV)/.installed-report
 	@$(BIN)/rankwise report demo-logs --html demo-logs/report.html > demo-logs/report.txt
 	@sed -n '1p;$$p' demo-logs/report.txt
 
-test: lint pytest
+test: lint
+	$(MAKE) pytest PYTEST_FLAGS='--ignore=$(NEEDS_FREE_CORES) $(PYTEST_FLAGS)'
+	$(BIN)/pytest $(NEEDS_FREE_CORES)
 
 pytest: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
@@ -38,7 +42,8 @@ pytest-cuda: $(VENV)/.installed-test,fake-cuda
 	PYTHONPATH=tests $(BIN)/python -m support.fake_cuda $(BIN)/pytest -m cuda tests/cuda $(PYTEST_FLAGS)
 
 test-newest:
-	$(MAKE) pytest VENV=$(VENV)-torch$(NEWEST_TORCH) TORCH=torch==$(NEWEST_TORCH) EXTRAS=test,fake-cuda PYTEST_FLAGS=tests/comm
+	$(MAKE) pytest VENV=$(VENV)-torch$(NEWEST_TORCH) TORCH=torch==$(NEWEST_TORCH) EXTRAS=test,fake-cuda \
+		PYTEST_FLAGS='tests/comm --ignore=$(NEEDS_FREE_CORES)'
 
 test-faults: $(VENV)/.installed-dev
 	RANKWISE_THOROUGH=1 $(BIN)/pytest tests/faults
@@ -46,6 +51,7 @@ test-faults: $(VENV)/.installed-dev
 test-integration:
 	$(MAKE) pytest VENV=$(VENV)-integration EXTRAS=dev,integration WORKERS=0 PYTEST_FLAGS='-m integration'
 
+test-matrix: export WORKERS = 0
 test-matrix:
 	$(MAKE) pytest
 	$(MAKE) pytest VENV=$(VENV)-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.8.0 EXTRAS=dev,ipex

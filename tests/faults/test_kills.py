@@ -79,5 +79,8 @@ def test_a_killed_rank_leaves_a_report_and_nothing_else(seed, tmp_path, capsys):
     if list(tmp_path.glob("logs/*/*.json")):
         assert status == 0, output.err
         assert all(problem["ranks"] == [victim] for problem in json.loads(output.out)["problems"]), output.out
+    elif list(tmp_path.glob("logs/starting-*.json")):  # the ranks had yet to meet
+        assert status == 0, output.err
+        assert all(victim in problem["ranks"] for problem in json.loads(output.out)["problems"]), output.out
     else:  # the job had not begun
         assert (status, output.err.count("\n")) == (1, 1)

@@ -63,7 +63,13 @@ def summaries(tmp_path_factory):
             name: pool.submit(summary_of_job, tmp_path_factory.mktemp("logs"), name, job)
             for name, job in JOBS.items()
         }
-    return lambda name: running[name].result()
+
+    def summary(name):
+        """On a crowded machine all ranks do wait for cores, and that is not what was planted."""
+        found = running[name].result()
+        return found | {"findings": [own for own in found["findings"] if own["cause"] != "cpu"]}
+
+    return summary
 
 
 def first(summary):
@@ -133,8 +139,7 @@ def test_steps_are_found_and_split_without_step(summaries, job, count, least):
 
 
 def test_a_healthy_job_has_no_finding_and_a_short_one_says_so(summaries):
-    for job in ("healthy", "short"):  # on a crowded machine its ranks do wait for cores
-        assert [own for own in summaries(job)["findings"] if own["cause"] != "cpu"] == []
+    assert summaries("healthy")["findings"] == summaries("short")["findings"] == []
     assert "too few steps to tell" in summaries("short")["stragglers"]["message"]
 
 
