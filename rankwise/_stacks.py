@@ -11,6 +11,11 @@ _PACKAGE = os.path.join(os.path.dirname(__file__), "")
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python3")
 
 
+def may_sample() -> bool:
+    """Whether stacks may be read while the program runs. `RANKWISE_SAMPLING=0` forbids it."""
+    return os.environ.get("RANKWISE_SAMPLING", "").strip().lower() not in ("0", "false", "no", "off")
+
+
 def current_frames() -> dict[int, FrameType]:
     """Each thread's innermost frame, by the thread's id."""
     # Before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter.

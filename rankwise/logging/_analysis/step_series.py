@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rankwise.logging._analysis.causes.histories import Histories, Values
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
-from rankwise.logging._analysis.steps import calls_per_step, split, warmup_calls
+from rankwise.logging._analysis.steps import split, steady_steps
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.profile import PHASES
-from rankwise.logging._model.records import RankLog, Timing
+from rankwise.logging._model.records import Timing
 from rankwise.logging._model.spans import covered
 
 _MAX_VALUES = 2**20  # of each part, so that a very large job gets coarser intervals
@@ -36,18 +35,6 @@ class StepSeries:
     def lengths(self) -> Values:
         lengths: Values = np.sum([part.mean(axis=0) for part in self.parts.values()], axis=0)
         return lengths
-
-
-def steady_steps(log: RankLog) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-    """The number and the first call of each step in the window that `per_step` measures."""
-    calls, numbers, last = log.calls, log.calls["step"].astype(np.int64), log.first_step + log.steps
-    if not log.steps:
-        length = int(calls_per_step(log) or len(calls) + 1)
-        numbers, last = np.arange(len(calls)) // length, len(calls) // length
-    steps, firsts = np.unique(numbers, return_index=True)
-    steady = (steps < last) & (steps > steps.min(initial=2**31)) & (firsts >= warmup_calls(log))
-    steady &= calls["end"][firsts] > 0
-    return steps[steady], firsts[steady]
 
 
 def of_history(job: Job) -> StepSeries | None:

@@ -70,21 +70,33 @@ def _period(gaps: NDArray[np.int64]) -> int:
     return next((shift for shift, own in zip(shifts, changes, strict=True) if own < changes[0] / 3), 1)
 
 
+def steady_steps(log: RankLog, length: float | None = None) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+    """The number and the first call of each whole step in the window, after warmup.
+
+    `length` is `calls_per_step(log)`, if the caller has it already.
+    """
+    calls, numbers, last = log.calls, log.calls["step"].astype(np.int64), log.first_step + log.steps
+    if not log.steps:
+        count = int(length or calls_per_step(log) or len(calls) + 1)
+        numbers, last = np.arange(len(calls)) // count, len(calls) // count
+    steps, firsts = np.unique(numbers, return_index=True)
+    steady = (steps < last) & (steps > steps.min(initial=2**31)) & (firsts >= warmup_calls(log))
+    steady &= calls["end"][firsts] > 0
+    return steps[steady], firsts[steady]
+
+
 def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | None:
     """Averages over the whole steps in the window, after warmup. None if no step was found.
 
     A step is measured from its first call to the next step's. Calls that overlap count once. `waits`
     holds each call's wait for other ranks, where that is known.
     """
-    calls, numbers, total, last = log.calls, log.calls["step"], log.steps, log.first_step + log.steps
+    calls, total, length = log.calls, log.steps, None
     if not total:
         if (length := calls_per_step(log)) is None:
             return None
-        numbers, last = np.arange(len(calls)) // int(length), len(calls) // int(length)
-        total = max(int(log.bins["count"].sum() / length), last)
-    steps, firsts = np.unique(numbers, return_index=True)
-    steady = (steps < last) & (steps > steps.min(initial=2**31)) & (firsts >= warmup_calls(log))
-    steps, firsts = steps[steady & (calls["end"][firsts] > 0)], firsts[steady & (calls["end"][firsts] > 0)]
+        total = max(int(log.bins["count"].sum() / length), len(calls) // int(length))
+    steps, firsts = steady_steps(log, length)
     if len(steps) < 2:
         return _from_history(log, total)
     edges, has_span = calls["start"][firsts[[0, -1]]], placed(calls)

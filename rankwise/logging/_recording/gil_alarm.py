@@ -21,6 +21,8 @@ import sys
 import time
 from ctypes import c_char, c_int, c_size_t, c_void_p
 
+from rankwise._stacks import may_sample
+
 SECONDS = 5
 _MAX_PENDING = 4  # in a forked child, glibc may count on threads that are gone, and never finish one
 _SIGEV_NONE, _SIGEV_THREAD = 1, 2
@@ -49,7 +51,7 @@ class GilAlarm:
     @classmethod
     def open(cls, descriptor: int) -> "GilAlarm | None":
         """None without glibc, or if the program handles every signal whose number we might borrow."""
-        if os.environ.get("RANKWISE_SAMPLING", "").strip().lower() in ("0", "false", "no", "off"):
+        if not may_sample():
             return None
         if sys.platform != "linux" or sys.maxsize < 2**32 or platform.libc_ver()[0] != "glibc":
             return None

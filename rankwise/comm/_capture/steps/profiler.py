@@ -65,7 +65,7 @@ class Profiler:
 
     def _run(self) -> None:
         marker, stopping, chance = self.marker, self._stopping, random.Random()
-        samples = os.environ.get("RANKWISE_SAMPLING", "").strip().lower() not in ("0", "false", "no", "off")
+        samples = _stacks.may_sample()
         sampled = sliced = built = now()
         checked = 0
         try:

@@ -65,7 +65,7 @@ def in_the_history(
         )
         rows = [index for index, member in enumerate(members) if member in known]
         late[rows] -= 2 * np.maximum(winsorized(late[rows]), 0)  # of those, only rare stops are new
-        noise = np.sort(np.quantile(np.abs(late), 0.75, axis=1))[(len(peers) - 1) // 2]
+        noise = lower_median(np.quantile(np.abs(late), 0.75, axis=1))
         is_late = late >= np.maximum(
             thresholds.EPISODE_LATE_SHARE * lengths, thresholds.EPISODE_OVER_NOISE * noise
         )

@@ -9,7 +9,8 @@ from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Values
 from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.pipeline import Analysis
-from rankwise.logging._analysis.step_series import of_history, steady_steps
+from rankwise.logging._analysis.step_series import of_history
+from rankwise.logging._analysis.steps import steady_steps
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import Group, RankLog, Timing
 from rankwise.logging._model.summary import GroupRow, Phases, Summary
