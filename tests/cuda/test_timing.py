@@ -52,7 +52,8 @@ def test_time_in_the_queue_is_not_latency(job, eager):
 
     calls = timed(job, program, eager=eager)
     assert calls["latency_ms"].tolist() == calls["exposed_ms"].tolist() == about(*[20] * 8)
-    assert (np.diff(calls["start"]) * 1e3).tolist() == about(*[20] * 7)
+    # Starts are on the host's clock, whose offset from the device's is refined upwards as events are read.
+    assert np.diff(calls["start"]).min() > 0.0198
     assert (calls["start"] - calls["issued"]).min() > 0.02
     assert set(calls["timing"]) == {"device"}
 
