@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAGIC = b"RWLIVE\0\0"
-_HEADER = struct.Struct("<8s4q6I")  # the magic, the heartbeat, and the places of the base and the changes
+_HEADER = struct.Struct("<8s3q6I")  # the magic, the heartbeat, and the places of the base and the changes
 _SMALL_BYTES = 300
 _READ_ATTEMPTS = 4
 _SLOW_FIELDS = {"profile"}
@@ -27,8 +27,6 @@ class Heartbeat(NamedTuple):
     progress_at: int
     """When a call was last seen to have finished."""
     calls: int
-    version: int
-    """It grows whenever more than the time has changed."""
 
 
 class _Place(NamedTuple):
@@ -46,18 +44,14 @@ class LiveFile:
         self._base: dict[str, str] = {}
         self._previous: dict[str, str] = {}
         self._places = [_Place(_HEADER.size, 0, 0)] * 2
-        self._base_at, self._heartbeat = 0.0, Heartbeat(0, time.time_ns(), 0, 0)
+        self._base_at, self._heartbeat = 0.0, Heartbeat(0, time.time_ns(), 0)
 
     def write(self, state: dict[str, Any], calls: int) -> None:
         fields = {key: json.dumps(value, separators=(",", ":")) for key, value in state.items()}
         changes = {key: text for key, text in fields.items() if text != self._base.get(key)}
-        is_quiet = (
-            _size({key: text for key, text in fields.items() if text != self._previous.get(key)})
-            < _SMALL_BYTES
-        )
-        is_due = (
-            not _SLOW_FIELDS.isdisjoint(changes) and time.monotonic() - self._base_at >= self._base_seconds
-        )
+        fresh = {key: text for key, text in fields.items() if text != self._previous.get(key)}
+        is_quiet, base_age = _size(fresh) < _SMALL_BYTES, time.monotonic() - self._base_at
+        is_due = not _SLOW_FIELDS.isdisjoint(changes) and base_age >= self._base_seconds
         places = self._places
         # A rank that has gone quiet writes one more base, and after that only the time.
         if not self._base or is_due or (is_quiet and _size(changes) >= _SMALL_BYTES):
@@ -67,9 +61,7 @@ class LiveFile:
             changes = {key: text for key, text in changes.items() if key not in _SLOW_FIELDS}
             places, base_fields = [places[0], self._put(changes, places)], self._base
         old, now = self._heartbeat, time.time_ns()
-        beat = Heartbeat(
-            now, now if calls != old.calls else old.progress_at, calls, old.version + (not is_quiet)
-        )
+        beat = Heartbeat(now, now if calls != old.calls else old.progress_at, calls)
         self._publish()
         write_all(self._descriptor, _HEADER.pack(MAGIC, *beat, *places[0], *places[1]), 0)
         self._base_at = self._base_at if base_fields is self._base else time.monotonic()
@@ -86,10 +78,9 @@ class LiveFile:
         return _Place(offset, len(data), zlib.crc32(data))
 
     def _publish(self) -> None:
+        """NFS shows writes to other hosts only once a descriptor is closed."""
         if not self._is_local:
-            os.close(
-                os.dup(self._descriptor)
-            )  # NFS shows writes to other hosts only once a descriptor is closed
+            os.close(os.dup(self._descriptor))
 
 
 def _size(fields: dict[str, str]) -> int:
@@ -111,7 +102,7 @@ def read_heartbeat(path: str) -> Heartbeat | None:
             os.close(descriptor)
     except (OSError, struct.error):
         return None
-    return Heartbeat(*numbers[:4]) if magic == MAGIC else None
+    return Heartbeat(*numbers[:3]) if magic == MAGIC else None
 
 
 def read_state(path: Path, max_bytes: int) -> dict[str, Any] | None:
@@ -123,7 +114,7 @@ def read_state(path: Path, max_bytes: int) -> dict[str, Any] | None:
                 return None
             if len(header) < _HEADER.size or not header.startswith(MAGIC):
                 break
-            numbers = _HEADER.unpack(header)[5:]
+            numbers = _HEADER.unpack(header)[4:]
             places = _Place(*numbers[:3]), _Place(*numbers[3:])
             parts = [os.pread(file.fileno(), min(place.length, max_bytes), place.offset) for place in places]
         if all(zlib.crc32(part) == place.checksum for part, place in zip(parts, places, strict=True)):
