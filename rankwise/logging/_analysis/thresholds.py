@@ -12,9 +12,7 @@ WARMUP_MAX_CALLS = 200
 # Ranks are compared over intervals, which are steps where those are known.
 MIN_INTERVALS = 3
 STEP_REGULARITY = 0.8  # a call marks the step if this share of its repeats come at one distance
-CYCLE_SHARE = (
-    0.1  # times between equal calls that differ by this much may form a cycle, which is then the step
-)
+CYCLE_SHARE = 0.1  # times between equal calls that differ by this much may form a cycle, which is the step
 
 # A rank is a straggler if its extra compute time passes all of these.
 P_VALUE = 0.03  # for the whole job: the most often that noise may single out one of its ranks
@@ -64,11 +62,15 @@ STEADY_CODE_SHARE = 0.2  # for a line that all ranks run in every step, which ma
 ALL_CPU_SHARE = 0.25  # for all ranks waiting for cores
 LINK_RATIO = 1.5  # of one group's transfer time to that of the groups that do the same
 LINK_COST_SHARE = 0.03
+UNSAMPLED_FORWARD_SHARE = 0.9  # without samples, extra compute time that is this much forward has no cause
+DEVICE_PAUSE_RATIO = 1.5  # on a device, a pause of the host's counts if it is within this factor of the delay
+LONG_STOP_RATIO = 2  # an interval this many times as long as usual holds a stop, which is another finding
 
 # In the history, a rank is late in an interval by this share of it and this many times its peers' noise.
 EPISODE_LATE_SHARE = 0.07
 EPISODE_OVER_NOISE = 4
 EPISODE_COST_SHARE = 0.04  # of the whole run
+EPISODE_SPELL_SHARE = 0.75  # a spell is named if it holds this much of the rank's cost
 EPISODE_MIN_NS = 1e9
 EPISODE_ENOUGH_NS = 600e9  # however long the run
 LONG_INTERVAL_NS = 600e9  # one such interval is evidence, though a slow hour may fill only a part of it

@@ -91,9 +91,8 @@ class StepBuilder:
             ns = in_calls if code == COMMUNICATION else (np.diff(at) - in_calls) * (phase == code)
             rows[name] = np.bincount(row_of, ns, len(rows))
         rows["calls"] = np.histogram(calls["end"] - edges[0], edges - edges[0] + 1)[0]
-        rows["gc"] = np.histogram(calls["start"] - edges[0], edges - edges[0], weights=calls["gc_us"] * 1e3)[
-            0
-        ]
+        gc_ns = calls["gc_us"] * 1e3
+        rows["gc"] = np.histogram(calls["start"] - edges[0], edges - edges[0], weights=gc_ns)[0]
 
         by_row: dict[int, Counter[tuple[int, str]]] = {}
         while self.samples and self.samples[0].host < host[-1]:

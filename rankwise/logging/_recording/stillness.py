@@ -19,9 +19,8 @@ class Stillness:
     """A thread is still if it has not run at all, or has only woken to poll within one call or loop."""
 
     def __init__(self, native_id: int) -> None:
-        self._clock = (
-            ~native_id << 3 | 6
-        )  # Linux's id for it; `pthread_getcpuclockid` crashes on a dead thread
+        # Linux's id for the thread's CPU clock. `pthread_getcpuclockid` crashes on a dead thread.
+        self._clock = ~native_id << 3 | 6
         self._moved = self._seen = time.perf_counter_ns()
         self._used = self._own_used = 0
         self._position: object = None

@@ -80,9 +80,8 @@ def test_the_trace_has_a_track_for_each_rank_on_one_clock(run, tmp_path, capsys)
         last_ends[event["pid"]] = event["ts"] + event["dur"]
     assert sum(map(len, rows.values())) == 4 * 121
     assert all(earlier[1] <= later[0] + 1e-3 for row in rows.values() for earlier, later in pairwise(row))
-    assert (
-        max(last_ends.values()) - min(last_ends.values()) < 2000
-    )  # microseconds; the clocks are seconds apart
+    spread_us = max(last_ends.values()) - min(last_ends.values())
+    assert spread_us < 2000  # the clocks are seconds apart
 
 
 def test_scalars_are_flat_numbers_under_keys_that_any_dashboard_takes(summary):

@@ -24,18 +24,13 @@ def throughout(histories: Histories) -> Iterator[Slowdown]:
     for cause, needed in least.items():
         ns = typical(causes[cause])
         rows = np.flatnonzero(causes[cause] >= ns / 2).tolist()
-        where = histories.hottest(cause, rows) if cause in ("input", "code") else None
-        stops = (
-            histories.stops(min(rows, key=lambda row: abs(causes[cause][row] - ns)), where)
-            if cause == "code"
-            else None
-        )
+        where, typical_row = histories.hottest(cause, rows), int(np.abs(causes[cause] - ns).argmin())
+        stops = histories.stops(typical_row, where) if cause == "code" else None
         if stops:
             ns = min(ns, stops.count * stops.ns)
         elif cause == "code":
-            if (
-                where is None or typical(causes["compute"]) < needed * span.ns
-            ):  # that code is the program's work
+            is_the_work = typical(causes["compute"]) < needed * span.ns  # the program does little else
+            if where is None or is_the_work:
                 continue
             needed = thresholds.STEADY_CODE_SHARE
         if ns >= needed * span.ns and (per_step := ns / histories.steps(whole)) >= thresholds.FINDING_NS:
@@ -67,8 +62,7 @@ def since_a_change(histories: Histories) -> Iterator[Slowdown]:
     whole = lengths.sum() if span.has_ended else span.ns
     if ratio < least_ratio or lost < histories.least_cost(whole):
         return
-    # A long stop in either part is another finding.
-    usual = logs <= np.median(logs[run]) + np.log(2)
+    usual = logs <= np.median(logs[run]) + np.log(thresholds.LONG_STOP_RATIO)
     during, before = usual & ~before & (np.arange(len(logs)) < run.stop), usual & before
     if not before.any():
         return
@@ -78,23 +72,10 @@ def since_a_change(histories: Histories) -> Iterator[Slowdown]:
         {name: typical(now[name]) for name in now}, {name: typical(then[name]) * scale for name in now}
     )
     # If one rank has slowed, the others wait longer and that one does not.
-    transfer, rows = (
-        float((now["communication"] - then["communication"] * scale).min()),
-        list(range(len(histories.rows))),
-    )
+    transfer = float((now["communication"] - then["communication"] * scale).min())
     parts = {cause: part * extra["busy"] for cause, part in divide(extra, histories.on_device).items()}
     parts["communication"] = transfer if transfer >= lost / 2 else 0
     for cause, ns in parts.items():
         if ns >= lost * thresholds.MINOR_CAUSE_RATIO:
-            has_line = cause in ("input", "code") or (cause == "compute" and not histories.on_device)
-            where = histories.hottest(cause, rows) if has_line else None
-            yield Slowdown(
-                cause,
-                list(histories.rows),
-                min(ns / whole, 1),
-                span,
-                "before",
-                ns / count,
-                where,
-                ratio=ratio,
-            )
+            where, share = histories.hottest(cause, range(len(histories.rows))), min(ns / whole, 1)
+            yield Slowdown(cause, list(histories.rows), share, span, "before", ns / count, where, ratio=ratio)

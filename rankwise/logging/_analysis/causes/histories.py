@@ -92,9 +92,8 @@ class Histories:
     @cached_property
     def least_intervals(self) -> int:
         """How many intervals make a spell."""
-        return (
-            1 if np.median(self.lengths) >= thresholds.LONG_INTERVAL_NS else thresholds.CHANGE_MIN_INTERVALS
-        )
+        are_long = np.median(self.lengths) >= thresholds.LONG_INTERVAL_NS
+        return 1 if are_long else thresholds.CHANGE_MIN_INTERVALS
 
     def steps(self, chosen: Chosen) -> float:
         return float(np.median(self.columns["steps"][:, chosen].sum(axis=1)))
@@ -121,7 +120,12 @@ class Histories:
         return Span(steps, ns, bool(first >= margin), bool(len(self.edges) - 2 - last >= margin))
 
     def hottest(self, cause: str, rows: Sequence[int], peers: Sequence[int] = ()) -> str | None:
-        """The line that has the most samples on these ranks, beyond what it has on their peers."""
+        """The line that has the most samples on these ranks, beyond what it has on their peers.
+
+        None for a cause that has no line. A device's computing has none, since the host runs ahead of it.
+        """
+        if cause not in _PHASE_OF and (cause != "compute" or self.on_device):
+            return None
         phases = {_PHASE_OF[cause]} if cause in _PHASE_OF else set(range(len(PHASES))) - {INPUT, OTHER}
         excess: Counter[str] = Counter()
         for sign, own in ((1, rows[:64]), (-1, peers[:64])):

@@ -39,7 +39,7 @@ def of_straggler(
         earlier = histories.span(chosen)
         span = earlier if earlier.ns > 1.1 * span.ns else span
     # Its own rare stops, and the intervals in which it waits for another rank's, are another finding.
-    usual = histories.lengths <= 2 * lengths
+    usual = histories.lengths <= thresholds.LONG_STOP_RATIO * lengths
     usual[: chosen.start * span.began_later] = False
     is_steady = np.median(late[usual]) > steady[usual].mean() / 4 if usual.any() else False
     found = replace(unexplained, span=span, ns_per_step=histories.per_step(steady[usual].sum(), usual))
@@ -60,9 +60,8 @@ def in_the_history(
             continue
         # A lasting difference is the window's to judge, so each rank's usual one is taken out.
         late = compute[peers] - lower_median(compute[peers])
-        late -= (
-            (not lasting) * np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
-        )
+        if not lasting:
+            late -= np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
         rows = [index for index, member in enumerate(members) if member in known]
         late[rows] -= 2 * np.maximum(winsorized(late[rows]), 0)  # of those, only rare stops are new
         noise = lower_median(np.quantile(np.abs(late), 0.75, axis=1))
@@ -85,7 +84,7 @@ def _episode(histories: Histories, at: int, peers: list[int], lost: Values) -> l
     is_late, cost = lost > 0, float(lost.sum())
     run = costliest_run(lost - cost / len(lost))
     is_spell = is_late[run].sum() >= max(histories.least_intervals, (run.stop - run.start) / 2)
-    chosen = run if is_spell and lost[run].sum() >= 0.75 * cost else slice(None)
+    chosen = run if is_spell and lost[run].sum() >= thresholds.EPISODE_SPELL_SHARE * cost else slice(None)
     span = histories.span(chosen)
     share = cost / (histories.lengths.sum() if span.has_ended else span.ns)
     found = Slowdown("unknown", [at], min(share, 1), span, "peers", histories.per_step(cost, chosen))
@@ -107,30 +106,18 @@ def explain(
         return []
     own = {name: float(values[rows].mean()) for name, values in causes.items()}
     usual = {name: float(lower_median(values[others])) for name, values in causes.items()}
-    if (
-        usual["batches"]
-        and own["batches"] >= usual["batches"] * thresholds.BATCHES_RATIO + 1
-        and found.cause != "stage"
-    ):
-        evened = 1 - len(rows) / (
-            len(rows) + len(others)
-        )  # the extra batches are shared out, and do not go away
-        return [
-            replace(
-                found, cause="imbalance", share=found.share * evened, ratio=own["batches"] / usual["batches"]
-            )
-        ]
+    has_more = usual["batches"] and own["batches"] >= usual["batches"] * thresholds.BATCHES_RATIO + 1
+    if has_more and found.cause != "stage":
+        # The extra batches are shared out, and do not go away.
+        share = found.share * len(others) / (len(rows) + len(others))
+        return [replace(found, cause="imbalance", share=share, ratio=own["batches"] / usual["batches"])]
     extra = growth(own, usual)
+    is_in_forward = extra["forward"] > thresholds.UNSAMPLED_FORWARD_SHARE * extra["compute"]
     slowdowns = []
     for cause, part in divide(extra, histories.on_device).items():
-        if (
-            cause == "compute"
-            and not histories.profiles[rows[0]].lines
-            and extra["forward"] > 0.9 * extra["compute"]
-        ):
+        if cause == "compute" and is_in_forward and not histories.profiles[rows[0]].lines:
             cause = "unknown"  # without samples, a forward pass cannot be told from the code around it
-        has_line = cause in ("input", "code") or (cause == "compute" and not histories.on_device)
-        where = histories.hottest(cause, rows, others) if has_line else None
+        where = histories.hottest(cause, rows, others)
         stops = histories.stops(rows[0], where) if cause == "code" and may_stop else None
         ns = found.ns_per_step and found.ns_per_step * part
         slowdowns.append(
@@ -161,7 +148,8 @@ def divide(extra: dict[str, float], on_device: bool) -> dict[Cause, float]:
     for cause in overlays:
         # A device hides the host's pauses while it has work, so they count only if they match the delay.
         part = extra[cause] / total
-        if (2 / 3 <= part <= 3 / 2) if on_device else part >= thresholds.MINOR_CAUSE_RATIO:
+        matches = 1 / thresholds.DEVICE_PAUSE_RATIO <= part <= thresholds.DEVICE_PAUSE_RATIO
+        if matches if on_device else part >= thresholds.MINOR_CAUSE_RATIO:
             parts[cause] = min(part, 1 - sum(parts.values()))
     rest = 1 - sum(parts.values())
     parts |= {cause: rest * ns / sum(phases.values()) for cause, ns in phases.items()}

@@ -54,9 +54,7 @@ def heavy_stages(
     found = replace(found, ratio=top / usual if usual else None)
     if histories is not None:  # the first stage may be slow because it alone loads data
         causes = explain(histories, positions, list(range(len(histories.rows))), slice(None), found)
-        if (
-            other := next((own for own in causes if own.cause in ("input", "gc", "cpu") or own.stops), None)
-        ) and len(causes) == 1:
+        if len(causes) == 1 and ((other := causes[0]).cause in ("input", "gc", "cpu") or other.stops):
             scales = {at: usual / top if at in positions else 1.0 for at in members}
             mended = saving(job, arrivals, scales, dict.fromkeys(positions))
             ns = histories.per_step((top - usual) * histories.lengths.sum(), slice(None))
