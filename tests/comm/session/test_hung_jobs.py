@@ -63,7 +63,9 @@ def stack_of(summary, rank):
 
 
 def test_ranks_that_all_block_outside_a_call_are_grouped_by_line(report):
-    summary = report("blocked", says("stalled", [0, 1, 2], line("a read"), "Ranks 1 and 2: ", line("a poll")))
+    summary = report(
+        "blocked", says("stalled", [0, 1, 2], line("a read"), "Ranks 1 and 2 are at ", line("a poll"))
+    )
     assert summary.status == "hung"
 
 

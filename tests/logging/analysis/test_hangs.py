@@ -65,7 +65,7 @@ def test_the_absent_rank_is_named_with_its_own_line_of_code():
     [problem] = problems(log(0, stuck()), log(1, stuck()), log(2, stack=stack), log(3, stuck()))
     assert problem.message == (
         "Rank 2 (node-0) never reached all_reduce #1 (16.0 B of float32) in the world group; ranks 0, 1 "
-        "and 3 waited 60 s. Rank 2: is at train.py:40 in main: next(loader)."
+        "and 3 waited 60 s. Rank 2 is at train.py:40 in main: next(loader)."
     )
 
 
@@ -195,7 +195,7 @@ def test_an_exception_on_one_rank_explains_the_failures_that_follow():
     failed = call(state="failed")
     culprit = log(1, status="exited", error="KeyError: 'label'", stack=("train.py:7 in step",))
     [problem] = problems(culprit, *(log(rank, failed, status="exited") for rank in (0, 2, 3)))
-    assert problem.message.endswith("Rank 1: ended with KeyError: 'label' at train.py:7 in step.")
+    assert problem.message.endswith("Rank 1 ended with KeyError: 'label' at train.py:7 in step.")
 
 
 def test_a_receive_posted_ahead_is_no_hang():

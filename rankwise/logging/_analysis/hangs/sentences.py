@@ -213,35 +213,32 @@ def whereabouts(job: Job, ranks: Iterable[int]) -> Iterator[str]:
     for rank in ranks:
         places.setdefault(_place(job, rank), []).append(rank)
     ordered = sorted(places, key=lambda place: len(places[place]))
-    yield from (
-        f"{_words.ranks(places[place])}: {_agreeing(place, places[place])}"
-        for place in ordered[:_MAX_CLAUSES]
-    )
+    yield from (_clause(places[place], place) for place in ordered[:_MAX_CLAUSES])
     if rest := [rank for place in ordered[_MAX_CLAUSES:] for rank in places[place]]:
-        yield f"{_words.ranks(rest)}: elsewhere"
+        yield _clause(rest, "is elsewhere")
 
 
-def _agreeing(place: str, ranks: list[int]) -> str:
+def _clause(ranks: list[int], place: str) -> str:
     verb, _, rest = place.partition(" ")
-    return f"{_PLURALS.get(verb, verb)} {rest}" if len(ranks) > 1 else place
+    return f"{_words.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
 
 
 def _place(job: Job, rank: int) -> str:
     if rank not in job.positions:
         return (
-            "left no dump, so it may have died or stopped"
+            "left no dump, and so may have died or stopped"
             if job.from_dumps
-            else "left no log, so it may never have started"
+            else "left no log, and so may never have started"
         )
     log, call = job.log_of(rank), _last_call(job, rank)
     last = (
         "before any call was logged" if call is None else f"after {job.name_call(call)}{_at(job, rank, call)}"
     )
     line = line_of(_main_stack(log))
-    where = f"at {line}" if line else last
-    where += "".join(f", and its data loader's worker is at {line_of(own)}" for own in log.workers[:1])
+    where = f"at {line.rstrip(':')}" if line else last
+    where += "".join(f", with a data loader's worker at {line_of(own)}" for own in log.workers[:1])
     if log.status == "dumped":
-        return f"the host stopped making calls{'' if call is None else f' {last}'}"
+        return f"stopped making calls on the host{'' if call is None else f' {last}'}"
     if log.status == "exited":
         return f"ended with {log.error} {where}" if log.error else f"exited {last}"
     if log.holds_gil:
@@ -251,9 +248,9 @@ def _place(job: Job, rank: int) -> str:
     if log.stage == "shutdown":
         return "is still alive after Python's exit handlers have run: suspect a library's destructor"
     if log.status == "frozen":
-        return f"is suspended, holds the GIL or cannot write its log; last seen {where}"
+        return f"is suspended, held by the GIL or unable to write a log; last seen {where}"
     if log.stage == "ended":
-        return f"is still alive after its job ended, {where}"
+        return f"is still alive after the job ended, {where}"
     return (
         f"is {'in init_process_group, ' * (log.stage == 'starting')}{where}"
         if line
