@@ -47,7 +47,7 @@ class Announcer:
         if state.pulse.folder != self._folder:
             self._folder = state.pulse.folder
             self._start_run()
-        summary, change = state.summary, self._change(state.summary, state.ended)
+        summary, change = state.summary, self._change(state.summary, state.ended, state.pulse.starting)
         if summary.status != "hung" and all(own.kind == "mismatch" for own in summary.problems):
             self._named.pop("hang", None)
         # The account of one hang changes as its ranks time out or are killed, so its kinds count as one.
@@ -59,7 +59,7 @@ class Announcer:
         findings = self._findings(summary, state)
         return News(summary, change, problems, findings) if change or problems or findings else None
 
-    def _change(self, summary: Summary, ended: bool) -> str:
+    def _change(self, summary: Summary, ended: bool, starting: bool) -> str:
         before, status, was_ended = self._status, summary.status, self._ended
         self._status, self._ended = status, ended
         if status == "hung" and before != "hung":
@@ -67,7 +67,8 @@ class Announcer:
         if not before:
             assert isinstance(summary.metadata, RunMetadata)
             script, size = summary.metadata.script or "A job", summary.metadata.world_size
-            return f"{script} on {size:,} rank{'s' * (size > 1)}, in {summary.metadata.run}: {status}."
+            word = "starting" if starting and status == "running" else status
+            return f"{script} on {size:,} rank{'s' * (size > 1)}, in {summary.metadata.run}: {word}."
         if status == before:
             return "The job has ended without recovering." if status == "hung" and ended > was_ended else ""
         if (before, status) == ("hung", "running"):

@@ -31,6 +31,8 @@ class Pulse:
     """It grows whenever a rank finishes a call."""
     quiet_seconds: float
     """The longest that a rank has gone without finishing one."""
+    starting: bool
+    """No rank has left `init_process_group` yet."""
 
 
 class Follower:
@@ -86,9 +88,8 @@ class Follower:
         now, size = time.time_ns(), run.sample.identity.world_size
         ended = all(is_silent(now - written_at, self._stuck_after) for written_at, _ in times)
         quiet = max((now - progress_at for _, progress_at in times), default=0) / 1e9
-        return Pulse(
-            run.folder, len(self._live) + len(run.starting), size, ended, sum(self._calls.values()), quiet
-        )
+        ranks, progress = len(self._live) + len(run.starting), sum(self._calls.values())
+        return Pulse(run.folder, ranks, size, ended, progress, quiet, starting=not self._live)
 
     def read(self, *, calls: bool = True) -> Run:
         """The run with each rank's latest calls or, without `calls`, only its last few."""

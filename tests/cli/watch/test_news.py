@@ -22,7 +22,9 @@ def told(*moments):
     for number, moment in enumerate(moments, 1):
         run, ended = moment.pop("run", "a"), moment.pop("ended", False)
         summary = Summary(metadata=RunMetadata(None, 4, None, "cpu", "gloo", "", run, ()), **moment)
-        news = announcer.news(State(SimpleNamespace(folder=Path(run)), summary, None, number, ended))
+        news = announcer.news(
+            State(SimpleNamespace(folder=Path(run), starting=False), summary, None, number, ended)
+        )
         texts.append(" ".join(own.message for own in (*news.problems, *news.findings)) if news else "")
     return texts
 
@@ -55,3 +57,13 @@ def test_a_hang_is_news_again_only_after_a_recovery_or_a_restart():
 def test_a_mismatch_in_a_job_that_goes_on_is_announced_once():
     texts = told(*({"problems": (problem("mismatch", 2),) * has} for has in (1, 1, 0, 1)))
     assert texts == ["mismatch (2,).", "", "", ""]
+
+
+def test_a_job_in_start_up_is_not_said_to_be_running():
+    announcer, changes = Announcer(), []
+    for run, starting in (("logs", True), ("logs/run-1", False)):
+        summary = Summary(metadata=RunMetadata(None, 4, None, "cpu", "gloo", "", run, ()), status="running")
+        changes.append(
+            announcer.news(State(SimpleNamespace(folder=Path(run), starting=starting), summary)).change
+        )
+    assert changes == ["A job on 4 ranks, in logs: starting.", "A job on 4 ranks, in logs/run-1: running."]
