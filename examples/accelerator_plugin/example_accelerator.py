@@ -21,5 +21,6 @@ class ExampleAccelerator(Accelerator):
         return "cpu"  # gloo takes host tensors
 
     def backend_limits(self, backend: str) -> Limits | None:
-        # As if the backend had no AVG. rankwise.comm then sums and divides.
-        return Limits(ops={"SUM", "PRODUCT", "MIN", "MAX"}) if backend == "gloo" else None
+        limits = super().backend_limits(backend)
+        # As if gloo had no AVG. rankwise.comm then sums and divides.
+        return limits._replace(ops=limits.ops - {"AVG"}) if backend == "gloo" and limits else limits
