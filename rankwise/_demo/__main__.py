@@ -55,6 +55,7 @@ def main(options: dict[str, str | int | None]) -> None:
 
 
 if __name__ == "__main__":
+    sys.argv[0] = "rankwise demo"  # the name under which its logs are reported
     try:
         main(json.loads(sys.argv[1]))
     except (RankwiseError, AcceleratorError) as error:
