@@ -43,7 +43,7 @@ pytest-cuda: $(VENV)/.installed-test,fake-cuda
 
 test-newest:
 	$(MAKE) pytest VENV=$(VENV)-torch$(NEWEST_TORCH) TORCH=torch==$(NEWEST_TORCH) EXTRAS=test,fake-cuda \
-		PYTEST_FLAGS='tests/comm --ignore=$(NEEDS_FREE_CORES)'
+		PYTEST_FLAGS='tests/comm tests/logging/storage/test_flight_recorder.py --ignore=$(NEEDS_FREE_CORES)'
 
 test-faults: $(VENV)/.installed-dev
 	RANKWISE_THOROUGH=1 $(BIN)/pytest tests/faults

@@ -107,6 +107,16 @@ def test_with_timing_the_device_that_never_started_a_call_is_named(job, tmp_path
     assert causes(write(tmp_path, job, only_unfinished=True)) == [("device", [2])]
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl2", "xccl", "hccl"])
+def test_a_start_that_is_noted_only_at_the_end_is_not_taken_for_timing(tmp_path, backend):
+    job = [Dump(rank, {"default_pg": range(3)}).add() for rank in range(3)]
+    for dump in job:
+        for entry in (dump if dump.rank == 1 else dump.stuck()).entries:
+            entry["profiling_name"] = entry["profiling_name"].replace("nccl", backend)
+            entry["time_discovered_started_ns"] = entry["time_discovered_completed_ns"]
+    assert causes(write(tmp_path, job)) == [("missing", [1])]
+
+
 @FORMS
 def test_a_mismatch_is_the_one_cause_though_hosts_went_on(job, tmp_path, form):
     for dump in job:

@@ -155,7 +155,8 @@ def _decode(path: Path, found: dict[str, Any], size: int) -> Dump:
     calls["end"] = np.where(finished, calls["start"], 0)
     calls["timing"] = np.where(finished, Timing.UNTIMED, Timing.UNFINISHED)
     sites = _locate(entries, calls)
-    seen_starting = backend != "nccl2" and any(
+    # On newer torch, gloo and nccl2 note a start as the call ends, which says nothing of timing.
+    seen_starting = backend == "nccl" and any(
         entry.get("time_discovered_started_ns") for entry in entries[:64]
     )
     return Dump(
