@@ -19,9 +19,7 @@ from support.ranks import Ranks, _serve
 
 BACKENDS = ["shm", "mpi", "ccl"]
 
-thorough = pytest.mark.skipif(
-    not os.environ.get("RANKWISE_THOROUGH"), reason="Slow: .ci/backends.sh runs it, with RANKWISE_THOROUGH=1."
-)
+thorough = pytest.mark.skipif(not os.environ.get("RANKWISE_THOROUGH"), reason="slow: set RANKWISE_THOROUGH=1")
 
 # Keeps each MPI to shared memory and loopback, and lets Open MPI run as root and on too few cores.
 MPI_ENV = {
