@@ -78,6 +78,24 @@ def test_an_absent_rank_is_named_with_its_line(job, program, op):
     assert "time.sleep(200)" in problem["message"]
 
 
+@own_cards(2)
+@pytest.mark.parametrize(("stops", "kind"), [("host", "missing"), ("device", "device")])
+def test_calls_queued_behind_the_stuck_one_do_not_turn_the_blame_on_its_rank(job, stops, kind):
+    def program():
+        tensor, groups = torch.ones(4, device="cuda"), [None, dist.new_group()]
+        for step in range(6):
+            if (step, dist.get_rank()) == (3, 1):
+                time.sleep(200) if stops == "host" else cuda_jobs.compute(200_000)
+            for group in groups:
+                cuda_jobs.compute(100)
+                dist.all_reduce(tensor, group=group)
+        torch.cuda.synchronize()
+
+    [problem] = problems_once(job(program, wait=False)[1], where)
+    assert (problem["kind"], problem["ranks"]) == (kind, [1])
+    assert "all_reduce #3 (16.0 B of float32) in the world group" in problem["message"]
+
+
 def test_a_call_that_the_watchdog_aborted_has_failed(job):
     ranks, logs = job(cuda_jobs.absent, wait=False, timeout=8, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1000)
     ranks.processes[0].join(150)

@@ -13,6 +13,7 @@ from support.synthetic import rank_log
 
 SECOND = 10**9
 WORLD = (0, 1, 2, 3)
+DEVICE_LAG = 10**6  # a host is ahead of its device, and a queued call has only the time of its issue
 
 
 def call(op="all_reduce", group=WORLD, state="done", **fields):
@@ -31,10 +32,12 @@ def log(rank, *calls, status="running", age=60, **fields):
             groups.append(members)
         channel = (members, op, own["peer"]) if op in ("send", "recv") else members
         counts[channel] = counts.get(channel, -1) + 1
-        start = SECOND + at * 1000
+        issued = SECOND + at * 1000
+        start = issued + (0 if own.get("queued") else DEVICE_LAG)
         timing = {"done": Timing.HOST, "open": Timing.UNFINISHED, "failed": Timing.FAILED}[state]
         values = {"start": start, "end": 0 if state == "open" else start + 500, "timing": timing, "peer": -1}
         values |= {
+            "issued": own.get("start", issued),
             "op": CODES[op],
             "name": CODES[op],
             "group": groups.index(members),
@@ -48,6 +51,7 @@ def log(rank, *calls, status="running", age=60, **fields):
             **own,
         }.items():
             records[name][at] = value
+    records = records[np.argsort(records["start"], kind="stable")]  # as a reader gives them
     tables = [Group("0" if members == WORLD else str(members), members) for members in groups]
     return rank_log(rank, 4, records, tables, status=status, taken_at=int((1 + age) * SECOND), **fields)
 
@@ -164,6 +168,13 @@ def test_a_stopped_device_and_a_stopped_host_are_both_named():
 def test_a_call_that_is_queued_behind_a_stuck_one_blames_neither_the_device_nor_its_peers():
     behind = log(0, stuck(group=(0, 1)), stuck(group=(0, 2), queued=1), stuck(group=(0, 3), queued=1))
     assert causes(behind, log(1), log(2, stuck(group=(0, 2))), log(3)) == [("missing", [1])]
+
+
+def test_of_a_groups_calls_the_one_that_began_is_stuck_and_not_those_queued_behind_it():
+    ahead = [log(rank, stuck(), stuck(queued=1), stuck("broadcast", queued=1)) for rank in (0, 1, 3)]
+    [problem] = problems(*ahead, log(2))
+    assert (problem.kind, problem.ranks) == ("missing", (2,))
+    assert "all_reduce #1" in problem.message
 
 
 def test_when_no_device_starts_a_call_the_network_is_not_suspected():

@@ -264,7 +264,9 @@ def _main_stack(log: RankLog) -> Frames:
 
 
 def _last_call(job: Job, rank: int) -> Any:
-    return job.log_of(rank).calls[-1] if rank in job.positions and len(job.log_of(rank).calls) else None
+    if rank not in job.positions or not len(calls := job.log_of(rank).calls[::-1]):
+        return None
+    return calls[calls["issued"].argmax()]
 
 
 def _at(job: Job, rank: int, call: Any) -> str:

@@ -200,6 +200,8 @@ def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
                 sent = group.issued(SEND, log.identity.rank) if group else 0
                 unended |= receives & (calls["peer"] == peer) & (calls["number"] >= sent)
     found: Table = calls[unended]
+    # A log is in the order of starts, in which queued calls may come before the one that they wait for.
+    found = found[np.argsort(found["issued"], kind="stable")]
     untimed = found["timing"] == Timing.UNTIMED
     found["end"][untimed], found["timing"][untimed] = 0, Timing.UNFINISHED
     return found

@@ -39,7 +39,7 @@ class Waits:
             for rank, call in records.items()
             if call is not None
             and (first := self._in_the_way.get(rank))
-            and first.calls[rank]["start"] < call["start"]
+            and first.calls[rank]["issued"] < call["issued"]
         ]
 
     def roots(self, hanging: list[AllInside]) -> Iterator[Absence | StoppedDevice]:
@@ -119,7 +119,7 @@ class Waits:
         oldest, calls = self._oldest[rank], self._job.unended[rank]
         if oldest is stuck or not (stuck.is_message and oldest.is_message):
             return oldest is stuck
-        earlier = calls[calls["start"] <= stuck.calls[rank]["start"]]
+        earlier = calls[calls["issued"] <= stuck.calls[rank]["issued"]]
         return bool(
             ((earlier["group"] == stuck.call["group"]) & (PATTERNS[earlier["op"]] == Pattern.PAIR)).all()
         )
@@ -130,6 +130,6 @@ def _oldest(blocked: list[StuckCollective]) -> dict[int, StuckCollective]:
     oldest: dict[int, StuckCollective] = {}
     for stuck in blocked:
         for rank, call in stuck.calls.items():
-            if rank not in oldest or call["start"] < oldest[rank].calls[rank]["start"]:
+            if rank not in oldest or call["issued"] < oldest[rank].calls[rank]["issued"]:
                 oldest[rank] = stuck
     return oldest

@@ -145,7 +145,7 @@ def _decode(path: Path, found: dict[str, Any], size: int) -> Dump:
         numbers = np.where(is_pair, message, sequence)
         for batch in _batches(np.stack([group, sequence, message]), ends, finished):
             last = batch.stop - 1
-            calls["start"][batch] = calls["start"][batch.start]
+            calls["issued"][batch] = calls["start"][batch] = calls["start"][batch.start]
             if ends[last]:
                 finished[batch], started[batch] = finished[last], started[last]
                 kept[last] = batch.start == last and not completed[last] and not message[last]
