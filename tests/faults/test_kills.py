@@ -81,6 +81,7 @@ def test_a_killed_rank_leaves_a_report_and_nothing_else(seed, tmp_path, capsys):
         assert all(problem["ranks"] == [victim] for problem in json.loads(output.out)["problems"]), output.out
     elif list(tmp_path.glob("logs/starting-*.json")):  # the ranks had yet to meet
         assert status == 0, output.err
-        assert all(victim in problem["ranks"] for problem in json.loads(output.out)["problems"]), output.out
+        for problem in json.loads(output.out)["problems"]:
+            assert victim in problem["ranks"] or "cannot tell" in problem["message"], output.out
     else:  # the job had not begun
         assert (status, output.err.count("\n")) == (1, 1)

@@ -139,6 +139,13 @@ def test_a_rank_with_no_file_is_a_suspect():
     assert "left no log" in problem.message
 
 
+@pytest.mark.parametrize(("waited", "is_doubted"), [(0.3, True), (60, False)])
+def test_a_job_killed_after_a_short_wait_in_start_up_has_no_certain_cause(waited, is_doubted):
+    [problem] = problems(log(1, stage="starting", status="died", still_ns=int(waited * SECOND)))
+    assert (problem.kind, problem.ranks) == ("start_up", (0, 2, 3))
+    assert ("cannot tell" in problem.message) == is_doubted
+
+
 def test_ranks_behind_a_deadlock_are_not_blamed():
     logs = log(0, stuck("send", peer=1)), log(1, stuck("send", peer=0)), log(2, stuck()), log(3, stuck())
     assert causes(*logs) == [("deadlock", [0, 1])]

@@ -92,6 +92,8 @@ class StartUp:
     ranks: Ranks
     waiters: Ranks
     waited_ns: int
+    is_brief: bool
+    """The job ended after a wait that is normal in start-up."""
 
 
 Fact = Mismatch | CrossedMessage | Absence | StoppedDevice | Cycle | AllInside | Gone | Stall | StartUp

@@ -24,7 +24,7 @@ def start_up(job: Job, stuck_after: float) -> StartUp | None:
     refused = [log.identity.rank for log in starting if has_crashed(log) and log.still_ns < LAG_NS]
     absent = sorted(set(range(job.world_size)) - job.positions.keys())
     waiters = tuple(log.identity.rank for log in starting if log.identity.rank not in refused)
-    return StartUp(tuple(refused or absent or waiters), waiters, waited)
+    return StartUp(tuple(refused or absent or waiters), waiters, waited, waited < stuck_after * 1e9)
 
 
 def gone(job: Job) -> Gone | None:

@@ -191,8 +191,10 @@ def _start_up(job: Job, fact: StartUp) -> Iterator[str]:
     waited = f"{job.name_ranks(fact.waiters)} waited there for {_words.duration(fact.waited_ns)}"
     if fact.ranks[0] not in job.positions:
         yield f"{_words.ranks(fact.ranks)} never reached init_process_group; {waited}"
+        if fact.is_brief:
+            yield "such a wait is normal, so the logs cannot tell if a waiting rank was killed first"
         yield (
-            "look in the output of those ranks for a crash or for slow work before that call, and check that "
+            "look in the absent ranks' output for a crash or for slow work before that call, and check that "
             f"{job.world_size:,} were started and that all can write to this folder"
         )
     elif fact.ranks == fact.waiters:
