@@ -305,8 +305,8 @@ def _rank_stacks(job: Job, ranks: Iterable[int]) -> Iterator[_Labelled]:
         yield rank, "", log.stack
         yield from ((rank, "another thread", frames) for frames in log.threads)
         yield from ((rank, "a data loader's worker", frames) for frames in log.workers)
-        if job.from_dumps and len(log.calls):
-            yield rank, "its last call", job.site_of(rank, log.calls[-1])
+        if job.from_dumps and (call := _last_call(job, rank)) is not None:
+            yield rank, "its last call", job.site_of(rank, call)
 
 
 def _grouped(stacks: Iterable[_Labelled]) -> tuple[Stack, ...]:
