@@ -123,6 +123,25 @@ def test_a_killed_peer_is_named_long_before_the_time_out(expendable, backend, wa
     assert ranks.run(exercise, ranks.run(os.getpid)) == ["named", None, "named"]  # the time-out is 30 minutes
 
 
+def test_a_receive_that_nobody_waits_for_fails_alone_when_its_peer_leaves(expendable, backend):
+    def exercise():
+        group, data = dist.new_group(), torch.full((3,), float(dist.get_rank()))
+        if dist.get_rank() == 0:
+            dist.send(data, 1, group)
+            group.abort()  # on ccl, destroying it would wait for rank 1
+            return None
+        unanswered = dist.irecv(torch.ones(1), 0, group, tag=9)
+        delivered = dist.irecv(data, 0, group)
+        while not unanswered.is_completed():
+            time.sleep(0.01)
+        delivered.wait()
+        with pytest.raises(DistBackendError, match="rank 0 died or left the group"):
+            unanswered.wait()
+        return data.tolist()
+
+    assert expendable(backend, 2).run(exercise) == [None, [0, 0, 0]]
+
+
 @pytest.mark.parametrize("waiting_in", ["all_reduce", "recv", "backward"])
 def test_ctrl_c_ends_a_wait(expendable, backend, waiting_in):
     def exercise():

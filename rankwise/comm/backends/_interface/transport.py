@@ -32,6 +32,10 @@ _EAGER_SECONDS = 0.002
 _CHECK_SECONDS = 0.02
 
 
+class PeerLostError(DistBackendError):
+    """A transfer cannot end, because its peer has died or left the group."""
+
+
 def pieces(data: Tensor, nbytes: int) -> Iterator[Tensor]:
     """Flat views of a contiguous tensor, of at most `nbytes` each."""
     flat, step = data.view(-1), nbytes // data.element_size()

@@ -69,7 +69,7 @@ def monitored_barrier(scheduler: Scheduler, seconds: float, name_all: bool) -> N
         reports = {peer: signal("recv", peer) for peer in peers}
         sent = [signal("send", 0)] if transport.rank else []
         for work in reports.values():
-            work.is_completed()  # starts the receive, so that all are awaited together
+            work.join(0)  # starts the receive, so that all are awaited together
         absent = [
             peer for peer, work in reports.items() if not work.join(max(0, deadline - time.monotonic()))
         ]

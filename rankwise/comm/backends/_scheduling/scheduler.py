@@ -87,14 +87,22 @@ class Scheduler:
         if transport.failure is None:
             interrupted = isinstance(cause, KeyboardInterrupt)
             reason = "it was interrupted" if interrupted else str(cause) or repr(cause)
-            transport.failure = (
-                f"{op} failed on rank {transport.ranks[transport.rank]} ({transport.name} backend): "
-                f"{reason.rstrip('.')}. The group cannot be used again."
-            )
+            transport.failure = f"{self._describe(op, reason)} The group cannot be used again."
         for work in list(self.pending):
             if work.peers is None and work.started is not None and not transport.collectives_poll:
                 self.executor.stuck = transport.failure
             work.finish(transport.failure)
+
+    def lose_peer(self, work: Work, reason: str) -> None:
+        """Fail a call whose peer is gone.
+
+        A receive that nobody waits for fails alone. Its peer may simply have finished first, and failing the
+        group would discard the messages and results that have already arrived.
+        """
+        if work.op == "recv" and not work.awaited:
+            work.finish(self._describe(work.op, reason))
+        else:
+            self.fail(work.op, reason)
 
     def inspect(self) -> None:
         """One round of the watchdog: end the calls that cannot end themselves."""
@@ -112,7 +120,7 @@ class Scheduler:
             if gone and set(work.peers or ()) <= set(gone):
                 work.rounds_without_peer += 1  # not timed, since this process may have been suspended
                 if work.rounds_without_peer * ROUND_SECONDS > transport.grace_seconds:
-                    self.fail(work.op, transport.lost(work.peers or gone))
+                    self.lose_peer(work, transport.lost(work.peers or gone))
         # A send that nobody waits for must still be completed, so that its tensor is released.
         sends = [work for work in works if work.op == "send"]
         if sends and all(work.started is None for work in sends):
@@ -148,6 +156,11 @@ class Scheduler:
         )
         for work in self.pending:
             work.disown(self.transport.failure)
+
+    def _describe(self, op: str, reason: str) -> str:
+        transport = self.transport
+        rank = transport.ranks[transport.rank]
+        return f"{op} failed on rank {rank} ({transport.name} backend): {reason.rstrip('.')}."
 
     @staticmethod
     def _finish_sends(sends: list[Work]) -> None:

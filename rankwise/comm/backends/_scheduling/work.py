@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.comm._session.logger import tracker
+from rankwise.comm.backends._interface.transport import PeerLostError
 
 if TYPE_CHECKING:
     from rankwise.comm.backends._scheduling.scheduler import Scheduler
@@ -30,6 +31,7 @@ class Work(dist.Work):
         self.op = op
         self.peers = peers
         self.done = False
+        self.awaited = False
         self.started: float | None = None
         self.rounds_without_peer = 0  # counted by the watchdog
         self._scheduler, self._results, self._record = owner, results, record
@@ -57,6 +59,8 @@ class Work(dist.Work):
         self.started = time.monotonic()
         try:
             source = task()
+        except PeerLostError as error:
+            self._scheduler.lose_peer(self, str(error))
         except BaseException as error:
             self._scheduler.fail(self.op, error)
             if not isinstance(error, Exception):
@@ -84,6 +88,7 @@ class Work(dist.Work):
     def join(self, seconds: float | None = None) -> bool:
         """Wait for the call to succeed or fail. False if it has done neither within `seconds`."""
         if not self.done:
+            self.awaited = True
             if self._record is not None:
                 self._record.mark_wait(time.perf_counter_ns())
             try:

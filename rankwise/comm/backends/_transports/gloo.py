@@ -13,7 +13,7 @@ from rankwise.comm._torch import source_rank
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty
-from rankwise.comm.backends._interface.transport import PRESENCE_TAG, Transfer, Transport
+from rankwise.comm.backends._interface.transport import PRESENCE_TAG, PeerLostError, Transfer, Transport
 
 _SLICE = timedelta(milliseconds=50)
 _MOST_PROBES = 16  # in a larger group, ranks that notice a dead peer exit, and others notice them
@@ -113,7 +113,9 @@ class GlooTransport(Transport):
 
     def _transfer(self, peer: int | None, post: Any, *args: object) -> Transfer:
         def explain(error: RuntimeError) -> DistBackendError:
-            return DistBackendError(str(error) if peer is None else f"{self.lost([peer])} ({error})")
+            if peer is None:
+                return DistBackendError(str(error))
+            return PeerLostError(f"{self.lost([peer])} ({error})")
 
         try:
             work = post(*args)
