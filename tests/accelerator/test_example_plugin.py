@@ -34,7 +34,7 @@ def test_a_plugin_that_says_its_backend_lacks_avg_gets_the_right_average(fresh_r
 
         import rankwise.comm as dist
         from rankwise.accelerator import set_accelerator
-        from rankwise.testing import check_backend
+        from support.backend_jobs import check_briefly
 
         class Recording(ExampleAccelerator):
             def bind_device(self, local_rank, local_size):
@@ -49,7 +49,7 @@ def test_a_plugin_that_says_its_backend_lacks_avg_gets_the_right_average(fresh_r
         dist.init_distributed(verbose=False)
         dist.all_reduce(mean := torch.tensor([1.0 + 3 * dist.get_rank()]), dist.ReduceOp.AVG)
         calls, torch.distributed.all_reduce = list(seen), real
-        check_backend()  # the plugin must not claim more for gloo than it can do
+        check_briefly()  # the plugin must not claim more for gloo than it can do
         return calls, mean.item()
 
     assert fresh_ranks(2).run(average, str(EXAMPLE)) == [([0, "SUM"], 2.5), ([1, "SUM"], 2.5)]

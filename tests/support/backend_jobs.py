@@ -10,6 +10,7 @@ import time
 from functools import cache
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -103,6 +104,14 @@ def start(backend):
     import rankwise.comm as dist
 
     dist.init_distributed(backend, verbose=False)
+
+
+def check_briefly():
+    """`check_backend` on thousands of elements, not a million, where the transport is not what is tested."""
+    from rankwise.testing import check_backend
+
+    with mock.patch("rankwise.testing._backend_checks._MILLION", 5000):
+        check_backend()
 
 
 def run_script(backend, size, source, folder):

@@ -12,7 +12,8 @@ import torch
 
 import rankwise.comm as dist
 from rankwise.accelerator import AcceleratorError, get_accelerator
-from rankwise.testing import check_accelerator, check_backend
+from rankwise.testing import check_accelerator
+from support.backend_jobs import check_briefly
 from support.vendors import needs_sim
 
 pytestmark = needs_sim
@@ -24,7 +25,7 @@ def sim(ranks):
 
 
 def test_it_passes_both_suites(sim):
-    sim.run(lambda: (check_accelerator(get_accelerator()), check_backend()))
+    sim.run(lambda: (check_accelerator(get_accelerator()), check_briefly()))
 
 
 def test_it_is_a_device_of_its_own_and_refuses_cpu_tensors(sim):

@@ -68,6 +68,7 @@ def test_ddp_sums_sparse_gradients(job, backend):
         torch.testing.assert_close(weights, trained(embedding(), slice(None), tokens))
 
 
+@pytest.mark.parametrize("backend", ["shm", pytest.param("mpi", marks=backend_jobs.thorough), "ccl"])
 def test_dtensor_and_hybrid_sharding_work_on_a_two_by_two_mesh(backend):
     def exercise():
         from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor

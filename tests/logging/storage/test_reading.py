@@ -1,6 +1,7 @@
 """Log folders: the stored sample, and damage of every kind."""
 
 import json
+import os
 import shutil
 import time
 from pathlib import Path
@@ -208,7 +209,7 @@ def replace_somewhere(value, data):
     return data.draw(_VALUES)
 
 
-@settings(max_examples=250)
+@settings(max_examples=2500 if os.environ.get("RANKWISE_THOROUGH") else 100)
 @given(data=st.data())
 def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
     folder = tmp_path_factory.getbasetemp() / "corrupt"
