@@ -1,7 +1,7 @@
 #!/bin/bash
 # Test the backends on the libraries that `make test` does not reach: oneCCL and Intel MPI, which clash with the
 # mpich wheel and so get a second environment, and Debian's Open MPI. Run as root, after `make test`.
-# With the argument `ccl`, oneCCL's whole suite runs instead, and nothing else.
+# With the argument `ccl`, oneCCL's suite runs instead. With `slow`, the tests that CI has no time for do.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -36,15 +36,23 @@ PYTHON
     RANKWISE_THOROUGH=1 "$python" -m pytest -q tests/comm/backends tests/cli/test_bench.py "$@"
 }
 
-slow='demo or above_2_gib or rankwise_run or srun or starts_its_ranks'
-core='every_function or one_process or absent or ends_a_job or restarts or ctrl_c or is_not_mpis'
+slow='demo or above_2_gib or starts_its_ranks or dtensor'
+core='every_function or one_process or absent or ends_a_job or restarts or fails_alone or ctrl_c or is_not_mpis'
 
-if [[ ${1:-} == ccl ]]; then
-    run "$second" ccl oneCCL -k ccl
-    exit
-fi
-run "$second" ccl oneCCL -k "ccl and every_function"
-"$second/bin/python" -m pytest -q tests/analyzer/test_every_backend.py tests/faults/test_soak.py -k ccl
-run "$second" mpi Intel -k "mpi and ($core or rankwise_run)"
-MPI4PY_LIBMPI=libmpi.so.40 run "$main" mpi "Open MPI" -k "mpi and ($core or above_2_gib or starts_its_ranks)"
-run "$main" mpi MPICH -k "not ccl and ($slow)"
+case ${1:-} in
+ccl)
+    run "$second" ccl oneCCL -k "ccl and not demo"
+    ;;
+slow)
+    run "$second" ccl oneCCL -k "ccl and demo"
+    MPI4PY_LIBMPI=libmpi.so.40 run "$main" mpi "Open MPI" -k "mpi and (above_2_gib or starts_its_ranks)"
+    run "$main" mpi MPICH -k "not ccl and ($slow)"
+    ;;
+*)
+    run "$second" ccl oneCCL -k "ccl and restarts"
+    "$second/bin/python" -m pytest -q tests/analyzer/test_every_backend.py tests/faults/test_soak.py -k 'ccl and not simulated'
+    run "$second" mpi Intel -k "mpi and ($core or rankwise_run)"
+    MPI4PY_LIBMPI=libmpi.so.40 run "$main" mpi "Open MPI" -k "mpi and ($core)"
+    run "$main" mpi MPICH -k "not ccl and (rankwise_run or srun)"
+    ;;
+esac
