@@ -71,6 +71,7 @@ def test_a_loader_that_the_gpus_work_hides_is_no_cause(job):
 def test_the_same_traffic_is_a_cause_only_where_it_is_exposed(job, overlaps, expected):
     def program():
         tensor = cuda_jobs.buffer(2**24)
+        cuda_jobs.get_ahead()
         for _ in range(16):
             handle = dist.all_reduce(tensor, async_op=True)
             overlaps or handle.wait()
@@ -89,6 +90,7 @@ def test_a_group_with_a_slow_link_is_named_with_its_hosts(job):
         mesh = dist.device_mesh.init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
         gradients, activations = cuda_jobs.buffer(2**24), cuda_jobs.buffer(2**10)
         os.environ["FAKE_LINK_GBPS"] = "6" if dist.get_rank() % 2 else "2"
+        cuda_jobs.get_ahead()
         for _ in range(16):
             cuda_jobs.compute(100)
             dist.all_reduce(activations, group=mesh.get_group("tp"))
@@ -99,4 +101,4 @@ def test_a_group_with_a_slow_link_is_named_with_its_hosts(job):
     assert (causes(summary)[0], summary["stragglers"]["ranks"]) == (("link", [0, 2]), [])
     assert summary["findings"][0]["lost_share"] == pytest.approx((67 - 22) / 167, abs=0.05)
     assert socket.gethostname() in summary["findings"][0]["advice"]
-    assert [row["label"] for row in summary["groups"]] == ["dp", "tp"]
+    assert [row["label"] for row in summary["groups"]] == ["dp", "tp", "world"]

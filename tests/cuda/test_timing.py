@@ -10,20 +10,12 @@ import torch.distributed._functional_collectives as functional
 
 from support import cuda_jobs
 from support.cuda import calls_of, fake_only, report
-from support.cuda_jobs import buffer, compute
+from support.cuda_jobs import AHEAD_MS, buffer, compute, get_ahead
 
 FUTURES_BLOCK = torch.__version__.startswith("2.15.")  # there, get_future() makes the stream wait
 
 pytestmark = [pytest.mark.cuda, fake_only]
 BYTES = 2 * 10**8
-AHEAD_MS = 1000
-
-
-def get_ahead():
-    """Line the ranks' devices up, and keep them busy while the hosts issue whatever follows."""
-    dist.barrier()
-    compute(AHEAD_MS)
-    dist.all_reduce(buffer(4))
 
 
 def timed(job, program, **options):

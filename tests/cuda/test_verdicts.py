@@ -41,6 +41,7 @@ def test_where_the_link_sets_the_pace_a_slow_gpu_costs_only_its_delay_to_the_fir
 def test_a_rank_whose_lateness_computing_hides_is_no_straggler(job):
     def program():
         tensor = cuda_jobs.buffer(4)
+        cuda_jobs.get_ahead()
         for _ in range(15):
             cuda_jobs.compute(60 * dist.get_rank())
             handle = dist.all_reduce(tensor, async_op=True)

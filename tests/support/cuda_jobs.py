@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 tests/support/cuda_jobs.py ddp 1.2
 
 import ctypes
 import functools
+import gc
 import json
 import os
 import statistics
@@ -19,6 +20,7 @@ from torch import nn
 WIDTH = 256
 LAYERS = 8
 LAYER_MS = 10
+AHEAD_MS = 1000
 
 
 def start(timeout=120, eager=False):
@@ -57,6 +59,13 @@ def compute(ms):
 
 def buffer(nbytes):
     return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+
+def get_ahead():
+    """Line the ranks' devices up, and keep them busy while the hosts issue whatever follows."""
+    dist.barrier()
+    compute(AHEAD_MS)
+    dist.all_reduce(buffer(4))
 
 
 def functional_all_reduce(tensor):
@@ -174,6 +183,7 @@ def unanswered_send():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # a full collection would add a delay that nobody planted
     start()
     result = globals()[sys.argv[1]](*map(float, sys.argv[2:]))
     os.write(1, f"{json.dumps(result)}\n".encode())

@@ -1,6 +1,7 @@
 """Real processes that form a job and run whatever function a test sends them."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -22,6 +23,7 @@ def _serve(pipe, env):
     import torch
 
     torch.set_num_threads(1)
+    gc.freeze()  # or a full collection would stop the rank for a third of a second, at any point of a test
     while True:
         try:
             request = pipe.recv_bytes()
