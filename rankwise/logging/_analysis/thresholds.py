@@ -65,6 +65,8 @@ LINK_COST_SHARE = 0.03
 UNSAMPLED_FORWARD_SHARE = 0.9  # without samples, extra compute time that is this much forward has no cause
 DEVICE_PAUSE_RATIO = 1.5  # on a device, a pause of the host's counts if it is within this factor of the delay
 LONG_STOP_RATIO = 2  # an interval this many times as long as usual holds a stop, which is another finding
+WORSE_SPELL_RATIO = 2  # so is a spell before the window in which a slow rank was this many times as late
+COARSE_HISTORY_RATIO = 1.5  # intervals that hold this many times a finding's span would dilute its delay
 
 # In the history, a rank is late in an interval by this share of it and this many times its peers' noise.
 EPISODE_LATE_SHARE = 0.07

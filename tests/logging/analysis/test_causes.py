@@ -1,6 +1,7 @@
 """Findings on synthetic jobs, and the history that they are read from."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -101,3 +102,93 @@ def test_one_long_stop_does_not_hide_a_slow_rank(stopped, since):
     assert (stop.ranks, "stops for 13 s once" in stop.message) == ((stopped,), True)
     assert (steady.ranks, steady.since_step, "ms a step" in steady.message) == ((1,), since or None, True)
     assert steady.lost_share == pytest.approx((100 - since) * 30 / ((100 - since) * 133 + 13_000), abs=0.02)
+
+
+def findings_beyond_the_window(delay, data=2):
+    """Of 400 steps of 103 ms, the window holds the last 100. Rank 1 has the delay."""
+    logs = simulate(Plan(data=data, steps=400, delays={1: delay}, delays_in="backward"))
+    logs = [dataclasses.replace(log, calls=log.calls[log.calls["step"] >= 300]) for log in logs]
+    return analyse(Job.of(logs)).findings
+
+
+def share_of(delay, first_step, cost=None):
+    """The true share of the time since `first_step` that `cost`, a part of `delay`, takes."""
+    steps = range(first_step, 400)
+    return sum(map(cost or delay, steps)) / sum(103 + delay(step) for step in steps)
+
+
+def ms_a_step(finding):
+    return float(re.search(r"([\d.]+) ms a step", finding.message)[1])
+
+
+@pytest.mark.parametrize("data", [2, 8])
+@pytest.mark.parametrize(
+    ("spell", "extra", "since", "steady"),
+    [
+        (range(2, 100), 400, 0, 10),
+        (range(100, 200), 400, 0, 10),
+        (range(2, 290), 100, 0, 10),
+        (range(2, 100), 400, 340, 15),
+        (range(2, 60), 100, 280, 100),
+    ],
+    ids=str,
+)
+def test_a_rank_that_is_slow_now_does_not_hide_its_earlier_spell(spell, extra, since, steady, data):
+    def then(step):
+        return extra * (step in spell)
+
+    def now(step):
+        return steady * (step >= since)
+
+    def delay(step):
+        return then(step) + now(step)
+
+    findings = findings_beyond_the_window(delay, data)
+    present, past = sorted(findings, key=lambda own: "of the whole run" in own.message)
+    assert f"all in steps {spell[0]} to {spell[-1]}" in past.message
+    assert past.lost_share == pytest.approx(share_of(delay, 2, then), abs=0.02)
+    assert present.lost_share == pytest.approx(share_of(delay, max(since, 2), now), abs=0.02)
+    assert (ms_a_step(past), ms_a_step(present)) == pytest.approx((extra, steady), rel=0.15)
+    assert present.since_step == (since or None)
+
+
+@pytest.mark.parametrize(("before", "now"), [(60, 100), (100, 60)])
+def test_a_share_is_of_the_steps_that_the_finding_names(before, now):
+    def delay(step):
+        return before if step < 300 else now
+
+    [finding] = findings_beyond_the_window(delay)
+    assert "of steps 2 to 399" in finding.message
+    assert finding.lost_share == pytest.approx(share_of(delay, 2), abs=0.02)
+
+
+def test_a_spell_is_found_though_it_fills_most_of_the_run():
+    logs = simulate(Plan(data=2, steps=400, delays={1: lambda step: 50 * (step < 350)}, delays_in="input"))
+    logs = [dataclasses.replace(log, calls=log.calls[log.calls["step"] >= 360]) for log in logs]
+    [finding] = analyse(Job.of(logs)).findings
+    assert (finding.cause, finding.ranks, "all in steps 2 to 349" in finding.message) == ("input", (1,), True)
+    assert finding.lost_share == pytest.approx(348 * 50 / (398 * 103 + 348 * 50), abs=0.02)
+
+
+def test_a_slowdown_too_recent_for_a_coarse_history_is_not_given_to_the_whole_run():
+    """A million steps, of which the window holds the last 60. Rank 1 is slow in those alone."""
+    logs, steps = simulate(Plan(data=2, delays={1: lambda _: 50})), 10**6
+    for rank, log in enumerate(logs):
+        history, rows = History(), np.zeros(steps, INTERVAL)
+        rows["index"], rows["steps"], rows["backward"] = np.arange(steps), 1, 100e6
+        rows["input" if rank else "communication"][-60:] = 50e6
+        history.add(rows, [])
+        log.calls["step"] += steps - 60
+        logs[rank] = dataclasses.replace(log, steps=steps, profile=history.profile(False, {}))
+    [finding] = analyse(Job.of(logs)).findings
+    assert (finding.cause, "of steps 999,94" in finding.message) == ("input", True), finding.message
+    assert (finding.lost_share, ms_a_step(finding)) == pytest.approx((50 / 153, 50), rel=0.1)
+
+
+def test_a_steady_delay_is_no_spell_because_every_rank_slowed_down_later():
+    delays = {0: lambda step: 400 * (step >= 200), 1: lambda step: 60 + 400 * (step >= 200)}
+    logs = simulate(Plan(data=2, steps=400, delays=delays, delays_in="input"))
+    logs = [dataclasses.replace(log, calls=log.calls[log.calls["step"] >= 300]) for log in logs]
+    shared, own = analyse(Job.of(logs)).findings
+    assert (shared.ranks, shared.since_step, own.ranks, own.since_step) == ((0, 1), 200, (1,), None)
+    assert ms_a_step(own) == pytest.approx(60, rel=0.05)

@@ -33,8 +33,8 @@ def slowdowns(
         found += uneven_work.rotating_lateness(job, verdict, histories)
     if histories is not None:
         if in_step:
-            known = {suspect.position for suspect in verdict.blamed}
-            found += slow_ranks.in_the_history(layout, histories, known, verdict.steps < 2 * MIN_STEPS)
+            lasting = verdict.steps < 2 * MIN_STEPS
+            found += slow_ranks.in_the_history(job, layout, histories, verdict.blamed, lasting)
             found += all_ranks.since_a_change(histories)
         found += [own for own in all_ranks.throughout(histories) if not _is_covered(own, found)]
     found += transfers.slow_links(job, matches, arrivals)

@@ -119,6 +119,12 @@ class Histories:
         ns = float(self.lengths[first : last + 1].sum())
         return Span(steps, ns, bool(first >= margin), bool(len(self.edges) - 2 - last >= margin))
 
+    def first_interval(self, latest: Span) -> int:
+        """The interval in which a span that reaches to the end of the run begins."""
+        if self.has_steps and latest.steps:
+            return int(np.searchsorted(self.edges[1:-1], latest.steps[0], side="right"))
+        return int(np.searchsorted(np.cumsum(self.lengths)[:-1], self.lengths.sum() - latest.ns))
+
     def hottest(self, cause: str, rows: Sequence[int], peers: Sequence[int] = ()) -> str | None:
         """The line that has the most samples on these ranks, beyond what it has on their peers.
 

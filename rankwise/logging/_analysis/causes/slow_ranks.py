@@ -1,9 +1,10 @@
 """Ranks that are slower than their peers: which of them were so at any time in the run, and why."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.causes.histories import Chosen, Histories, Values, costliest_run
@@ -22,6 +23,35 @@ def window_span(job: Job, position: int, since: int = 0) -> Span:
     return Span(steps, max(float(calls["end"].max() - calls["start"][0]), 1))
 
 
+@dataclass(frozen=True)
+class _Lateness:
+    """How the lateness that the window shows of a rank appears in the history, interval by interval."""
+
+    late: Values
+    steady: Values
+    """`late` without rare stops, and without the extra time of earlier spells that were far worse."""
+    window: int
+    """The first interval that the window's figure covers."""
+    start: int
+    """The first interval with this lateness, which may have begun before the window."""
+    covered: NDArray[np.bool_]
+    """The intervals from `start` on, except those of the worse spells."""
+
+    @classmethod
+    def of(cls, job: Job, histories: Histories, suspect: Suspect, peers: list[int]) -> "_Lateness":
+        usual = lower_median(histories.compute[peers])
+        late, scale = histories.compute[histories.rows[suspect.position]] - usual, _scale(histories, usual)
+        window = histories.first_interval(window_span(job, suspect.position, suspect.since))
+        capped, now, intervals = winsorized(late), winsorized((late / scale)[window:]), np.arange(len(late))
+        most = np.maximum(now.max() * scale, winsorized(late[window:]).max())
+        is_worse = (intervals < window) & (capped > thresholds.WORSE_SPELL_RATIO * most)
+        steady = np.where(is_worse, now.mean() * scale, capped)
+        # It reaches back as far as the rank was, on the whole, at least half as costly as it is now.
+        evidence = steady - (winsorized(histories.lengths) - (capped - steady)) * suspect.share / 2
+        start = int(np.cumsum([0, *evidence[:window]]).argmin()) if suspect.from_start else window
+        return cls(late, steady, window, start, (intervals >= start) & ~is_worse)
+
+
 def of_straggler(
     job: Job, layout: Layout, histories: Histories | None, suspect: Suspect, step_ns: float | None
 ) -> list[Slowdown]:
@@ -32,38 +62,45 @@ def of_straggler(
     unexplained = replace(unexplained, ns_per_step=step_ns and step_ns * suspect.share)
     if histories is None or at not in histories.rows or len(peers := _rows(histories, layout.peers(at))) < 2:
         return [unexplained]
-    late = histories.compute[histories.rows[at]] - lower_median(histories.compute[peers])
-    steady, lengths = winsorized(late), winsorized(histories.lengths)
-    chosen = slice(costliest_run(steady - lengths * suspect.share / 2).start, None)
-    if suspect.from_start:  # of the window, so the history may know of an earlier beginning
-        earlier = histories.span(chosen)
-        span = earlier if earlier.ns > 1.1 * span.ns else span
+    own, lengths = _Lateness.of(job, histories, suspect, peers), histories.lengths
     # Its own rare stops, and the intervals in which it waits for another rank's, are another finding.
-    usual = histories.lengths <= thresholds.LONG_STOP_RATIO * lengths
-    usual[: chosen.start * span.began_later] = False
-    is_steady = np.median(late[usual]) > steady[usual].mean() / 4 if usual.any() else False
-    found = replace(unexplained, span=span, ns_per_step=histories.per_step(steady[usual].sum(), usual))
+    usual = own.covered & (lengths <= thresholds.LONG_STOP_RATIO * winsorized(lengths))
+    usual = usual if usual.any() else own.covered
+    is_steady = np.median(own.late[usual]) > own.steady[usual].mean() / 4
+    found = replace(unexplained, ns_per_step=histories.per_step(own.steady[usual].sum(), usual))
+    earlier = histories.span(slice(own.start, None))
+    if own.start < own.window and earlier.ns > 1.1 * span.ns:
+        now, then = (max(own.steady[n:].sum(), 1) / lengths[n:].sum() for n in (own.window, own.start))
+        found = replace(found, span=earlier, share=min(suspect.share * then / now, 1))
+    elif earlier.ns > thresholds.COARSE_HISTORY_RATIO * span.ns:
+        found = unexplained
     return explain(histories, [at], peers, usual, found, may_stop=not is_steady) or [unexplained]
 
 
 def in_the_history(
-    layout: Layout, histories: Histories, known: set[int], lasting: bool
+    job: Job, layout: Layout, histories: Histories, blamed: Sequence[Suspect], lasting: bool
 ) -> Iterator[Slowdown]:
     """Ranks that stop now and then, or that were slow for a part of the run and no longer are.
 
     With `lasting`, also those that always were: the window has too few steps to show them.
     """
     compute, lengths = histories.compute, histories.lengths
+    known = {suspect.position: suspect for suspect in blamed}
     for members in {id(own): own for own in map(layout.peers, histories.rows)}.values():
         members = [member for member in members if member in histories.rows]
         if len(peers := _rows(histories, members)) < 2:
             continue
-        # A lasting difference is the window's to judge, so each rank's usual one is taken out.
-        late = compute[peers] - lower_median(compute[peers])
+        usual = lower_median(compute[peers])
+        late, scale = compute[peers] - usual, _scale(histories, usual)
         if not lasting:
-            late -= np.maximum(np.quantile(late / lengths, 0.25, axis=1, keepdims=True), 0) * lengths
-        rows = [index for index, member in enumerate(members) if member in known]
-        late[rows] -= 2 * np.maximum(winsorized(late[rows]), 0)  # of those, only rare stops are new
+            # A lasting difference is the window's to judge, so each rank's usual one is taken out.
+            ratios, window = late / scale, histories.first_interval(window_span(job, members[0]))
+            level = np.minimum(np.quantile(ratios, 0.25, axis=1), np.median(ratios[:, window:], axis=1))
+            late -= np.maximum(level, 0)[:, None] * scale
+        for index, member in enumerate(members):
+            if member in known:  # where its finding reaches, only rare stops are new
+                covered = _Lateness.of(job, histories, known[member], peers).covered
+                late[index, covered] -= 2 * np.maximum(winsorized(late[index, covered]), 0)
         noise = lower_median(np.quantile(np.abs(late), 0.75, axis=1))
         is_late = late >= np.maximum(
             thresholds.EPISODE_LATE_SHARE * lengths, thresholds.EPISODE_OVER_NOISE * noise
@@ -155,6 +192,11 @@ def divide(extra: dict[str, float], on_device: bool) -> dict[Cause, float]:
     parts |= {cause: rest * ns / sum(phases.values()) for cause, ns in phases.items()}
     major = {cause: part for cause, part in parts.items() if part >= thresholds.MINOR_CAUSE_RATIO}
     return {cause: part / sum(major.values()) for cause, part in major.items()}
+
+
+def _scale(histories: Histories, usual: Values) -> Values:
+    """What a lasting difference grows with: the peers' work or, if they are nearly idle, the interval."""
+    return np.maximum(usual, histories.lengths / 10)
 
 
 def _rows(histories: Histories, positions: list[int]) -> list[int]:
