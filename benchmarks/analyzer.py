@@ -10,7 +10,6 @@ import hashlib
 import logging
 import multiprocessing
 import os
-import socket
 import statistics
 import tempfile
 import threading
@@ -23,6 +22,7 @@ import psutil
 import torch
 
 import rankwise.comm as dist
+from rankwise._addresses import free_port
 from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
 
 WIDTH, VOCABULARY, BATCH = 64, 32_000, 1024
@@ -114,9 +114,7 @@ class Case:
     def run(self, for_memory):
         """What each rank measured, and a digest of the `.bin` files."""
         Case.current = self
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port("127.0.0.1")
         context = multiprocessing.get_context("fork")
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(self.ranks, context) as pool:
             tasks = [pool.submit(Case.rank, rank, port, folder, for_memory) for rank in range(self.ranks)]

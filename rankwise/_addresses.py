@@ -12,6 +12,12 @@ def is_loopback(address: str) -> bool:
 
 
 def free_port(address: str = "") -> int:
-    with socket.socket() as probe:
-        probe.bind((address, 0))
-        return int(probe.getsockname()[1])
+    """A port for a server that starts soon and sets `SO_REUSEADDR`, as torch's store does.
+
+    A closed connection keeps the port in `TIME_WAIT`, so for a minute Linux gives it to no other socket.
+    """
+    with socket.create_server((address, 0)) as probe:
+        port = int(probe.getsockname()[1])
+        with socket.create_connection((address or "127.0.0.1", port), timeout=10):
+            probe.accept()[0].close()
+        return port

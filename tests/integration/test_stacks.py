@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from rankwise._addresses import free_port
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 
@@ -75,9 +76,7 @@ class Run:
 
 def launch(stack, program, folder, **variables):
     """The job's output and its losses."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     launcher, *options = stack.launcher.format(port=port).split()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RANKWISE_")} | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",  # DeepSpeed builds with the environment's ninja
