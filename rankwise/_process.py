@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -73,6 +74,25 @@ def _lines(entries: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         source = linecache.getline(code.co_filename, line).strip()[:200] if is_users(code.co_filename) else ""
         lines.append(place(code.co_filename, line, code.co_name) + (source and f": {source}"))
     return tuple(lines)
+
+
+def wait_until_asleep(thread_name: str, seconds: float) -> None:
+    """Leave the GIL free until the native threads with this name have nothing to do. Linux only.
+
+    A thread also sleeps while it waits for a lock, so all of them must be seen asleep several times in a row.
+    """
+
+    def state(thread: Path) -> bytes:
+        try:
+            return (thread / "stat").read_bytes().partition(f"({thread_name}) ".encode())[2][:1]
+        except OSError:
+            return b""
+
+    deadline, times_asleep = time.monotonic() + seconds, 0
+    threads = [thread for thread in Path("/proc/self/task").glob("*") if state(thread)]
+    while threads and times_asleep < 3 and time.monotonic() < deadline:
+        time.sleep(0.001)
+        times_asleep = times_asleep + 1 if all(state(thread) in (b"S", b"") for thread in threads) else 0
 
 
 def describe() -> dict[str, object]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 from torch.distributed import distributed_c10d as c10d
 
+from rankwise._process import wait_until_asleep
 from rankwise._stacks import is_ours
 
 Kernel = Callable[..., Any]
@@ -181,6 +182,16 @@ def never_compile(function: Kernel, recursively: bool) -> None:
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if recursively else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def let_gloo_release_calls() -> None:
+    """Call this once a group has been destroyed, so that freeing a DDP model on it cannot deadlock.
+
+    gloo's threads need the GIL to free a finished call. In older releases DDP's reducer holds the GIL while
+    it frees the group, and that joins those threads.
+    """
+    if torch.__version__ < "2.14.1":
+        wait_until_asleep("pt_gloo_runloop", seconds=5)
 
 
 def on_world_change(listener: Callable[[], None]) -> None:

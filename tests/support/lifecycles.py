@@ -24,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise._addresses import free_port
+from rankwise._process import wait_until_asleep
 
 _SECONDS = 60
 STATUSES = {}
@@ -87,6 +88,7 @@ def frees_a_group_with_a_call_in_flight(device):
     group = dist.new_group()
     model = DistributedDataParallel(torch.nn.Linear(4, 4, device=device), process_group=group)
     model(torch.ones(4, device=device)).sum().backward()
+    wait_until_asleep("pt_gloo_runloop", _SECONDS)  # or torch 2.13 can deadlock below, with logging off too
     _kept.append(_late_all_reduce(device, group))
     dist.destroy_process_group(group)
     del group, model

@@ -17,7 +17,7 @@ from rankwise._words import suggest
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import ALIASES, REGISTERED_BY_VENDORS
 from rankwise.accelerator._selection import SELECTOR
-from rankwise.comm import backends
+from rankwise.comm import _torch, backends
 from rankwise.comm._bootstrap.discovery import Placement, discover, find_master
 from rankwise.comm._bootstrap.groups import get_world_group, require_membership
 from rankwise.comm._bootstrap.launchers import number
@@ -188,3 +188,4 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
     """End one group, or by default the whole job. With no job running, nothing happens."""
     if dist.is_initialized():
         dist.destroy_process_group(group)
+        _torch.let_gloo_release_calls()

@@ -132,6 +132,7 @@ class TorchRuntime:
                 self.profiler.stop()
                 self._end_writer()
                 self.observer.retire_groups()
+                _torch.let_gloo_release_calls()
             self._refresh()
 
     def _refresh(self) -> None:
