@@ -32,7 +32,8 @@ _WORDS: dict[Cause, tuple[str, str, str]] = {
     "unknown": (
         "spend",
         "outside communication, and the logs cannot say where",
-        "Log the job with this release, with sampling on and no filter, to see the cause.",
+        "Profile that rank, or log the job with this release, sampling on and no filter, "
+        "if its device can time phases.",
     ),
 }
 
