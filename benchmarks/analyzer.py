@@ -22,7 +22,7 @@ import psutil
 import torch
 
 import rankwise.comm as dist
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
 
 WIDTH, VOCABULARY, BATCH = 64, 32_000, 1024

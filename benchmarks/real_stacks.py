@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 
 JOB = Path(__file__).parents[1] / "tests" / "integration" / "slow_stacks.py"
 BIN = Path(sys.executable).parent

@@ -3,7 +3,7 @@ import socket
 import pytest
 import torch.distributed as dist
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 
 
 def a_port_of_the_kernels_choice():

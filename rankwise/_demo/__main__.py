@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import rankwise.comm as dist
+from rankwise._common.errors import RankwiseError
+from rankwise._common.stdout import divert_native_output
 from rankwise._demo.text import read_text
 from rankwise._demo.train import train
-from rankwise._errors import RankwiseError
-from rankwise._stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError
 
 SLOW_SECONDS = 0.04

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 
 CONTEXT = 64
 """How many bytes the model sees at once."""

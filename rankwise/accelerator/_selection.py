@@ -190,7 +190,7 @@ def _construct(name: str) -> Accelerator | str:
 
 
 def _suggest(name: str) -> str:
-    from rankwise._words import nearest, suggest
+    from rankwise._common.words import nearest, suggest
 
     names = {*_BUILT_IN, *_plugins(), *_other_device_types()}
     return suggest(_ALIASES.get(nearest(name, [*names, *_ALIASES]) or name, name), names)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import rankwise.comm as dist
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.analyzer import _arguments
 from rankwise.analyzer._arguments import whole_number

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise._errors import InputError
-from rankwise._words import suggest
+from rankwise._common.errors import InputError
+from rankwise._common.words import suggest
 from rankwise.analyzer._model.arrays import Array, DType, as_array, as_numbers
 from rankwise.analyzer._model.spec import PER_SAMPLE, TOTAL, Metric
 

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.analyzer._model.arrays import Array, DType
 from rankwise.analyzer._storage.format import HEADER_BYTES, POINTER, SIZE, Header
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from rankwise import __version__
-from rankwise._errors import RankwiseError
-from rankwise._words import suggest
+from rankwise._common.errors import RankwiseError
+from rankwise._common.words import suggest
 from rankwise.accelerator import AcceleratorError
 
 __all__: list[str] = []

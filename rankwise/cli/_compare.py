@@ -6,7 +6,7 @@ import math
 import sys
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.logging._analysis.compare.comparison import Comparison, compare
 from rankwise.logging._analysis.compare.measurement import Measurement, measure
 from rankwise.logging._analysis.pipeline import analyse

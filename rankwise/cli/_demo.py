@@ -5,8 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
+from rankwise._common.errors import InputError
 from rankwise._demo.text import read_text
-from rankwise._errors import InputError
 from rankwise.cli._ranks import start_ranks
 
 _MAX_RANKS = 256

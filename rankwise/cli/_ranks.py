@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 
-from rankwise._addresses import free_port
-from rankwise._errors import InputError
+from rankwise._common.addresses import free_port
+from rankwise._common.errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.variable import request
 from rankwise.launcher._common.cores import threads_per_rank

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from rankwise._words import nearest
+from rankwise._common.words import nearest
 from rankwise.launcher._common.hostfile import MAX_SLOTS
 from rankwise.launcher._controller.main import launch
 from rankwise.launcher._plan.commands import LAUNCHERS

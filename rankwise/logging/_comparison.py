@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankwise import _words
-from rankwise._process import reraise_if_from_signal
+from rankwise._common import words
+from rankwise._common.process import reraise_if_from_signal
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
@@ -34,7 +34,7 @@ def compare(runtime: Runtime, snapshot: Snapshot, summarize: Callable[[RankLog],
     try:
         absent = runtime.rendezvous() if has_peers else None
         if absent is not None:
-            who = _words.ranks(absent) if absent else "some ranks"
+            who = words.ranks(absent) if absent else "some ranks"
             reason = f"{who} did not call log_summary(show_straggler=True) in time, and every rank must"
             return _without_comparison(summarize(snapshot()), reason, absent)
         log = snapshot()

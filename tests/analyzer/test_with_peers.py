@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
 from support.analyzer import (
     SAMPLES,

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 import rankwise.comm as dist
-from rankwise.cli import _bench_rank, main
+from rankwise.cli import main
 from rankwise.cli._bench import _OPERATIONS
+from rankwise.cli._bench import rank as _bench_rank
 from support import backend_jobs
 
 

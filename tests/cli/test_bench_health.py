@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankwise.comm as dist
-from rankwise.cli import _bench_health, main
-from rankwise.cli._bench_verdict import judge, schedule
+from rankwise.cli import main
+from rankwise.cli._bench import health as _bench_health
+from rankwise.cli._bench.verdict import judge, schedule
 from support import backend_jobs
 from support.cluster import ADDRESSES, need
 from support.launcher import Shell

@@ -11,7 +11,7 @@ import pytest
 
 import rankwise.accelerator
 import rankwise.comm
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 

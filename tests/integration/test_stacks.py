@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 

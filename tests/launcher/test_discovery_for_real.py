@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from support.cluster import ADDRESSES, need
 from support.launcher import wait_until
 

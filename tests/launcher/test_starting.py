@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from rankwise.launcher._common.cores import numa_nodes
 from rankwise.launcher._common.processes import bind_memory
 from support.launcher import AWKWARD

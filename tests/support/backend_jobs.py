@@ -15,7 +15,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from support.ranks import Ranks, _serve
 
 BACKENDS = ["shm", "mpi", "ccl"]

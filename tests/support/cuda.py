@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.logging import load
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of

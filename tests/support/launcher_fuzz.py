@@ -12,8 +12,8 @@ import signal
 import sys
 from pathlib import Path
 
-from rankwise._errors import InputError
-from rankwise._nodelist import MAX_HOSTS, expand
+from rankwise._common.errors import InputError
+from rankwise._common.nodelist import MAX_HOSTS, expand
 from rankwise.launcher._common.cores import parse_cores
 from rankwise.launcher._common.envfile import apply_settings, read_settings, runs_commands
 from rankwise.launcher._common.filters import select

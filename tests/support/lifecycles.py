@@ -23,8 +23,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._addresses import free_port
-from rankwise._process import wait_until_asleep
+from rankwise._common.addresses import free_port
+from rankwise._common.process import wait_until_asleep
 
 _SECONDS = 60
 STATUSES = {}

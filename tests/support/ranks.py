@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 
 # Ranks are forked from a server that has already paid for these imports.
 _CONTEXT = multiprocessing.get_context("forkserver")

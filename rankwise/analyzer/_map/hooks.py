@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.analyzer._distributed.progress import Report
 from rankwise.analyzer._map.mapper import Mapper, column, numbers
 from rankwise.analyzer._model.arrays import Array, as_numbers

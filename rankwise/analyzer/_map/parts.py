@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise._errors import InputError, SetupError
+from rankwise._common.errors import InputError, SetupError
 from rankwise.analyzer._indexed import IndexedDataset
 from rankwise.analyzer._map.hooks import ids_by_position
 from rankwise.analyzer._map.mapper import column

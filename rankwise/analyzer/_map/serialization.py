@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.analyzer._model.arrays import Array
 from rankwise.analyzer._model.spec import AnalysisSpec
 

@@ -3,7 +3,7 @@
 import traceback
 from typing import NamedTuple
 
-from rankwise._errors import InputError, RankwiseError
+from rankwise._common.errors import InputError, RankwiseError
 
 
 class AnalysisError(RankwiseError, RuntimeError):

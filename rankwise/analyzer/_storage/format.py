@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.analyzer._model.arrays import Array, DType
 
 VERSION = 1

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.analyzer._storage.format import sync
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

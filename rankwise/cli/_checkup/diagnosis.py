@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from rankwise import __version__
-from rankwise._errors import RankwiseError, SetupError
+from rankwise._common.errors import RankwiseError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
 from rankwise.accelerator._common.backends import REGISTERED_BY_VENDORS
 from rankwise.accelerator._common.errors import summarize

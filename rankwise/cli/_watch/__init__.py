@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.cli._report import _seconds
 from rankwise.cli._watch.hooks import Hooks
 from rankwise.cli._watch.monitor import Monitor, State

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from rankwise._errors import InputError, SetupError
+from rankwise._common.errors import InputError, SetupError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._model.summary import Summary

@@ -10,8 +10,8 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from rankwise import _words
-from rankwise._errors import InputError
+from rankwise._common import words
+from rankwise._common.errors import InputError
 from rankwise.cli._watch.monitor import Monitor
 from rankwise.cli._watch.news import Announcer
 from rankwise.logging._analysis.hangs.root_causes import problems_of
@@ -78,7 +78,7 @@ class _Job:
 def _account(title: str, problems: tuple[Problem, ...], folder: Path, *faults: str) -> str:
     lines = [line for own in problems for line in (own.message, *(f"  {text}" for text in stack_lines(own)))]
     lines += [*faults, f"More: rankwise report {shlex.quote(str(folder))}"]
-    return "\n  ".join([title, *map(_words.printable, lines)])
+    return "\n  ".join([title, *map(words.printable, lines)])
 
 
 def _say(text: str) -> None:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from typing import IO
 
-from rankwise import _words
+from rankwise._common import words
 
 _MAX_OUTPUT_BYTES = 16_384
 _WAIT_SECONDS = 60.0
@@ -40,7 +40,7 @@ class Hooks:
             with output:
                 output.seek(0)
                 for line in output.read(_MAX_OUTPUT_BYTES).decode(errors="replace").splitlines():
-                    print(_words.printable(line), file=sys.stderr)
+                    print(words.printable(line), file=sys.stderr)
                 if output.read(1):
                     _say("the rest of the --exec command's output is left out.")
             if process.returncode:

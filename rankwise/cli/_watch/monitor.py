@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.cli._watch.analyst import Analyst, Result
 from rankwise.logging._analysis.hangs.root_causes import problems_of
 from rankwise.logging._analysis.hangs.status import notes_on, status_of

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.cli._watch.monitor import State
 from rankwise.logging._model.summary import Finding, Problem, RunMetadata, Summary
 
@@ -26,7 +26,7 @@ class News:
         if self.change:
             notes = self.summary.notes if self.summary.status == "failed" and not self.problems else ()
             lines[:1] = [" ".join([self.change, *lines[:1], *(f"{note.rstrip('.')}." for note in notes)])]
-        return [_words.printable(line) for line in lines]
+        return [words.printable(line) for line in lines]
 
 
 class Announcer:
@@ -72,7 +72,7 @@ class Announcer:
         if status == before:
             return "The job has ended without recovering." if status == "hung" and ended > was_ended else ""
         if (before, status) == ("hung", "running"):
-            waited = _words.duration((time.monotonic() - self._hung_at) * 1e9)
+            waited = words.duration((time.monotonic() - self._hung_at) * 1e9)
             return f"The job is running again, {waited} after it counted as stuck."
         return f"The job {'has' if status in ('finished', 'failed') else 'is'} {status}."
 

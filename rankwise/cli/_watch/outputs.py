@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from rankwise import _words
-from rankwise._errors import InputError
+from rankwise._common import words
+from rankwise._common.errors import InputError
 from rankwise.cli._watch.monitor import State
 from rankwise.cli._watch.news import News
 from rankwise.logging._model.summary import Summary, plain
@@ -43,7 +43,7 @@ class Lines:
             encoding = sys.stdout.encoding or "utf-8"
             print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
         if (remark := _remark(self._log_dir, state, waiting)) and remark != self._remark:
-            print(f"rankwise watch: {_words.printable(remark)}", file=sys.stderr, flush=True)
+            print(f"rankwise watch: {words.printable(remark)}", file=sys.stderr, flush=True)
         self._remark = remark
 
 

@@ -9,8 +9,8 @@ from functools import cache
 
 import psutil
 
-from rankwise._addresses import is_loopback
-from rankwise._errors import InputError, SetupError
+from rankwise._common.addresses import is_loopback
+from rankwise._common.errors import InputError, SetupError
 from rankwise.accelerator._common.planted import DEFAULTS, may_be_planted
 from rankwise.comm._bootstrap import master
 from rankwise.comm._bootstrap.launchers import (

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise import _words
-from rankwise._errors import InputError, SetupError
+from rankwise._common import words
+from rankwise._common.errors import InputError, SetupError
 from rankwise.accelerator import get_accelerator
 from rankwise.comm._bootstrap.discovery import get_local_rank_from_launcher
 from rankwise.comm._names import TORCH_NAMES
@@ -44,7 +44,7 @@ def check_peer(function: str, role: str, rank: int, group: ProcessGroup | None) 
     members = dist.get_process_group_ranks(group or get_world_group())
     if rank not in members:
         raise InputError(
-            f"{function}() got {role}={rank!r}, but the group holds {_words.ranks(members)} "
+            f"{function}() got {role}={rank!r}, but the group holds {words.ranks(members)} "
             "(counted in the whole job): pass one of those."
         )
 

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from rankwise._errors import InputError
-from rankwise._nodelist import shorten
+from rankwise._common.errors import InputError
+from rankwise._common.nodelist import shorten
 
 Environ = Mapping[str, str]
 

@@ -8,9 +8,9 @@ import zlib
 
 import psutil
 
-from rankwise._addresses import free_port, is_loopback
-from rankwise._errors import InputError, SetupError
-from rankwise._nodelist import expand
+from rankwise._common.addresses import free_port, is_loopback
+from rankwise._common.errors import InputError, SetupError
+from rankwise._common.nodelist import expand
 from rankwise.accelerator._common.planted import DEFAULTS
 from rankwise.comm._bootstrap.launchers import (
     HYDRA,

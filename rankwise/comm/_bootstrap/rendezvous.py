@@ -9,9 +9,9 @@ from itertools import count
 
 from torch.distributed.rendezvous import rendezvous
 
-from rankwise import _words
-from rankwise._addresses import is_loopback
-from rankwise._errors import SetupError
+from rankwise._common import words
+from rankwise._common.addresses import is_loopback
+from rankwise._common.errors import SetupError
 from rankwise.comm._bootstrap.discovery import Placement
 from rankwise.comm._store import PrefixStore, Store, TCPStore, fresh_prefix
 
@@ -28,7 +28,7 @@ def job_store(address: str, port: int, placement: Placement, timeout: timedelta,
     """
 
     def missing(ranks: list[int]) -> SetupError:
-        return SetupError(f"{_words.ranks(ranks).capitalize()} did not join in {timeout}: see their output.")
+        return SetupError(f"{words.ranks(ranks).capitalize()} did not join in {timeout}: see their output.")
 
     rank, size = placement.rank, placement.world_size
     key = address, port, rank, os.getpid()

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise._errors import InputError, RankwiseError, SetupError
-from rankwise._words import suggest
+from rankwise._common.errors import InputError, RankwiseError, SetupError
+from rankwise._common.words import suggest
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import ALIASES, REGISTERED_BY_VENDORS
 from rankwise.accelerator._selection import SELECTOR

@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from rankwise._errors import InputError, RankwiseError
+from rankwise._capture.calls.scopes import Scope
+from rankwise._common.errors import InputError, RankwiseError
 from rankwise.comm._bootstrap.groups import check_peer, require_membership, require_start
-from rankwise.comm._capture.scopes import Scope
 from rankwise.comm._session.logger import observer
 from rankwise.logging._model.operations import CODES
 

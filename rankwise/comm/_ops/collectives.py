@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.comm import _torch
 from rankwise.comm._bootstrap.groups import is_outsider
 from rankwise.comm._ops import store_barrier

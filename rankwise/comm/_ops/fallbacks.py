@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.accelerator._common.backends import Limits
 from rankwise.comm import _torch
 from rankwise.comm._reduction import BY_NAME

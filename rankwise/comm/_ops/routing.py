@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, ReduceOp
 
-from rankwise._errors import InputError
+from rankwise._capture.calls.scopes import Scope
+from rankwise._common.errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.accelerator._torch import GLOO_SCATTERS_SUMS_ONLY, constant_when_compiled
 from rankwise.comm._bootstrap.groups import get_world_group
-from rankwise.comm._capture.scopes import Scope
 from rankwise.comm._ops import fallbacks
 from rankwise.comm._ops.fallbacks import dtype_name, op_name
 from rankwise.comm._reduction import BY_NAME

@@ -5,7 +5,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.comm._session.logger import tracker
 from rankwise.comm._store import PrefixStore, poll
 
@@ -42,5 +42,5 @@ def _store_barrier(group: ProcessGroup, seconds: float) -> None:
     members = enumerate(dist.get_process_group_ranks(group))
     if absent := [rank for index, rank in members if store.add(str(index), 0) < count]:
         raise dist.DistBackendError(
-            f"{_words.ranks(absent).capitalize()} did not reach monitored_barrier() in {seconds:g} s."
+            f"{words.ranks(absent).capitalize()} did not reach monitored_barrier() in {seconds:g} s."
         )

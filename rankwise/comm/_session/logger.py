@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.comm._session.runtime import TorchRuntime
 from rankwise.logging import CommsLogger
 from rankwise.logging._model.settings import DEFAULT_WINDOW, Settings

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from rankwise._capture import _torch
+from rankwise._capture.calls.completion import CompletionTracker
+from rankwise._capture.calls.kernels import Capture
+from rankwise._capture.calls.observer import Observer
+from rankwise._capture.calls.scopes import Scope
+from rankwise._capture.steps.phases import NOT_SPLIT
+from rankwise._capture.steps.profiler import Profiler
 from rankwise.accelerator import AcceleratorError, get_accelerator
-from rankwise.comm import _torch
-from rankwise.comm._capture.completion import CompletionTracker
-from rankwise.comm._capture.kernels import Capture
-from rankwise.comm._capture.observer import Observer
-from rankwise.comm._capture.scopes import Scope
-from rankwise.comm._capture.steps.phases import NOT_SPLIT
-from rankwise.comm._capture.steps.profiler import Profiler
 from rankwise.comm._names import backend_of
 from rankwise.comm._session import exchange, workers
 from rankwise.logging._model.records import Call, Identity

@@ -7,9 +7,9 @@ import threading
 import time
 import traceback
 
-from rankwise import _process
-from rankwise._stacks import current_frames
-from rankwise.comm._torch import LOADER_FETCH
+from rankwise._capture._torch import LOADER_FETCH
+from rankwise._common import process
+from rankwise._common.stacks import current_frames
 from rankwise.logging._recording.stillness import was_seen
 from rankwise.logging._storage.stack_file import note_worker
 
@@ -36,7 +36,7 @@ def _run(path: str, worker: int, thread: int) -> None:
         time.sleep(_PERIOD_SECONDS)
         periods = periods + 1 if _is_in_the_same_batch(thread) else 0
         if periods >= _STUCK_PERIODS:
-            stack = _process.stack_of(current_frames().get(thread))
+            stack = process.stack_of(current_frames().get(thread))
             # A forked worker's outer frames are its rank's.
             note_worker(path, worker, tuple(itertools.dropwhile(lambda own: LOADER_FETCH not in own, stack)))
 

@@ -12,7 +12,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 
 INSTALL_MPI = (
     "Install it with `pip install 'rankwise[mpich]'`, "

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Sequence
 
 from rankwise import __version__
-from rankwise._errors import RankwiseError, SetupError
+from rankwise._common.errors import RankwiseError, SetupError
 from rankwise.accelerator import AcceleratorError
 from rankwise.launcher._agent.output import RankLogs
 from rankwise.launcher._agent.setup import set_up

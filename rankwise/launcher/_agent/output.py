@@ -12,7 +12,7 @@ import time
 import tty
 from collections.abc import Iterable, Sequence
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Link, Message
 
 _CHUNK = 1 << 16

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.launcher._common.cores import CoreSet, split_cores, threads_per_rank
 from rankwise.launcher._common.devices import accelerator_under, limit_devices
 from rankwise.launcher._common.envfile import apply_settings

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from rankwise.launcher._agent.output import RankLogs, Relay
 from rankwise.launcher._agent.setup import HostSetup
 from rankwise.launcher._common import processes

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankwise._errors import InputError, SetupError
-from rankwise._nodelist import shorten
+from rankwise._common.errors import InputError, SetupError
+from rankwise._common.nodelist import shorten
 
 _SYSTEM = Path("/sys/devices/system")
 _CGROUP = Path("/sys/fs/cgroup")

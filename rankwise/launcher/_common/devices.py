@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from rankwise._errors import InputError, SetupError
+from rankwise._common.errors import InputError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
 from rankwise.accelerator._common.visible import entries
 from rankwise.accelerator._selection import accelerator_for_launching

@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.launcher._common.text import read_lines
 
 # A value is a sequence of parts: ("text", itself), ("variable", its name), or ("shell", an expansion for sh,

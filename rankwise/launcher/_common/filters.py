@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from rankwise._errors import InputError
-from rankwise._nodelist import expand, shorten
-from rankwise._words import suggest
+from rankwise._common.errors import InputError
+from rankwise._common.nodelist import expand, shorten
+from rankwise._common.words import suggest
 from rankwise.launcher._common.hostfile import MAX_RANKS, without_user
 
 _FORM = "Expected HOST[:SLOT,SLOT...], joined by @, such as node1@node2:0,2."

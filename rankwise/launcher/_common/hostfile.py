@@ -4,8 +4,8 @@ import ipaddress
 import re
 from collections.abc import Iterable
 
-from rankwise._errors import InputError
-from rankwise._nodelist import MAX_HOSTS, expand, shorten
+from rankwise._common.errors import InputError
+from rankwise._common.nodelist import MAX_HOSTS, expand, shorten
 from rankwise.launcher._common.text import read_lines
 
 MAX_SLOTS = 4096

@@ -7,8 +7,8 @@ import socket
 import sys
 from collections.abc import Iterable
 
-from rankwise._addresses import is_loopback
-from rankwise._errors import SetupError
+from rankwise._common.addresses import is_loopback
+from rankwise._common.errors import SetupError
 
 # Below both the kernel's ephemeral ports and the ports that rank discovery derives.
 _PORTS = range(15000, 20000)

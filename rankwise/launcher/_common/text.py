@@ -3,7 +3,7 @@
 import os
 import re
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 
 
 def read_lines(path: str, what: str, megabytes: int) -> list[str]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from rankwise.launcher._common import processes
 from rankwise.launcher._common.hostfile import without_user
 from rankwise.launcher._common.network import address_towards
@@ -51,7 +51,7 @@ class _Tool:
 
     def was_killed(self) -> bool:
         """Asks the OS, since `Popen.poll()` returns None while another thread is in `wait()`."""
-        from rankwise._process import has_ended  # imported late, since a clean job never needs it
+        from rankwise._common.process import has_ended  # imported late, since a clean job never needs it
 
         process = self.process
         return (process.returncode is not None or has_ended(process.pid)) and process.wait() < 0

@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from rankwise import _words
+from rankwise._common import words
 
 _LINES, _LINE_WIDTH = 20, 500
 _CAUSES = {
@@ -72,7 +72,7 @@ def summarize(failures: Sequence[RankFailure], stopped: int) -> tuple[int, str]:
     if first.lost_a_peer:
         lines.append("It lost its connection to another rank, which may have ended early or be cut off.")
     if others := sorted(failure.rank for failure in failures if failure is not first):
-        lines.append(f"Also failed: {_words.ranks(others)}.")
+        lines.append(f"Also failed: {words.ranks(others)}.")
     if stopped:
         lines.append(f"The launcher stopped {stopped} other rank{'s' * (stopped > 1)}.")
     return first.status if first.status > 0 else 128 - first.status, "\n".join(lines)

@@ -13,9 +13,10 @@ import threading
 import time
 from collections.abc import Iterator
 
-from rankwise import __version__, _words
-from rankwise._addresses import is_loopback
-from rankwise._errors import SetupError
+from rankwise import __version__
+from rankwise._common import words
+from rankwise._common.addresses import is_loopback
+from rankwise._common.errors import SetupError
 from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS
 from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Message, write_all
 from rankwise.launcher._controller.agent_pool import AgentPool
@@ -118,7 +119,7 @@ class Controller:
         first_on_host = [agent for agent in agents if not self._plan.agents[agent].task]
         for agent, host in zip(first_on_host, hosts, strict=True):
             devices = "".join(f", {name}={value}" for name, value in ready[agent]["devices"].items())
-            line = f"{_words.ranks(host.ranks)} on {self._host(agent)}{devices}"
+            line = f"{words.ranks(host.ranks)} on {self._host(agent)}{devices}"
             self._console.notify("info" if len(hosts) <= 16 else "debug", line)
             for warning in ready[agent]["warnings"]:
                 self._console.notify("warning", f"{self._host(agent)}: {warning}")
@@ -181,7 +182,7 @@ class Controller:
                 self._done += 1
                 self._active.discard(event["agent"])
                 if event["stuck"]:
-                    stuck = f"{_words.ranks(event['stuck'])} on {self._host(event['agent'])}"
+                    stuck = f"{words.ranks(event['stuck'])} on {self._host(event['agent'])}"
                     self._notes.append(f"Even SIGKILL did not end {stuck}: a driver or a mount may hang.")
             case "lost" | "detached" if event["agent"] in self._active:
                 if event["kind"] == "lost":  # a detached agent still has its link, and keeps reporting

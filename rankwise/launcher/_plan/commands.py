@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import rankwise
-from rankwise._errors import InputError, SetupError
+from rankwise._common.errors import InputError, SetupError
 from rankwise.launcher._common.hostfile import without_user
 from rankwise.launcher._common.protocol import TOKEN_VARIABLE
 from rankwise.launcher._plan.options import Options

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.launcher._common.devices import accelerator_under, limit_devices
 from rankwise.launcher._common.hostfile import without_user
 from rankwise.launcher._common.network import address_towards
@@ -24,7 +24,7 @@ def describe(plan: Plan) -> Iterator[str]:
     for spec in plan.hosts:
         yield ""
         slots = _devices(plan) or f"slots {','.join(map(str, spec.slots))}"
-        yield f"{spec.host}: {_words.ranks(spec.ranks)}, {slots}"
+        yield f"{spec.host}: {words.ranks(spec.ranks)}, {slots}"
         for local_rank, rank in enumerate(spec.ranks):
             yield f"  RANK={rank} LOCAL_RANK={local_rank} {shlex.join(spec.command(local_rank))}"
     if plan.remote:

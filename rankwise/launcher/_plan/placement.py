@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.launcher._common.cores import parse_cores
 from rankwise.launcher._common.devices import accelerator_under, local_slots
 from rankwise.launcher._common.envfile import Setting, apply_settings, read_settings, runs_commands

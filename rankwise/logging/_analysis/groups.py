@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.operations import bandwidths
 from rankwise.logging._model.records import Group, RankLog, exposed_from, timed
 from rankwise.logging._model.summary import GroupRow
@@ -19,7 +19,7 @@ def label_of(group: Group, world_size: int) -> str:
     if len(group.ranks) in (1, world_size):
         return "world" if len(group.ranks) == world_size else "1 rank"
     if len(strides := set(np.diff(sorted(group.ranks)).tolist())) > 1:
-        return _words.ranks(group.ranks)
+        return words.ranks(group.ranks)
     return f"{len(group.ranks):,} " + (
         "adjacent ranks" if strides == {1} else f"ranks, {strides.pop():,} apart"
     )

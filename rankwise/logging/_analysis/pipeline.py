@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.causes.find import slowdowns
 from rankwise.logging._analysis.causes.sentences import finding
@@ -113,7 +113,7 @@ def _in_the_light_of(job: Job, found: list[Slowdown], verdict: Verdict, straggle
         share = sum(own.share for own in slow if own.positions == slow[0].positions)
         text = f"{job.name_ranks(ranks)} held the others up for {share:.0%} of the whole run"
         return replace(
-            stragglers, verdict="straggler", ranks=ranks, message=_words.sentence(text), lost_share=share
+            stragglers, verdict="straggler", ranks=ranks, message=words.sentence(text), lost_share=share
         )
     if found and stragglers.verdict == "none":
         return replace(stragglers, message=f"{stragglers.message} The findings say where the job loses time.")

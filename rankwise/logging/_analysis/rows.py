@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.records import Group, Table
 from rankwise.logging._model.summary import BySize, CallRow
 from rankwise.logging._model.totals import Totals, bins_of, by_row
@@ -32,7 +32,7 @@ class Row:
     @property
     def size_text(self) -> str:
         smallest, largest = int(self.totals["smallest"].min()), int(self.totals["largest"].max())
-        return _words.size(smallest) + (f" to {_words.size(largest)}" if largest > smallest else "")
+        return words.size(smallest) + (f" to {words.size(largest)}" if largest > smallest else "")
 
 
 def rows_of(bins: Table, calls: Table, names: Sequence[str], groups: Sequence[Group]) -> Iterator[Row]:

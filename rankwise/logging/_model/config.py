@@ -14,8 +14,8 @@ import hjson
 import webencodings
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from rankwise._errors import InputError
-from rankwise._words import nearest, suggest
+from rankwise._common.errors import InputError
+from rankwise._common.words import nearest, suggest
 from rankwise.logging._model.operations import CODES
 from rankwise.logging._model.settings import DEFAULT_WINDOW, MAX_WINDOW, Settings
 

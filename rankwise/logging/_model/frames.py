@@ -2,11 +2,11 @@
 
 import re
 
-from rankwise._stacks import is_users
+from rankwise._common.stacks import is_users
 from rankwise.logging._model.records import Frames
 
 _FILE = re.compile(r"(.*?):\d+ in ")
-_OURS = re.compile(r"(^|/)rankwise/(comm|logging|accelerator|analyzer|testing)/")
+_OURS = re.compile(r"(^|/)rankwise/(_capture|_common|comm|logging|accelerator|analyzer|testing)/")
 _ENVIRONMENT = re.compile(r"^[^:]*(-packages|/lib/python3[.\dt]*)/")
 _PACKAGE = re.compile(r".*-packages/(\w+)")
 

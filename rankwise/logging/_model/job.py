@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import PAUSED, Frames, Group, RankLog, Table, Timing
 
@@ -121,13 +121,13 @@ class Job:
         ranks = sorted(ranks)
         known = [self.logs[self.positions[rank]].identity.host for rank in ranks if rank in self.positions]
         hosts = list(dict.fromkeys(filter(None, known)))
-        return _words.ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 3 else "")
+        return words.ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 3 else "")
 
     def name_group(self, code: int) -> str:
         group = self.groups[code]
         if len(group.ranks) == self.world_size and group.name == "0":
             return "the world group"
-        return f"group {group.description or group.name} ({_words.ranks(group.ranks)})"
+        return f"group {group.description or group.name} ({words.ranks(group.ranks)})"
 
     def name_call(self, call: Any) -> str:
         """`all_reduce #12 (4.0 KB of float32) in the world group`. Our logs count from 0."""
@@ -138,7 +138,7 @@ class Job:
         if call["op"] in (SEND, RECV):
             text += f" {'to' if call['op'] == SEND else 'from'} {f'rank {peer}' if peer >= 0 else 'any rank'}"
         text += (
-            f" ({_words.size(int(call['bytes']))} of {self.dtypes[call['dtype']]})" if call["dtype"] else ""
+            f" ({words.size(int(call['bytes']))} of {self.dtypes[call['dtype']]})" if call["dtype"] else ""
         )
         return f"{text} in {self.name_group(call['group'])}"
 

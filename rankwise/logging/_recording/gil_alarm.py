@@ -21,7 +21,7 @@ import sys
 import time
 from ctypes import c_char, c_int, c_size_t, c_void_p
 
-from rankwise._stacks import may_sample
+from rankwise._common.stacks import may_sample
 
 SECONDS = 5
 _MAX_PENDING = 4  # in a forked child, glibc may count on threads that are gone, and never finish one

@@ -3,7 +3,7 @@
 import sys
 from types import CodeType, FrameType
 
-from rankwise._stacks import is_ours, is_users, place
+from rankwise._common.stacks import is_ours, is_users, place
 from rankwise.logging._model.records import MAX_SITES, Frames
 
 _DEPTH = 3  # a program often makes all of its calls through one helper, whose own line says little

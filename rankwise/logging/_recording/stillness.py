@@ -9,7 +9,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-from rankwise._stacks import is_users
+from rankwise._common.stacks import is_users
 
 _POLLING_SHARE, _WORKING_SHARE = 0.02, 0.1  # of a core
 _LISTING_NS = 900_000_000

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from rankwise import _process
-from rankwise._stacks import current_frames
+from rankwise._common import process
+from rankwise._common.stacks import current_frames
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._recording.gil_alarm import GilAlarm
 from rankwise.logging._recording.stillness import Background, Stillness
@@ -46,7 +46,7 @@ class Watcher:
         """The fields of a `RankLog` that say where it is."""
         frames, lead = current_frames(), self._lead()
         others = {
-            thread: _process.stack_of(frames.get(thread.ident or 0))
+            thread: process.stack_of(frames.get(thread.ident or 0))
             for thread in threading.enumerate()
             if thread is not lead and (thread.ident in self._callers or not thread.daemon)
         }
@@ -54,7 +54,7 @@ class Watcher:
             stack for thread, stack in others.items() if thread.ident in self._callers or of_user(stack)
         ]
         return {
-            "stack": _process.stack_of(frames.get(lead.ident or 0)),
+            "stack": process.stack_of(frames.get(lead.ident or 0)),
             "threads": tuple(dict.fromkeys(threads))[:_MAX_THREADS],
             "still_ns": self._still_ns,
         }
@@ -76,7 +76,7 @@ class Watcher:
                 self._on_beat()
                 if not self.is_quiet:
                     self._stillness, self._background = {}, None
-                self._still_ns = self._sample() if self.is_quiet and not _process.is_interactive() else 0
+                self._still_ns = self._sample() if self.is_quiet and not process.is_interactive() else 0
                 if self._stopping.wait(_PERIOD_SECONDS):
                     return
         except Exception as error:

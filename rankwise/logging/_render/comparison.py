@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.compare.comparison import Comparison
 from rankwise.logging._analysis.compare.measurement import Measurement, Traffic
@@ -30,7 +30,7 @@ def headline(found: Comparison) -> str:
     if found.change_share is None:
         lacking = [name for name, run in _runs(found).items() if not run.step_ms]
         if lacking:
-            return f"Step time cannot be compared. No whole steps were timed {_words.listed(lacking)}."
+            return f"Step time cannot be compared. No whole steps were timed {words.listed(lacking)}."
         return "Step time cannot be compared. The steps of the two runs do not carry the same data."
     change = f"{abs(found.change_share):.1%} {'more' if found.change_share > 0 else 'less'}"
     times = (
@@ -128,7 +128,7 @@ def sheets(found: Comparison) -> Iterator[Sheet]:
             ]
             if any(values):
                 scaled = [value and value / (2**20 if key == "bytes" else 1) for value in values]
-                yield [_words.printable(label), title, *_cells(*scaled)]
+                yield [words.printable(label), title, *_cells(*scaled)]
 
     groups = [
         cells

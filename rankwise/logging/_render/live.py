@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.summary import Phases, RankWait, Steps, Summary
 from rankwise.logging._render.problems import heading, stack_lines
 from rankwise.logging._render.terminal import lead
@@ -46,7 +46,7 @@ def live_view(summary: Summary | None, trend: Trend | None, remark: str, console
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(_words.printable(text), style)
+    return Text(words.printable(text), style)
 
 
 def _phases(phases: Phases, width: int, block: str) -> Iterator[Text]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 
 
 def write_whole(path: Path, parts: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.frames import library_of, of_user, shortened
 from rankwise.logging._model.records import Frames
 from rankwise.logging._model.summary import Problem, RunMetadata, Summary
@@ -24,7 +24,7 @@ def heading(summary: Summary) -> list[str]:
         times = f"Last heard from {_when(metadata.timestamp)}"
     else:
         times = f"Started {_when(metadata.started)}; last heard from {_ago(metadata.timestamp)}"
-    return [f"{_words.printable(metadata.script or 'A job')} on {size}: {summary.status}. {times}."]
+    return [f"{words.printable(metadata.script or 'A job')} on {size}: {summary.status}. {times}."]
 
 
 def _when(date: str) -> str:
@@ -35,14 +35,14 @@ def _ago(date: str) -> str:
     seconds = time.time() - datetime.fromisoformat(date).timestamp()
     if seconds >= 2 * _DAY_SECONDS:
         return f"{seconds / _DAY_SECONDS:,.0f} days ago"
-    return f"{_words.duration(seconds * 1e9)} ago" if seconds >= 2 else "just now"
+    return f"{words.duration(seconds * 1e9)} ago" if seconds >= 2 else "just now"
 
 
 def stack_lines(problem: Problem) -> Iterator[str]:
     for stack in problem.stacks[:_MAX_STACKS]:
         label = f" ({stack.label})" if stack.label else ""
-        yield f"{_words.ranks(stack.ranks).capitalize()}{label}, innermost first:"
-        yield from (f"  {_words.printable(line)}" for line in _folded(stack.frames))
+        yield f"{words.ranks(stack.ranks).capitalize()}{label}, innermost first:"
+        yield from (f"  {words.printable(line)}" for line in _folded(stack.frames))
     if len(problem.stacks) > _MAX_STACKS:
         yield "More stacks are in the JSON output."
 
@@ -52,5 +52,5 @@ def _folded(frames: Frames) -> Iterator[str]:
     own = of_user(frames)
     yield from own[::-1][:_MAX_FRAMES] or map(shortened, frames[::-1][:_MAX_FRAMES])
     if own and (called := frames[len(frames) - frames[::-1].index(own[-1]) :]):
-        libraries = _words.listed(list(dict.fromkeys(map(library_of, called))))
+        libraries = words.listed(list(dict.fromkeys(map(library_of, called))))
         yield f"(the first line is inside {libraries}, at {shortened(called[-1])})"

@@ -12,7 +12,7 @@ from typing import get_args, get_type_hints
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.summary import Cause, JobStatus, Problem, RunMetadata, Summary
 from rankwise.logging._render.trend import Trend
 
@@ -21,7 +21,7 @@ _KINDS = get_args(get_type_hints(Problem)["kind"])
 
 def metrics(log_dir: Path, summary: Summary | None, trend: Trend | None, *, ended: bool) -> str:
     """A figure that the logs do not give is left out, and never written as 0."""
-    registry, folder = CollectorRegistry(), _words.printable(str(log_dir))
+    registry, folder = CollectorRegistry(), words.printable(str(log_dir))
 
     def one(name: str, meaning: str, value: float | None, scale: float = 1) -> None:
         if value is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 
 
 def scalars(summary: Mapping[str, Any]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.settings import Settings
 from rankwise.logging._model.summary import BySize, Finding, Steps, Summary
 from rankwise.logging._render.problems import heading, stack_lines
@@ -66,7 +66,7 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
     whose = "summed over all ranks" if metadata.rank is None else f"of rank {metadata.rank}"
     if len(summary.groups) > 1:
         rows = [
-            [_words.printable(row.label), *(_figure(getattr(row, key)) for key in _GROUPS.values())]
+            [words.printable(row.label), *(_figure(getattr(row, key)) for key in _GROUPS.values())]
             for row in summary.groups
         ]
         yield Sheet(f"Recent calls by group, {whose}", ["Group", *_GROUPS], rows)
@@ -95,7 +95,7 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
         rows = [
             [
                 str(entry.rank),
-                _words.printable(entry.host),
+                words.printable(entry.host),
                 *(_figure(getattr(entry, key)) for key in _WAITS.values()),
             ]
             for entry in ranks
@@ -105,7 +105,7 @@ def sheets(summary: Summary) -> Iterator[Sheet]:
 
 def _by_size(title: str, section: BySize[Any], columns: Mapping[str, str], caption: str = "") -> Sheet:
     rows = [
-        [_words.printable(name), row.msg_size_str, *(_figure(getattr(row, key)) for key in columns.values())]
+        [words.printable(name), row.msg_size_str, *(_figure(getattr(row, key)) for key in columns.values())]
         for name, sizes in section.items()
         for row in sizes.values()
     ]
@@ -205,7 +205,7 @@ def print_report(lines: Iterable[tuple[str, str]], tables: Iterable[Sheet]) -> N
     console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 1000, highlight=False)
 
     def say(text: str, style: str = "") -> None:
-        console.print(Text(_words.printable(text), style), soft_wrap=True)
+        console.print(Text(words.printable(text), style), soft_wrap=True)
 
     with console.capture() as captured:  # one write, so that other ranks' lines do not land in a table
         for text, style in lines:

@@ -2,7 +2,7 @@
 
 import sys
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.records import Call, Timing, pack
 from rankwise.logging._model.totals import bins_of
 from rankwise.logging._recording.recorder import Recorder
@@ -14,7 +14,7 @@ def print_call(call: Call, recorder: Recorder) -> None:
     time = f"{figures['latency'] / 1e6:.2f}" if figures["latency"] else Timing(record["timing"]).name.lower()
     # One write, so that lines from several threads do not mix.
     sys.stdout.write(
-        f"comm op: {_words.printable(recorder.names[record['name']])} | time (ms): {time}"
-        f" | msg size: {_words.size(int(record['bytes']))}"
+        f"comm op: {words.printable(recorder.names[record['name']])} | time (ms): {time}"
+        f" | msg size: {words.size(int(record['bytes']))}"
         f" | algbw (Gbps): {figures['tput']:.2f} | busbw (Gbps): {figures['busbw']:.2f}\n"
     )

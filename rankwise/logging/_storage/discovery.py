@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.logging._storage.decoding import Damaged, Newer, State, read_state
 from rankwise.logging._storage.format import RUN_NAME, START_UP_NAME, STATE_NAME
 from rankwise.logging._storage.run import MAX_NAMED, capped

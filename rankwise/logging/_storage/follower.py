@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.logging._storage import discovery
 from rankwise.logging._storage.format import STATE_NAME
 from rankwise.logging._storage.live import read_heartbeat

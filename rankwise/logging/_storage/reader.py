@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise import _process, _words
-from rankwise._errors import InputError
+from rankwise._common import process, words
+from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import RECORD, RankLog, Table, Timing
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
@@ -72,7 +72,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
     absent = sorted(set(range(job.world_size)) - job.positions.keys() - unread)
     if absent and run.folders:
         files = f"rank{absent[0]}.json{' and others are' if absent[1:] else ' is'}"
-        faults.append(f"{files} missing, so {_words.ranks(absent)} cannot be ruled out as the cause.")
+        faults.append(f"{files} missing, so {words.ranks(absent)} cannot be ruled out as the cause.")
     return Run(folder, job, remarks, faults, stuck_after, first.script, started)
 
 
@@ -157,11 +157,11 @@ def is_silent(silence_ns: int, stuck_after: float) -> bool:
 
 def _as_of_now(log: RankLog, state: State, stuck_after: float) -> RankLog:
     """The log with the status that its silence and its process, if that can be seen, now give it."""
-    silence, process = state.read_at - state.last_heard, state.process
+    silence, own = state.read_at - state.last_heard, state.process
     silent = is_silent(silence, stuck_after)
     if log.status != "running" and not (log.stage == "shutdown" and silent):
         return log
-    alive = None if process is None else _process.is_alive(process.pid, process.began, process.space)
+    alive = None if own is None else process.is_alive(own.pid, own.began, own.space)
     if alive and silent:
         return dataclasses.replace(log, status="frozen", still_ns=silence)
     if log.status != "running" or not (silent or alive is False):

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankwise import _process
-from rankwise._stacks import current_frames
+from rankwise._common import process
+from rankwise._common.stacks import current_frames
 from rankwise.logging._model.records import Identity
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._storage.format import encode_state
@@ -26,12 +26,12 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
     caller, recorder, opened_at = threading.get_ident(), Recorder(1), time.time_ns()
     accumulator, done = recorder.open_accumulator(), threading.Event()
     failure: list[tuple[tuple[str, ...], str]] = []
-    process = zlib.crc32(f"{identity.host} {os.getpid()}".encode())
-    path = log_dir / f"starting-rank{identity.rank}-{process:08x}.json"
+    mark = zlib.crc32(f"{identity.host} {os.getpid()}".encode())
+    path = log_dir / f"starting-rank{identity.rank}-{mark:08x}.json"
 
     def write() -> None:
         log = recorder.snapshot(accumulator, identity)
-        stack, error = failure[0] if failure else (_process.stack_of(current_frames().get(caller)), "")
+        stack, error = failure[0] if failure else (process.stack_of(current_frames().get(caller)), "")
         log = dataclasses.replace(
             log,
             still_ns=log.taken_at - accumulator.since,
@@ -40,7 +40,7 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
             stack=stack,
             error=error,
         )
-        about = {"process": _process.describe(), "script": _process.script(), "helper_of": helper_of}
+        about = {"process": process.describe(), "script": process.script(), "helper_of": helper_of}
         log_dir.mkdir(parents=True, exist_ok=True)
         replace_file(path, encode_state(log, opened_at=opened_at, **about))
 
@@ -59,7 +59,7 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
     try:
         yield
     except BaseException as error:
-        failure.append(_process.fatal_exception(error))
+        failure.append(process.fatal_exception(error))
         raise
     finally:
         done.set()

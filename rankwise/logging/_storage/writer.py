@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Collection
 from pathlib import Path
 
-from rankwise import _process, _words
+from rankwise._common import process, words
 from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
 from rankwise.logging._recording.gil_alarm import GilAlarm
@@ -125,7 +125,7 @@ class LogWriter:
 
     def end(self, error: BaseException | None = None) -> None:
         """The job is over. If the process lives on for some seconds, the log goes on to say where it is."""
-        self._end("ended", _process.is_interactive(), error)
+        self._end("ended", process.is_interactive(), error)
 
     def close(self, *, at_exit: bool = False) -> None:
         self._end("shutdown" if at_exit else "job", True, None)
@@ -134,7 +134,7 @@ class LogWriter:
         earlier = self._ending
         if earlier is not None and earlier.is_last:
             return
-        ending = _Ending(stage, is_last, *_process.fatal_exception(error))
+        ending = _Ending(stage, is_last, *process.fatal_exception(error))
         if earlier is not None and not ending.error:
             ending.stack, ending.error = earlier.stack, earlier.error
         self._ending = ending
@@ -228,9 +228,9 @@ class LogWriter:
         self._ring.parent.mkdir(parents=True, exist_ok=True)
         if self._identity.rank == 0 and self._stacks is None:
             _warn_of_many_runs(self.log_dir)
-        self._about |= {"process": _process.describe(), "script": _process.script()}
+        self._about |= {"process": process.describe(), "script": process.script()}
         self._stacks = self._stacks or StackFile(self.stacks_path)
-        self._on_local_disk = _process.is_local(self._ring.parent)
+        self._on_local_disk = process.is_local(self._ring.parent)
         descriptor = os.open(self._ring, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
         weakref.finalize(self, os.close, descriptor).atexit = False
@@ -277,7 +277,7 @@ def _warn_of_many_runs(log_dir: Path) -> None:
     if runs >= _MANY_RUNS:
         logging.getLogger("rankwise").warning(
             "rankwise: %s holds %d runs, and its disk has %s free. Delete the runs that you no longer need.",
-            log_dir, runs, _words.size(shutil.disk_usage(log_dir).free),
+            log_dir, runs, words.size(shutil.disk_usage(log_dir).free),
         )  # fmt: skip
 
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import rankwise.comm as dist
+from rankwise._capture.calls.device import sampled_timer
 from rankwise.accelerator import get_accelerator
 from rankwise.cli import main
 from rankwise.cli._checkup.logger_checks import LOGGER_CHECKS
-from rankwise.comm._capture.device import sampled_timer
 from support import gaudi, vendors
 from support.backend_jobs import thorough
 from support.ranks import Ranks

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwise._addresses import free_port
+from rankwise._common.addresses import free_port
 from rankwise.cli import main
 from support.cluster import need
 from support.launcher import wait_until

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as torch_dist
 
 import rankwise.comm as dist
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.testing import check_backend
 
 

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 import rankwise.comm as dist
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from rankwise.comm.backends import _installed
 
 

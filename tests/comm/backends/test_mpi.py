@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from support import backend_jobs
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.distributed import DistBackendError
 
 import rankwise.comm as dist
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from support import backend_jobs
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as torch_dist
 
 import rankwise.comm as dist
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.comm._bootstrap.startup import torch_name
 from support import backend_jobs

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise._errors import RankwiseError
+from rankwise._common.errors import RankwiseError
 from rankwise.comm._bootstrap import discovery
 from rankwise.comm._bootstrap.discovery import Placement, describe, discover, find_master
 from rankwise.comm._bootstrap.launchers import LAUNCHERS

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 
 
 def test_start_up_takes_the_config_whether_it_starts_the_job_or_adopts_it(fresh_ranks, tmp_path):

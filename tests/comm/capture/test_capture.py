@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor as Distributed
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import rankwise.comm as dist
+from rankwise._capture import _torch
+from rankwise._capture.calls import operators
 from rankwise._demo.text import read_text
 from rankwise._demo.train import train
-from rankwise.comm import _torch
-from rankwise.comm._capture import operators
 
 
 def rows():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise.comm._capture.gc_clock import GcClock
+from rankwise._capture.calls.gc_clock import GcClock
 
 
 class Preempted(Exception):

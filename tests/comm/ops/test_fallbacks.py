@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common import backends
 from rankwise.comm import ReduceOp

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._recording import gil_alarm, stillness

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise._errors import InputError
-from rankwise._nodelist import expand
+from rankwise._common.errors import InputError
+from rankwise._common.nodelist import expand
 from rankwise.launcher._common.cores import parse_cores
 from rankwise.launcher._common.envfile import apply_settings, parse_settings
 from rankwise.launcher._common.filters import select

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from rankwise.comm._capture.device.sampled_timer import is_sampled
+from rankwise._capture.calls.device.sampled_timer import is_sampled
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import Timing

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.rows import percentile, trimmed_mean
 from rankwise.logging._model.records import Timing
 from rankwise.logging._model.spans import covered, disjoint
@@ -150,4 +150,4 @@ def test_overlapping_spans_count_each_moment_once(spans):
     ],
 )
 def test_ranks_read_as_ranges(ranks, text):
-    assert _words.ranks(ranks) == text
+    assert words.ranks(ranks) == text

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.cli import main
 from rankwise.logging._storage.flight_recorder.loading import MAX_BYTES, load
 from support import dumps

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.cli import main
 from rankwise.logging._model.records import Identity
 from rankwise.logging._storage.reader import read_run

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.cli import main
 from rankwise.logging import load
 from rankwise.logging._analysis.pipeline import analyse

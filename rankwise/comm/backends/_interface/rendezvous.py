@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankwise import _words
-from rankwise._addresses import is_loopback
+from rankwise._common import words
+from rankwise._common.addresses import is_loopback
 from rankwise.comm._store import Store, fresh_prefix, poll
 from rankwise.comm.backends import _torch
 
@@ -52,5 +52,5 @@ class Rendezvous:
             raise self._missing(absent)
 
     def _missing(self, absent: list[int]) -> Exception:
-        names = _words.ranks(self.ranks[rank] for rank in absent)
+        names = words.ranks(self.ranks[rank] for rank in absent)
         return dist.DistBackendError(f"{names} did not join the group within {self.timeout:g} s.")

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.accelerator._selection import accelerator_for
 from rankwise.comm._reduction import Reduction
 

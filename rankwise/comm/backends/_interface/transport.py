@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import as_bytes, host_empty
@@ -170,4 +170,4 @@ class Transport(ABC):
         return f"{self.name_peers(peers)} died or left the group"
 
     def name_peers(self, peers: Sequence[int]) -> str:
-        return _words.ranks(self.ranks[peer] for peer in peers)
+        return words.ranks(self.ranks[peer] for peer in peers)

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._interface.staging import Staging, as_bytes, host_empty, overlap
 from rankwise.comm.backends._interface.transport import Transport

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise._errors import SetupError
-from rankwise._process import pid_space
+from rankwise._common.errors import SetupError
+from rankwise._common.process import pid_space
 from rankwise.comm._reduction import reduction_for
 from rankwise.comm._session.logger import observer, tracker
 from rankwise.comm._store import PrefixStore

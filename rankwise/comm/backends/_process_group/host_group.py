@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise._errors import InputError
+from rankwise._capture._torch import sparse_bytes
+from rankwise._common.errors import InputError
 from rankwise.comm._reduction import SUM, Reduction, reduction_for
 from rankwise.comm._session.logger import observer, tracker
-from rankwise.comm._torch import sparse_bytes
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import Staging, as_bytes, usable_in_place
 from rankwise.comm.backends._interface.transport import Transport

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 from rankwise.comm._session.logger import tracker
 from rankwise.comm.backends._interface.staging import Staging, host_empty
 from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, MONITOR_TAG, Transport

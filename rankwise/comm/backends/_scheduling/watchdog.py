@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankwise._process import uncaught_exception
+from rankwise._common.process import uncaught_exception
 from rankwise.comm.backends._scheduling.scheduler import ROUND_SECONDS, Scheduler
 
 

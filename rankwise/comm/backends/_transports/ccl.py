@@ -12,8 +12,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rankwise._errors import SetupError
-from rankwise._process import pid_space
+from rankwise._common.errors import SetupError
+from rankwise._common.process import pid_space
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import ccl_folder
 from rankwise.comm.backends._interface.rendezvous import Rendezvous

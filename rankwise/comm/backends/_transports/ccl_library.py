@@ -11,7 +11,7 @@ from functools import cache
 
 from torch.distributed import DistBackendError
 
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from rankwise.comm.backends._installed import INSTALL_CCL, SHM_FOLDER, ccl_folder
 from rankwise.comm.backends._scheduling.watchdog import watchdog
 

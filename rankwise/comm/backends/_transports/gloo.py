@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from rankwise._capture._torch import source_rank
 from rankwise.comm._reduction import NATIVE_SUM_DTYPES, Reduction
-from rankwise.comm._torch import source_rank
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty

@@ -6,8 +6,8 @@ import time
 from functools import cache
 from typing import Any
 
-from rankwise._errors import SetupError
-from rankwise._process import uncaught_exception
+from rankwise._common.errors import SetupError
+from rankwise._common.process import uncaught_exception
 from rankwise.comm.backends._installed import INSTALL_MPI, clash, mpi_name
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._scheduling.watchdog import watchdog

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from rankwise._process import pid_space
+from rankwise._common.process import pid_space
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import require_shm
 from rankwise.comm.backends._interface.rendezvous import Rendezvous

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 
-from rankwise._errors import SetupError
+from rankwise._common.errors import SetupError
 from rankwise.comm.backends._installed import SHM_FOLDER
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 

@@ -1,6 +1,6 @@
 """Puts a slowdown into words: what happens, where, what it costs, and what to try."""
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.causes.slowdown import Slowdown, Span
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.summary import Cause, Finding
@@ -45,7 +45,7 @@ def finding(job: Job, found: Slowdown) -> Finding:
     text, advice = _what_happens(job, found, who, one)
     cost = f"{found.share:.{0 if found.share >= 0.01 else 2}%} {_span(found.span)}"
     message = f"{text}, at {found.where}: {cost}" if found.where else f"{text}: {cost}"
-    message = " ".join(filter(None, [_words.sentence(message), _health(job, found)]))
+    message = " ".join(filter(None, [words.sentence(message), _health(job, found)]))
     since = found.span.steps[0] if found.span.steps and found.span.began_later else None
     return Finding(found.cause, ranks, float(found.share), found.where, since, message, advice)
 
@@ -58,13 +58,11 @@ def _what_happens(job: Job, found: Slowdown, who: str, one: bool) -> tuple[str, 
         return f"the pipeline stage of {who} has {times} the work of a typical stage", advice + alone
     if found.cause == "link":
         hosts = list(dict.fromkeys(job.logs[at].identity.host for at in found.positions))
-        named = _words.listed(hosts[:8] + [f"{len(hosts) - 8:,} more"] * (len(hosts) > 8))
+        named = words.listed(hosts[:8] + [f"{len(hosts) - 8:,} more"] * (len(hosts) > 8))
         text = f"transfers among {who} take {times} as long as in the other groups of {found.label!r}"
         return text, f"Test the links of {named} with `rankwise bench --health`."
     if found.against == "in turn":
-        text = (
-            f"a different rank is late in each step, typically by {_words.duration(found.ns_per_step or 0)}"
-        )
+        text = f"a different rank is late in each step, typically by {words.duration(found.ns_per_step or 0)}"
         if found.cause == "imbalance":
             return (
                 text,
@@ -84,10 +82,10 @@ def _what_happens(job: Job, found: Slowdown, who: str, one: bool) -> tuple[str, 
         advice = (
             "If that is a checkpoint, save asynchronously. If it is evaluation, share it among the ranks."
         )
-        return f"{who} stop{'s' * one} for {_words.duration(stops.ns)} {often}", advice
+        return f"{who} stop{'s' * one} for {words.duration(stops.ns)} {often}", advice
     more = {"peers": " more", "before": " more than before"}.get(found.against, "")
     amount = (
-        f"{_words.duration(found.ns_per_step)} a step{more}" if found.ns_per_step else f"{more.strip()} time"
+        f"{words.duration(found.ns_per_step)} a step{more}" if found.ns_per_step else f"{more.strip()} time"
     )
     most = f", mostly in {found.label!r}" if found.label else ""
     return f"{who} {verb}{'s' * one} {amount.strip()} {rest}{most}", advice
@@ -95,7 +93,7 @@ def _what_happens(job: Job, found: Slowdown, who: str, one: bool) -> tuple[str, 
 
 def _span(span: Span) -> str:
     if span.steps is None:
-        during = f"{'an earlier' if span.has_ended else 'the last'} {_words.duration(span.ns)}"
+        during = f"{'an earlier' if span.has_ended else 'the last'} {words.duration(span.ns)}"
     elif span.began_later and not span.has_ended:
         during = f"the time since step {span.steps[0]:,}"
     else:
@@ -117,4 +115,4 @@ def _health(job: Job, found: Slowdown) -> str:
     }
     known = [text for key, text in facts.items() if health.get(key)]
     rank = job.logs[found.positions[0]].identity.rank
-    return f"When last read, rank {rank}'s device {_words.listed(known)}." if known else ""
+    return f"When last read, rank {rank}'s device {words.listed(known)}." if known else ""

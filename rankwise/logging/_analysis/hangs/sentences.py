@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.hangs.facts import (
     Absence,
     AllInside,
@@ -69,7 +69,7 @@ def problem(job: Job, fact: Fact) -> Problem:
     if isinstance(fact, Absence) and any(frames for *_, frames in stacks):
         stacks += _few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
-    return Problem(kind, fact.ranks, op, " ".join(map(_words.sentence, text)), _grouped(stacks))
+    return Problem(kind, fact.ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks))
 
 
 # Each kind of root cause
@@ -86,7 +86,7 @@ def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
     largest, *others = fact.sides
     clauses = "; ".join(map(did, others[:_MAX_CLAUSES])) + "; and so on" * (len(others) > _MAX_CLAUSES)
     yield (
-        f"ranks disagree on the {_words.listed(list(fact.aspects[: 1 if fact.shifts else None]))} of call "
+        f"ranks disagree on the {words.listed(list(fact.aspects[: 1 if fact.shifts else None]))} of call "
         f"#{fact.number} in {job.name_group(fact.group)}: {clauses}, while {did(largest)}"
     )
     if len(largest) == len(others[0]):
@@ -136,24 +136,24 @@ def _fate(job: Job, wait: Wait, inside: str = "") -> str:
         return (
             "no rank is waiting in it"
             if job.from_dumps
-            else f"it has been queued for {_words.duration(stuck.waited)}"
+            else f"it has been queued for {words.duration(stuck.waited)}"
         )
-    who, at = _words.ranks(waiters), _at(job, waiters[0], stuck.calls[waiters[0]])
+    who, at = words.ranks(waiters), _at(job, waiters[0], stuck.calls[waiters[0]])
     if job.from_dumps:
         return f"{who} waited{inside}{at}"
     if stuck.failed:
-        return f"it failed on {who}{inside} after {_words.duration(stuck.waited)}{at}"
-    return f"{who} waited {_words.duration(stuck.waited)}{inside}{at}"
+        return f"it failed on {who}{inside} after {words.duration(stuck.waited)}{at}"
+    return f"{who} waited {words.duration(stuck.waited)}{inside}{at}"
 
 
 def _cycle(job: Job, fact: Cycle) -> Iterator[str]:
     clauses = [
-        f"{_words.ranks(set(fact.ranks) & set(wait.waiters))} in {job.name_call(wait.stuck.call)} for "
-        f"{_words.ranks(wait.awaited)}"
+        f"{words.ranks(set(fact.ranks) & set(wait.waiters))} in {job.name_call(wait.stuck.call)} for "
+        f"{words.ranks(wait.awaited)}"
         for wait in fact.waits[:_MAX_CLAUSES]
     ]
     more = f"; and {count:,} more calls" if (count := len(fact.waits) - _MAX_CLAUSES) > 0 else ""
-    yield f"deadlock: {_words.ranks(fact.ranks)} wait for each other: {'; '.join(clauses)}{more}"
+    yield f"deadlock: {words.ranks(fact.ranks)} wait for each other: {'; '.join(clauses)}{more}"
     if job.from_dumps and any(wait.stuck.is_message for wait in fact.waits):
         yield "dumps may not show which send is for which receive, so a stopped device could look the same"
 
@@ -162,11 +162,11 @@ def _all_inside(job: Job, fact: AllInside) -> Iterator[str]:
     stuck, name = fact.stuck, job.name_call(fact.stuck.call)
     if not job.from_dumps:
         ending = "it failed" if stuck.failed else "none has left it"
-        who = "all ranks" if not stuck.is_message else _words.ranks(fact.ranks)
-        yield f"{who} entered {name} and agree on it, but after {_words.duration(stuck.waited)} {ending}"
+        who = "all ranks" if not stuck.is_message else words.ranks(fact.ranks)
+        yield f"{who} entered {name} and agree on it, but after {words.duration(stuck.waited)} {ending}"
         yield "suspect the network or the backend"
         return
-    yield f"{_words.ranks(fact.ranks)} issued {name} and did not finish it, and no rank is seen to be absent"
+    yield f"{words.ranks(fact.ranks)} issued {name} and did not finish it, and no rank is seen to be absent"
     if job.logs[0].identity.backend == "gloo":
         yield "suspect a member that these dumps do not list, or the network"
     else:
@@ -176,21 +176,21 @@ def _all_inside(job: Job, fact: AllInside) -> Iterator[str]:
 
 def _stall(job: Job, fact: Stall) -> Iterator[str]:
     exited = [log.identity.rank for log in job.logs if log.status == "exited"]
-    length = _words.duration(fact.still_ns)
+    length = words.duration(fact.still_ns)
     text = f"{job.name_ranks(fact.ranks)} made no progress for {length}, outside any call"
     text += (
-        f"; the job's longest pause before was {_words.duration(fact.habit_ns)}"
+        f"; the job's longest pause before was {words.duration(fact.habit_ns)}"
         if fact.habit_ns >= 1e8
         else ""
     )
-    yield f"stalled: {text}" + (f"; {_words.ranks(exited)} exited" if exited else "")
+    yield f"stalled: {text}" + (f"; {words.ranks(exited)} exited" if exited else "")
     yield from whereabouts(job, fact.ranks)
 
 
 def _start_up(job: Job, fact: StartUp) -> Iterator[str]:
-    waited = f"{job.name_ranks(fact.waiters)} waited there for {_words.duration(fact.waited_ns)}"
+    waited = f"{job.name_ranks(fact.waiters)} waited there for {words.duration(fact.waited_ns)}"
     if fact.ranks[0] not in job.positions:
-        yield f"{_words.ranks(fact.ranks)} never reached init_process_group; {waited}"
+        yield f"{words.ranks(fact.ranks)} never reached init_process_group; {waited}"
         if fact.is_brief:
             yield "such a wait is normal, so the logs cannot tell if a waiting rank was killed first"
         yield (
@@ -222,7 +222,7 @@ def whereabouts(job: Job, ranks: Iterable[int]) -> Iterator[str]:
 
 def _clause(ranks: list[int], place: str) -> str:
     verb, _, rest = place.partition(" ")
-    return f"{_words.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
+    return f"{words.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
 
 
 def _place(job: Job, rank: int) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.hangs.outside import has_crashed
 from rankwise.logging._analysis.hangs.sentences import whereabouts
 from rankwise.logging._model.frames import line_of
@@ -49,21 +49,21 @@ def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Ite
             errors.setdefault(log.error, []).append(log.identity.rank)
     for error, ranks in list(errors.items())[:_MAX_ERRORS]:
         line = line_of(job.log_of(ranks[0]).stack)
-        yield f"{_words.ranks(ranks).capitalize()} ended with {error}{line and f' at {line}'}"
+        yield f"{words.ranks(ranks).capitalize()} ended with {error}{line and f' at {line}'}"
     for status, text in (("died", "Ended without closing the log"), ("frozen", "Not responding")):
         if ranks := [log.identity.rank for log in job.logs if log.status == status]:
-            yield f"{text}: {_words.ranks(ranks)}."
+            yield f"{text}: {words.ranks(ranks)}."
     running = [log for log in job.logs if log.status == "running"]
     if problems or not running:
         return
     silence = min(
         log.taken_at - int(log.calls["issued"].max()) if len(log.calls) else log.still_ns for log in running
     )
-    places = " ".join(map(_words.sentence, whereabouts(job, [log.identity.rank for log in running])))
+    places = " ".join(map(words.sentence, whereabouts(job, [log.identity.rank for log in running])))
     if any(log.stage != "job" for log in running) and all(log.stack for log in running):
         yield places
     elif silence >= stuck_after * 1e9 and all(log.stack for log in running):
         yield (
-            f"No rank has made a call for {_words.duration(silence)}. The logs cannot tell this from a long "
+            f"No rank has made a call for {words.duration(silence)}. The logs cannot tell this from a long "
             f"stretch of work, such as an evaluation. {places}"
         )

@@ -6,7 +6,7 @@ from datetime import datetime
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.matching import Match
@@ -172,7 +172,7 @@ def describe(verdict: Verdict, job: Job, arrivals: Arrivals, attribution: WaitAt
             advice = "Garbage collection causes most of it: collect on all ranks at the same step."
         message = (
             f"No single rank is slow, but lateness rotates: the last to arrive is typically "
-            f"{_words.duration(worst.typical_ns)} behind, and ranks lose {worst.share:.0%} of their time "
+            f"{words.duration(worst.typical_ns)} behind, and ranks lose {worst.share:.0%} of their time "
             f"to it. {advice}"
         )
         return replace(found, verdict="imbalance", message=message, lost_share=worst.share)
@@ -210,7 +210,7 @@ def _describe_straggler(verdict: Verdict, job: Job, arrivals: Arrivals, found: S
     last = min(sum(np.count_nonzero(own) for own in margins) / calls, 1)
     sentences = [
         f"{job.name_ranks(ranks)} {'is the straggler:' if one else 'are the stragglers: one of them is'} "
-        f"last to arrive in {last:.0%} of {calls:,} calls with a wait, typically by {_words.duration(delay)}",
+        f"last to arrive in {last:.0%} of {calls:,} calls with a wait, typically by {words.duration(delay)}",
         f"the others lost {worst.share:.0%} of their time waiting for {'it' if one else 'them'}",
     ]
     at = 0 if worst.from_start else int(np.searchsorted(log.calls["start"][:-1], worst.since))
@@ -221,11 +221,11 @@ def _describe_straggler(verdict: Verdict, job: Job, arrivals: Arrivals, found: S
     elif all(map(verdict.is_whole_stage, verdict.blamed)):
         sentences.append("this compares the stages of a pipeline, so check that they have equal work")
     if hosts:
-        sentences.append(f"all ranks on {_words.listed(list(hosts))} are slow together, so suspect the host")
+        sentences.append(f"all ranks on {words.listed(list(hosts))} are slow together, so suspect the host")
     if worst.gc_share >= thresholds.GC_MAJORITY:
         sentences.append(f"garbage collection accounts for {min(worst.gc_share, 1):.0%} of the delay")
     found = replace(found, ranks=ranks, hosts=hosts, since=since.isoformat(), since_step=step)
-    return replace(found, message=" ".join(map(_words.sentence, sentences)), lost_share=worst.share)
+    return replace(found, message=" ".join(map(words.sentence, sentences)), lost_share=worst.share)
 
 
 def _slow_hosts(job: Job, blamed: set[int]) -> tuple[str, ...]:

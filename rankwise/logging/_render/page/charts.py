@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.step_series import StepSeries
 from rankwise.logging._model.summary import Summary
 
@@ -61,7 +61,7 @@ def bandwidths(summary: Summary) -> list[dict[str, Any]]:
         summary.summary.items(), key=lambda item: -sum(row.total_bytes for row in item[1].values())
     )
     lines = [
-        {"name": _words.printable(name), "points": sorted(points)}
+        {"name": words.printable(name), "points": sorted(points)}
         for name, rows in moved
         if (
             points := [

@@ -5,8 +5,8 @@ import hashlib
 from importlib import resources
 from typing import Any
 
-from rankwise import _words
-from rankwise._errors import SetupError
+from rankwise._common import words
+from rankwise._common.errors import SetupError
 
 
 def document(name: str, data: dict[str, Any], /, **values: Any) -> str:
@@ -29,7 +29,7 @@ def document(name: str, data: dict[str, Any], /, **values: Any) -> str:
         trim_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters["printable"] = _words.printable
+    environment.filters["printable"] = words.printable
     scripts = [get_plotlyjs(), asset("common.js") + asset(f"{name}.js")]
     # The browser runs only the scripts with these digests, so text from a log could not run even as markup.
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)

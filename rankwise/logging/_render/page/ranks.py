@@ -3,7 +3,7 @@
 from dataclasses import astuple
 from typing import Any
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.profile import PHASES
 from rankwise.logging._model.records import RankLog
@@ -30,7 +30,7 @@ def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
         ranks.append(
             {
                 "rank": log.identity.rank,
-                "host": _words.printable(log.identity.host),
+                "host": words.printable(log.identity.host),
                 "stage": stages[position],
                 "state": code(_state(analysis, log)),
                 "waits": [round(ms, 2) for ms in waits.get(log.identity.rank, ())],
@@ -42,7 +42,7 @@ def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
                 "stack": [code(frame) for frame in reversed(log.stack)],
             }
         )
-    return {"ranks": ranks, "texts": list(map(_words.printable, texts)), "phases": PHASES}
+    return {"ranks": ranks, "texts": list(map(words.printable, texts)), "phases": PHASES}
 
 
 def _stages(analysis: Analysis) -> list[int | None]:

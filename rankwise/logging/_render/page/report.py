@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis import step_series
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
@@ -46,7 +46,7 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
         logged=job.positions,
         groups=_groups(summary) if tables and summary.groups else None,
         sheets=[sheet for sheet in tables if sheet.header[0] not in ("Group", "Rank")],
-        name_ranks=_words.ranks,
+        name_ranks=words.ranks,
         of_user=of_user,
     )
 
@@ -67,10 +67,10 @@ def _groups(summary: Summary) -> Sheet:
 
     rows = [
         [
-            _words.printable(row.label),
+            words.printable(row.label),
             f"{row.size:,}",
             f"{row.count:,}",
-            _words.size(row.total_bytes),
+            words.size(row.total_bytes),
             *map(figure, (row.total_latency_ms, row.exposed_ms, row.busbw_avg_gbps)),
         ]
         for row in summary.groups

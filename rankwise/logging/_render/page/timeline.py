@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.records import Timing, placed
@@ -54,7 +54,7 @@ def last_calls(
     names: dict[str, int] = {}
 
     def add(kind: str, at: int, begin: int, until: int, name: str) -> None:
-        code = names.setdefault(_words.printable(name), len(names))
+        code = names.setdefault(words.printable(name), len(names))
         span = [tracks.index(at), round((begin - zero) / 1e6, 3), round((until - begin) / 1e6, 4), code]
         spans.setdefault(kind, []).append(span)
 

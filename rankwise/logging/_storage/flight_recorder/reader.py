@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from rankwise import _words
+from rankwise._common import words
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._storage.decoding import MAX_WORLD_SIZE, Damaged
 from rankwise.logging._storage.flight_recorder.assembly import job_of
@@ -44,7 +44,7 @@ def read_dumps(folder: Path, files: list[Path], faults: list[str]) -> Run | None
     listed = max(map(_listed_size, dumps.values()))
     job, faults = job_of(dumps, max(listed, max(dumps) + 1)), capped(faults)
     if absent := sorted(set(range(job.world_size)) - dumps.keys()):
-        faults.append(f"There is no dump of {_words.ranks(absent)}, which cannot be ruled out as the cause.")
+        faults.append(f"There is no dump of {words.ranks(absent)}, which cannot be ruled out as the cause.")
     if not listed:
         remarks.append(
             "These dumps do not list the groups' members, so a rank that never used a group, or the last "
@@ -149,4 +149,4 @@ def _drop_other_runs(folder: Path, dumps: dict[int, Dump]) -> Iterator[str]:
             del dumps[rank]
             yield f"{name} is left out: it is from an earlier run than {newest.path.relative_to(folder)}."
         elif is_old:
-            yield f"{name} may be from an earlier run: it ends {_words.duration(age)} before the others."
+            yield f"{name} may be from an earlier run: it ends {words.duration(age)} before the others."

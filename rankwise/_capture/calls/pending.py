@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from rankwise.comm import _torch
+from rankwise._capture import _torch
 from rankwise.logging._model.records import Call
 
 

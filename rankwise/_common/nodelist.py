@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from rankwise._errors import InputError
+from rankwise._common.errors import InputError
 
 MAX_HOSTS = 100_000
 _MAX_NAME = 320  # a user's name, an @ and the longest name that DNS allows

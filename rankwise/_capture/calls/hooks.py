@@ -11,11 +11,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 
+from rankwise._capture import _torch
+from rankwise._capture.calls.completion import NOT_TIMED, Batch, CompletionTracker, Stall
+from rankwise._capture.calls.device.timer import DeviceCall
+from rankwise._capture.calls.host_timer import HostCall
 from rankwise.accelerator import Accelerator
-from rankwise.comm import _torch
-from rankwise.comm._capture.completion import NOT_TIMED, Batch, CompletionTracker, Stall
-from rankwise.comm._capture.device.timer import DeviceCall
-from rankwise.comm._capture.host_timer import HostCall
 from rankwise.logging._model.records import Timing
 
 Function = Callable[..., Any]

@@ -8,8 +8,8 @@ import torch
 from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
-from rankwise.comm._torch import backward_pass as backward_pass
-from rankwise.comm._torch import never_compile
+from rankwise._capture._torch import backward_pass as backward_pass
+from rankwise._capture._torch import never_compile
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

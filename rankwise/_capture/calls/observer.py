@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise._process import reraise_if_from_signal
-from rankwise.comm._capture.gc_clock import GcClock
-from rankwise.comm._capture.scopes import Scope, Scopes
-from rankwise.comm._torch import backward_pass, group_description, is_transport_error
+from rankwise._capture._torch import backward_pass, group_description, is_transport_error
+from rankwise._capture.calls.gc_clock import GcClock
+from rankwise._capture.calls.scopes import Scope, Scopes
+from rankwise._common.process import reraise_if_from_signal
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
 from rankwise.logging._model.records import NEVER, Call, Group, Timing
 from rankwise.logging._model.settings import Settings

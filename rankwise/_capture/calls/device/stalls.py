@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from rankwise._capture.calls.device.clock import DeviceClock, Timestamp
 from rankwise.accelerator import Accelerator
-from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
 
 BLOCKED_NS = 20_000  # two events with nothing between them fire a few microseconds apart
 _MAX_KEPT = 4096

@@ -4,8 +4,8 @@ import argparse
 import os
 import re
 
-from rankwise._errors import InputError
-from rankwise._words import suggest
+from rankwise._common.errors import InputError
+from rankwise._common.words import suggest
 from rankwise.cli._ranks import start_ranks
 
 _MAX_RANKS = 256
@@ -56,14 +56,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> int:
     options = parse(argv)
     if options.ranks is None and _is_a_rank():
-        from rankwise.cli._bench_rank import run
+        from rankwise.cli._bench.rank import run
 
         return run(options)
     ranks = _default_ranks() if options.ranks is None else options.ranks
     fewest = 2 if options.op == "send" else 1
     if not fewest <= ranks <= _MAX_RANKS:
         raise InputError(f"--ranks must be from {fewest} to {_MAX_RANKS} for {options.op}, not {ranks}.")
-    return start_ranks("rankwise.cli._bench_rank", argv, ranks=ranks, backend=options.backend)
+    return start_ranks("rankwise.cli._bench.rank", argv, ranks=ranks, backend=options.backend)
 
 
 def _nbytes(flag: str, text: str | None) -> int | None:

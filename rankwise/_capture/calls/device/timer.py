@@ -22,15 +22,15 @@ from typing import Any
 from torch import device as Device
 from torch.distributed import ProcessGroup, Work
 
+from rankwise._capture import _torch
+from rankwise._capture.calls.device.backend_stream import BackendStream, StreamPool
+from rankwise._capture.calls.device.clock import DeviceClock, Timestamp
+from rankwise._capture.calls.device.stalls import Stalls, StreamWait
+from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, poll_interval
+from rankwise._capture.calls.observer import Observer, timing_after
+from rankwise._capture.calls.pending import Unwaited, storages_of
 from rankwise.accelerator import Accelerator
 from rankwise.accelerator._common.backends import BLOCK_ON_CALLERS_STREAM, USE_POOLED_STREAMS
-from rankwise.comm import _torch
-from rankwise.comm._capture.device.backend_stream import BackendStream, StreamPool
-from rankwise.comm._capture.device.clock import DeviceClock, Timestamp
-from rankwise.comm._capture.device.stalls import Stalls, StreamWait
-from rankwise.comm._capture.host_timer import MIN_POLL_SECONDS, poll_interval
-from rankwise.comm._capture.observer import Observer, timing_after
-from rankwise.comm._capture.pending import Unwaited, storages_of
 from rankwise.logging._model.operations import RECV, SEND
 from rankwise.logging._model.records import Call, Timing
 

@@ -19,12 +19,12 @@ import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankwise import _stacks
-from rankwise.comm._capture.completion import CompletionTracker
-from rankwise.comm._capture.device.clock import Timestamp
-from rankwise.comm._capture.device.timer import DeviceTimer
-from rankwise.comm._capture.hooks import Function, Undo, wrap
-from rankwise.comm._capture.steps import _torch
+from rankwise._capture.calls.completion import CompletionTracker
+from rankwise._capture.calls.device.clock import Timestamp
+from rankwise._capture.calls.device.timer import DeviceTimer
+from rankwise._capture.calls.hooks import Function, Undo, wrap
+from rankwise._capture.steps import _torch
+from rankwise._common import stacks
 from rankwise.logging._model.profile import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._recording.step_builder import Boundary
@@ -180,8 +180,8 @@ class PhaseMarker:
 
 @functools.lru_cache(64)
 def _first_line(code: Any) -> str | None:
-    is_users = _stacks.is_users(code.co_filename)
-    return _stacks.place(code.co_filename, code.co_firstlineno, code.co_name) if is_users else None
+    is_users = stacks.is_users(code.co_filename)
+    return stacks.place(code.co_filename, code.co_firstlineno, code.co_name) if is_users else None
 
 
 def _time_without_core(thread: threading.Thread) -> int:

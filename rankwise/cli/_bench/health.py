@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from rankwise import _words, comm
+from rankwise import comm
+from rankwise._common import words
 from rankwise.accelerator import get_accelerator
-from rankwise.cli._bench_verdict import Pair, Verdict, judge, ranks_by_host, schedule
+from rankwise.cli._bench.verdict import Pair, Verdict, judge, ranks_by_host, schedule
 
 # Passes go on beyond the fewest only while something looks slow, to give it more chances to be fast.
 _FEWEST_PASSES, _MOST_PASSES = 3, 9
@@ -196,7 +197,7 @@ def _conclusions(
 ) -> list[str]:
     def pairs(found: list[Any]) -> str:
         more = [f"{len(found) - _MOST_LINES} more"] * (len(found) > _MOST_LINES)
-        return _words.listed([f"{first}-{second}" for first, second in found[:_MOST_LINES]] + more)
+        return words.listed([f"{first}-{second}" for first, second in found[:_MOST_LINES]] + more)
 
     lines = [f"Data arrived changed between ranks {pairs(wrong)}. Do not train over these links."] * bool(
         wrong
@@ -206,10 +207,10 @@ def _conclusions(
         shares[hosts[entry.rank], entry.test].append((entry.rank, entry.speed / entry.peers))
     for (host, test), found in shares.items():
         share = statistics.median(share for _, share in found)
-        who = _words.ranks(rank for rank, _ in found)
+        who = words.ranks(rank for rank, _ in found)
         lines.append(f"Slow {test}: {who} on {host}, at {share:.0%} of the peers' speed.")
     if slow_hosts:
-        lines.append(f"Slow on every rank, and best left out of the job: {_words.listed(slow_hosts)}.")
+        lines.append(f"Slow on every rank, and best left out of the job: {words.listed(slow_hosts)}.")
     if verdict.slow_links:
         lines.append(
             f"Transfers between ranks {pairs(verdict.slow_links)} are slower than others, but no one rank is "
@@ -217,7 +218,7 @@ def _conclusions(
         )
     if verdict.unsteady:
         lines.append(
-            f"{_words.ranks(verdict.unsteady).capitalize()}: slow in most passes, but not in all. "
+            f"{words.ranks(verdict.unsteady).capitalize()}: slow in most passes, but not in all. "
             "Stop other work on the host, and test again."
         )
     if not lines and len(hosts) > 1:

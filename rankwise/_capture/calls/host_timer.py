@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.distributed import Work
 
-from rankwise.comm import _torch
-from rankwise.comm._capture.observer import Observer, timing_after
-from rankwise.comm._capture.pending import Unwaited, storages_of
+from rankwise._capture import _torch
+from rankwise._capture.calls.observer import Observer, timing_after
+from rankwise._capture.calls.pending import Unwaited, storages_of
 from rankwise.logging._model.operations import RECV, SEND
 from rankwise.logging._model.records import Call, Timing
 

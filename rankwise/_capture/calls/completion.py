@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup, Work
 
-from rankwise._process import uncaught_exception
+from rankwise._capture import _torch
+from rankwise._capture.calls.device.sampled_timer import SampledTimer
+from rankwise._capture.calls.device.timer import DeviceCall, DeviceTimer
+from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, HostTimer
+from rankwise._capture.calls.observer import Observer
+from rankwise._capture.calls.pending import Pending, Unwaited, Waitable, storages_of
+from rankwise._capture.calls.poller import Poller
+from rankwise._common.process import uncaught_exception
 from rankwise.accelerator import Accelerator
 from rankwise.accelerator._selection import accelerator_for
-from rankwise.comm import _torch
-from rankwise.comm._capture.device.sampled_timer import SampledTimer
-from rankwise.comm._capture.device.timer import DeviceCall, DeviceTimer
-from rankwise.comm._capture.host_timer import MIN_POLL_SECONDS, HostTimer
-from rankwise.comm._capture.observer import Observer
-from rankwise.comm._capture.pending import Pending, Unwaited, Waitable, storages_of
-from rankwise.comm._capture.poller import Poller
 from rankwise.logging._model.operations import CODES, OPERATIONS, RECV
 from rankwise.logging._model.records import Call, Timing
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
-from rankwise._stacks import is_ours, is_users, place
+from rankwise._common.stacks import is_ours, is_users, place
 
 _MAX_FRAMES = 32
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from rankwise._capture.calls.device.clock import ANCHOR_NS, DeviceClock, Timestamp
 from rankwise.accelerator import Accelerator
-from rankwise.comm._capture.device.clock import ANCHOR_NS, DeviceClock, Timestamp
 
 _MAX_STREAMS = 4  # of each kind. The device has 32, and beyond those ours would be shared with the program's.
 

@@ -8,10 +8,10 @@ from types import FrameType
 
 import torch
 
-from rankwise import _stacks
-from rankwise.comm._capture.completion import CompletionTracker
-from rankwise.comm._capture.hooks import Undo
-from rankwise.comm._capture.steps.phases import NOT_SPLIT, PhaseMarker
+from rankwise._capture.calls.completion import CompletionTracker
+from rankwise._capture.calls.hooks import Undo
+from rankwise._capture.steps.phases import NOT_SPLIT, PhaseMarker
+from rankwise._common import stacks
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._recording.step_builder import Sample, StepBuilder
 
@@ -65,7 +65,7 @@ class Profiler:
 
     def _run(self) -> None:
         marker, stopping, chance = self.marker, self._stopping, random.Random()
-        samples = _stacks.may_sample()
+        samples = stacks.may_sample()
         sampled = sliced = built = now()
         checked = 0
         try:
@@ -89,9 +89,9 @@ class Profiler:
 
     def _sample(self, previous: int) -> int:
         marker = self.marker
-        line, in_model = _locate(_stacks.current_frames().get(marker.thread.ident or 0))
+        line, in_model = _locate(stacks.current_frames().get(marker.thread.ident or 0))
         moment, timer = now(), marker.timer
-        where = marker.worker_line or (_stacks.place(*line) if line else "")
+        where = marker.worker_line or (stacks.place(*line) if line else "")
         idle = timer is None or (not in_model and timer.trusts_handles and timer.is_idle())
         self._builder.samples.append(Sample(moment, moment - previous, where, in_model, idle))
         return moment
@@ -133,7 +133,7 @@ def _locate(frame: FrameType | None) -> tuple[tuple[str, int, str] | None, bool]
     line, in_model = None, False
     while frame is not None and not (line and in_model):
         code = frame.f_code
-        if line is None and _stacks.is_users(code.co_filename):
+        if line is None and stacks.is_users(code.co_filename):
             line = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
         in_model = in_model or code.co_name == "forward" or code.co_filename.startswith(_MODEL_CODE)
         frame = frame.f_back

@@ -9,13 +9,14 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from rankwise import _words, comm
-from rankwise._errors import InputError, RankwiseError
-from rankwise._stdout import divert_native_output
+from rankwise import comm
+from rankwise._common import words
+from rankwise._common.errors import InputError, RankwiseError
+from rankwise._common.stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.cli._bench import parse
-from rankwise.cli._bench_cases import DTYPE, Case, prepare
-from rankwise.cli._bench_health import check_health
+from rankwise.cli._bench.cases import DTYPE, Case, prepare
+from rankwise.cli._bench.health import check_health
 from rankwise.cli._ranks import require_usable
 from rankwise.logging._model.operations import CODES, OPERATIONS
 
@@ -40,7 +41,7 @@ class Row:
 
     def cells(self) -> list[str]:
         figures = (self.algbw_gbps, self.busbw_gbps, self.busbw_gbps / 8)
-        counts = [_words.size(self.bytes), str(self.count), str(self.calls), f"{self.latency_us:.1f}"]
+        counts = [words.size(self.bytes), str(self.count), str(self.calls), f"{self.latency_us:.1f}"]
         return [*counts, *(f"{figure:.3f}" for figure in figures), str(self.wrong)]
 
 
@@ -54,8 +55,8 @@ def run(options: argparse.Namespace) -> int:
     largest = max(options.min_bytes or 0, options.max_bytes or 0)
     if largest and 3 * largest > (memory := accelerator.total_memory()):
         raise InputError(
-            f"A size of {_words.size(largest)} needs three times as much memory, and the device has "
-            f"{_words.size(memory)}: lower --max-bytes."
+            f"A size of {words.size(largest)} needs three times as much memory, and the device has "
+            f"{words.size(memory)}: lower --max-bytes."
         )
     hosts: list[str] = [""] * size
     comm.all_gather_object(hosts, socket.gethostname())

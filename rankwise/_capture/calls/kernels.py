@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from rankwise._capture import _torch
+from rankwise._capture.calls import hooks
+from rankwise._capture.calls.completion import NOT_TIMED, CompletionTracker
+from rankwise._capture.calls.observer import timing_after
+from rankwise._capture.calls.operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
+from rankwise._capture.calls.pending import flatten
 from rankwise.accelerator import Accelerator
-from rankwise.comm import _torch
-from rankwise.comm._capture import hooks
-from rankwise.comm._capture.completion import NOT_TIMED, CompletionTracker
-from rankwise.comm._capture.observer import timing_after
-from rankwise.comm._capture.operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
-from rankwise.comm._capture.pending import flatten
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.records import Call, Timing
 

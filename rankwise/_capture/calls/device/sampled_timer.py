@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, Work
 
-from rankwise.comm import _torch
-from rankwise.comm._capture.device.clock import Timestamp
-from rankwise.comm._capture.device.side_clock import SideClock
-from rankwise.comm._capture.device.stalls import BLOCKED_NS, StreamWait
-from rankwise.comm._capture.device.timer import MAX_PENDING, POLL_SECONDS, DeviceCall, DeviceTimer
-from rankwise.comm._capture.pending import flatten
+from rankwise._capture import _torch
+from rankwise._capture.calls.device.clock import Timestamp
+from rankwise._capture.calls.device.side_clock import SideClock
+from rankwise._capture.calls.device.stalls import BLOCKED_NS, StreamWait
+from rankwise._capture.calls.device.timer import MAX_PENDING, POLL_SECONDS, DeviceCall, DeviceTimer
+from rankwise._capture.calls.pending import flatten
 from rankwise.logging._model.operations import CODES
 from rankwise.logging._model.records import Call, Timing
 
