@@ -7,8 +7,8 @@ import pytest
 
 import rankwise.comm as dist
 from rankwise.cli import main
-from rankwise.cli._bench import _OPERATIONS
 from rankwise.cli._bench import rank as _bench_rank
+from rankwise.cli._bench.options import _OPERATIONS
 from support import backend_jobs
 
 

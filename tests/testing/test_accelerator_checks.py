@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator._common.cpu_module import Event
 from rankwise.accelerator._devices.cpu import CpuAccelerator
-from rankwise.accelerator._devices.cpu_module import Event
 from rankwise.accelerator._devices.other import OtherAccelerator
 from rankwise.testing import _accelerator_checks, check_accelerator
 

@@ -14,7 +14,7 @@ from rankwise.accelerator._interface.accelerator import Accelerator
 if TYPE_CHECKING:
     import torch
 
-    from rankwise.accelerator._devices.cpu_module import HostStreams
+    from rankwise.accelerator._common.cpu_module import HostStreams
 
 _JOB_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _ONE_PROCESS = "no backend moves mps tensors between ranks"
@@ -68,7 +68,7 @@ class MpsAccelerator(Accelerator):
 
     @cached_property
     def _streams(self) -> HostStreams:
-        from rankwise.accelerator._devices.cpu_module import HostStreams
+        from rankwise.accelerator._common.cpu_module import HostStreams
 
         self._require()
         return HostStreams()

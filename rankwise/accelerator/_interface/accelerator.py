@@ -50,14 +50,6 @@ class Accelerator(Device):
     _handles_track_calls = True
     """False if a `Work` cannot tell when its call ends. The logger then times a sample of the calls."""
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        """A plugin whose `name` is `cpu` also inherits from the built-in CPU accelerator, a private class."""
-        if getattr(cls, "name", None) == "cpu" and cls._load is Device._load:
-            from rankwise.accelerator._devices.cpu import CpuAccelerator
-
-            return object.__new__(type(cls.__name__, (cls, CpuAccelerator), {"__module__": cls.__module__}))
-        return object.__new__(cls)
-
     if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
 
         def __getattr__(self, name: str) -> Any:
@@ -103,7 +95,9 @@ class Accelerator(Device):
         """The generator that operations on that device draw from."""
         if hasattr(self._module, "init"):
             self._module.init()  # until then the tuple is empty
-        generator: torch.Generator = self._attribute("default_generators")[device_index]
+        generator: torch.Generator = self._attribute("default_generators")[
+            0 if self._is_cpu else device_index
+        ]
         return generator
 
     # Streams

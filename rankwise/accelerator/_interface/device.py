@@ -42,8 +42,17 @@ class Device(ABC):
     def communication_backend_name(self) -> str:
         """The `torch.distributed` backend that moves this device's tensors."""
 
+    @property
+    def _is_cpu(self) -> bool:
+        """Whether this is the host: one synchronous device, which any number of ranks share."""
+        return self.name == "cpu"
+
     def _load(self) -> Any:
         """Import what the device needs and return its counterpart of `torch.cuda`."""
+        if self._is_cpu:
+            from rankwise.accelerator._common.cpu_module import CpuModule
+
+            return CpuModule()  # torch.cpu has no timing, generator or memory figures
         import torch
 
         module = getattr(torch, self.name, None)
@@ -148,7 +157,7 @@ class Device(ABC):
 
     def device_name(self, device_index: int | None = None) -> str:
         """A string for `tensor.to()`, such as `cuda` or `cuda:1`."""
-        return self.name if device_index is None else f"{self.name}:{device_index}"
+        return self.name if device_index is None or self._is_cpu else f"{self.name}:{device_index}"
 
     def device(self, device_index: int | None = None) -> AbstractContextManager[Any]:
         """A context in which that device is the current one."""
@@ -182,7 +191,7 @@ class Device(ABC):
 
     def is_synchronized_device(self) -> bool:
         """Whether an operation has ended by the time that its call returns."""
-        return False
+        return self._is_cpu
 
     def use_host_timers(self) -> bool:
         """Whether the host's clock, rather than events, is the way to time this device."""
@@ -198,7 +207,7 @@ class Device(ABC):
 
     def export_envs(self) -> list[str]:
         """Prefixes of the variables that a launcher passes on to other hosts."""
-        return []
+        return ["GLOO"] if self._is_cpu else []
 
     def visible_devices_envs(self) -> list[str]:
         """The variables that list the devices which a process may use."""
@@ -215,7 +224,7 @@ class Device(ABC):
         self._require()
         count = self.device_count()
         # Slurm's --gpus-per-task, and wrappers like it, show each process its own device and no other.
-        if count == 1 and self._sees_own_device_only():
+        if self._is_cpu or (count == 1 and self._sees_own_device_only()):
             self.set_device(0)
             return
         self._check_enough(count, local_rank, local_size)
@@ -230,7 +239,7 @@ class Device(ABC):
 
     def _slots(self) -> int | None:
         """How many ranks this host can run; None if there is no limit."""
-        return self.device_count()
+        return None if self._is_cpu else self.device_count()
 
     def _check_enough(self, count: int, local_rank: int, local_size: int | None) -> None:
         ranks = max(local_rank + 1, local_size or 0)

@@ -14,9 +14,9 @@ from rankwise._common import words
 from rankwise._common.errors import InputError, RankwiseError
 from rankwise._common.stdout import divert_native_output
 from rankwise.accelerator import AcceleratorError, get_accelerator
-from rankwise.cli._bench import parse
 from rankwise.cli._bench.cases import DTYPE, Case, prepare
 from rankwise.cli._bench.health import check_health
+from rankwise.cli._bench.options import parse
 from rankwise.cli._ranks import require_usable
 from rankwise.logging._model.operations import CODES, OPERATIONS
 

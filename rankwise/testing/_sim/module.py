@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rankwise.accelerator._devices.cpu_module import CpuModule
+from rankwise.accelerator._common.cpu_module import CpuModule
 from rankwise.testing._sim.memory import USAGE, check_index
 
 

@@ -1,8 +1,10 @@
+import pickle
+
 import psutil
 import pytest
 import torch
 
-from rankwise.accelerator import AcceleratorError
+from rankwise.accelerator import Accelerator, AcceleratorError
 from rankwise.accelerator._common.host_memory import free_and_total
 from rankwise.accelerator._devices.cpu import CpuAccelerator
 from rankwise.testing import check_accelerator
@@ -19,8 +21,19 @@ def test_the_cpu_passes_the_suite_and_keeps_its_random_numbers(alone):
     assert alone(check)
 
 
-def test_every_rank_shares_the_one_cpu():
-    cpu = CpuAccelerator()
+class Plugin(Accelerator):
+    name = "cpu"
+
+    def communication_backend_name(self):
+        return "gloo"
+
+
+@pytest.mark.parametrize("kind", [CpuAccelerator, Plugin])
+def test_every_rank_shares_the_one_cpu(kind):
+    cpu = pickle.loads(pickle.dumps(kind()))
+    assert type(cpu) is kind
+    assert cpu.default_generator(5) is torch.default_generator
+    assert (cpu.is_synchronized_device(), cpu.export_envs(), cpu._slots()) == (True, ["GLOO"], None)
     cpu.bind_device(5, 8)
     cpu.set_device(5)
     assert (cpu.device_name(5), cpu.current_device_name(), cpu.current_device()) == ("cpu", "cpu", 0)

@@ -116,6 +116,10 @@ class CpuModule(HostStreams):
 
         return torch.default_generator
 
+    @property
+    def default_generators(self) -> tuple[torch.Generator]:
+        return (self.default_generator,)
+
     def manual_seed(self, seed: int) -> None:
         self.default_generator.manual_seed(int(seed))
 
