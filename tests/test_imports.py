@@ -1,7 +1,6 @@
 """No import circles, counting the imports inside functions and under TYPE_CHECKING."""
 
 import graphlib
-import os.path
 
 import grimp
 
@@ -14,14 +13,10 @@ EXEMPT = [
 
 def test_no_modules_or_folders_import_each_other():
     graph = grimp.build_graph("rankwise", cache_dir=None)
-    modules, siblings = graphlib.TopologicalSorter(), graphlib.TopologicalSorter()
-    for importer in graph.modules:
-        for imported in graph.find_modules_directly_imported_by(importer):
-            if (importer, imported) in EXEMPT:
-                continue
-            modules.add(importer, imported)
-            paths = importer.split("."), imported.split(".")
-            depth = len(os.path.commonprefix(paths)) + 1  # where the two paths part
-            siblings.add(*(".".join(path[:depth]) for path in paths if len(path) >= depth))
-    modules.prepare()  # raises CycleError, which lists the circle
-    siblings.prepare()
+    for importer, imported in EXEMPT:
+        if {importer, imported} <= graph.modules:
+            graph.remove_import(importer=importer, imported=imported)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, which lists the circle
+    # Two folders can import each other although no two of their modules do.
+    assert [found for module in graph.modules if (found := graph.nominate_cycle_breakers(module))] == []

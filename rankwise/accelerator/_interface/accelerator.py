@@ -95,9 +95,8 @@ class Accelerator(Device):
         """The generator that operations on that device draw from."""
         if hasattr(self._module, "init"):
             self._module.init()  # until then the tuple is empty
-        generator: torch.Generator = self._attribute("default_generators")[
-            0 if self._is_cpu else device_index
-        ]
+        index = 0 if self._is_cpu else device_index
+        generator: torch.Generator = self._attribute("default_generators")[index]
         return generator
 
     # Streams
