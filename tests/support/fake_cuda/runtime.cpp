@@ -122,7 +122,16 @@ long fake_calls_after_fork() { return calls_after_fork; }
 
 // Devices
 
-int cudaGetDeviceCount(int* count) { NEEDS_DRIVER; *count = 8; return 0; }
+// The host has FAKE_CUDA_DEVICES, by default 8. A list of visible ones ends at the first that the host lacks.
+int cudaGetDeviceCount(int* count) {
+  NEEDS_DRIVER;
+  const char *present = getenv("FAKE_CUDA_DEVICES"), *list = getenv("CUDA_VISIBLE_DEVICES");
+  int on_host = present ? atoi(present) : 8, id, used;
+  *count = list ? 0 : on_host;
+  for (; list && sscanf(list, "%d%n", &id, &used) == 1 && 0 <= id && id < on_host; ++*count) list += used + (list[used] == ',');
+  return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
 int cudaGetDevice(int* device) { NEEDS_DRIVER; *device = current_device; return 0; }
 int cudaSetDevice(int device) { current_device = device; NEEDS_CONTEXT; return 0; }
 int cudaDriverGetVersion(int* version) { *version = 13020; return 0; }
@@ -150,6 +159,7 @@ int cudaGetDeviceProperties(cudaDeviceProp* found, int) {
   found->maxThreadsPerBlock = 1024;
   found->maxThreadsPerMultiProcessor = 2048;
   found->sharedMemPerBlock = 48 << 10;
+  found->sharedMemPerBlockOptin = 227 << 10;
   for (int axis = 0; axis < 3; axis++) {
     found->maxThreadsDim[axis] = 1024;
     found->maxGridSize[axis] = axis ? 65535 : INT32_MAX;
@@ -350,7 +360,7 @@ int __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t,
 }
 
 int __cudaGetKernel(const void** handle, const void* kernel) { *handle = kernel; return 0; }
-int cudaFuncGetAttributes(cudaFuncAttributes* found) { *found = {}; found->maxThreadsPerBlock = 1024; return 0; }
+int cudaFuncGetAttributes(cudaFuncAttributes* found) { *found = {}; found->maxThreadsPerBlock = 1024; found->binaryVersion = 90; return 0; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { *blocks = 1; return 0; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { *blocks = 1; return 0; }
 DOES_NOTHING(cudaLaunchKernelExC)
