@@ -1,8 +1,5 @@
 """Every private name of torch that capture relies on, and every difference between its versions."""
 
-import contextlib
-import functools
-import importlib
 import os
 import sys
 import traceback
@@ -178,69 +175,9 @@ def let_gloo_release_calls() -> None:
         wait_until_asleep("pt_gloo_runloop", seconds=5)
 
 
-def on_world_change(listener: Callable[[], None]) -> None:
-    """From now on, call `listener` whenever torch has started or ended its default group."""
-    original = c10d._update_default_pg
-
-    def update(pg: ProcessGroup | None) -> None:
-        original(pg)
-        listener()
-
-    c10d._update_default_pg = update
-
-
-def around_start_up(context: Callable[[int, int], contextlib.AbstractContextManager[None]]) -> None:
-    """From now on, `init_process_group` runs inside `context(rank, world_size)`; -1 stands for unknown."""
-    original = dist.init_process_group
-
-    @functools.wraps(original)
-    def init_process_group(*args: Any, **options: Any) -> Any:
-        given = (
-            dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False))
-            | options
-        )
-        with context(_given(given, "rank"), _given(given, "world_size")):
-            return original(*args, **options)
-
-    # `init_device_mesh` has its own reference.
-    for module in (dist, c10d, dist.device_mesh):
-        if getattr(module, "init_process_group", None) is original:
-            module.init_process_group = init_process_group  # type: ignore[attr-defined]
-
-
-def _given(arguments: dict[str, Any], name: str) -> int:
-    texts = str(arguments.get(name)), os.environ.get(name.upper(), "")
-    return next((int(text) for text in texts if text.isdecimal()), -1)
-
-
-def on_loader_worker(listener: Callable[[int], None]) -> None:
-    """From now on, each worker of a data loader calls `listener` with its id as it starts."""
-    kind = torch.utils.data.dataloader._DatasetKind
-    original = kind.create_fetcher
-
-    def create_fetcher(*args: Any, **options: Any) -> Any:
-        if (worker := torch.utils.data.get_worker_info()) is not None:
-            listener(worker.id)
-        return original(*args, **options)  # type: ignore[no-untyped-call]
-
-    kind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
-
-
+SET_WORLD = c10d, "_update_default_pg"
+CREATE_FETCHER = torch.utils.data.dataloader._DatasetKind, "create_fetcher"
+RUN_SPAWNED = "_wrap"
+"""The function of `torch.multiprocessing.spawn` that runs the user's in each new process."""
 LOADER_FETCH = os.path.join("utils", "data", "_utils", "fetch.py")
 """A worker is in this file from its first sample of a batch until the batch is collated."""
-
-
-def on_spawned_failure(listener: Callable[[BaseException], None]) -> None:
-    """`mp.spawn` turns a worker's exception into an exit, of which newer Pythons tell no exit handler."""
-    module: Any = importlib.import_module("torch.multiprocessing.spawn")
-    original = module._wrap
-
-    @functools.wraps(original)
-    def run(*args: Any) -> None:
-        try:
-            original(*args)
-        except SystemExit as error:
-            listener(error)
-            raise
-
-    module._wrap = run

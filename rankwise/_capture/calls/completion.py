@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -20,7 +21,7 @@ from rankwise._capture.calls.device.timer import DeviceCall, DeviceTimer
 from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, HostTimer
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.calls.pending import Pending, Unwaited, Waitable, storages_of
-from rankwise._capture.calls.poller import Poller
+from rankwise._common.background import Background
 from rankwise._common.process import uncaught_exception
 from rankwise.accelerator import Accelerator
 from rankwise.accelerator._selection import accelerator_for
@@ -75,7 +76,7 @@ class Stall:
 
 
 class CompletionTracker:
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, background: Background) -> None:
         self.observer = observer
         self.unwaited: Unwaited = {}
         self.batches: dict[int, Batch] = {}
@@ -84,7 +85,10 @@ class CompletionTracker:
         self.devices: list[DeviceTimer] = []
         self.on_new_device: Callable[[Accelerator], None] = lambda _: None
         self._timers: dict[torch.device, DeviceTimer | None] = {}
-        self._poller = Poller(lambda: self.poll(background=True))
+        # A future's callback would be more exact than polling, but it needs the GIL. It deadlocks against a
+        # group's destructor, which holds the GIL while it joins the backend's threads.
+        self._poll_within = partial(background.schedule, self._poll_in_background)
+        self._has_stopped = False
         self._waits_for_all: dict[int, WaitGroup] = {}
         self._last_backward = -1
 
@@ -112,10 +116,10 @@ class CompletionTracker:
         if pending.future is None or not self.host.check(pending):
             self._note_overlap(pending)
         if self.host.running:
-            self._poller.request(MIN_POLL_SECONDS)
+            self._poll_within(MIN_POLL_SECONDS)
 
     def follow_on_device(self, pending: DeviceCall, work: Work | None, outputs: Any) -> None:
-        self._poller.request(pending.timer.follow(pending, work, outputs))
+        self._poll_within(pending.timer.follow(pending, work, outputs))
         overlaps = not pending.blocking or pending.stream is not pending.timer.stalls.computing
         if pending.future_blocks and _torch.is_called_by_reducer():
             pending.begin_wait()
@@ -258,6 +262,9 @@ class CompletionTracker:
             self.observer.warn_once(NOT_TIMED, error)
             return math.inf
 
+    def _poll_in_background(self) -> float:
+        return math.inf if self._has_stopped else self.poll(background=True)
+
     def drain(self) -> None:
         """At the job's end, give calls on the host a moment to end. Those that do not stay unfinished."""
         deadline = time.monotonic() + _DRAIN_SECONDS * (uncaught_exception() is None)
@@ -279,7 +286,7 @@ class CompletionTracker:
 
     def stop(self) -> None:
         """At exit."""
-        self._poller.stop()
+        self._has_stopped = True
         self.drain()
         for timer in self.devices:
             timer.release_works()
@@ -288,6 +295,6 @@ class CompletionTracker:
 
     def after_fork(self) -> None:
         """A child has none of the threads that complete the parent's calls, and cannot use its devices."""
-        self._poller, self._timers = Poller(lambda: self.poll(background=True)), {}
+        self._timers = {}
         for table in (self.devices, self.unwaited, self.batches, self.host.running):
             table.clear()

@@ -3,8 +3,6 @@
 Each function here installs some wrappers, and returns the function that takes them out again.
 """
 
-import contextlib
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -15,22 +13,9 @@ from rankwise._capture import _torch
 from rankwise._capture.calls.completion import NOT_TIMED, Batch, CompletionTracker, Stall
 from rankwise._capture.calls.device.timer import DeviceCall
 from rankwise._capture.calls.host_timer import HostCall
+from rankwise._capture.patching import Function, Undo, wrap
 from rankwise.accelerator import Accelerator
 from rankwise.logging._model.records import Timing
-
-Function = Callable[..., Any]
-Undo = Callable[[], None]
-
-
-def wrap(*targets: tuple[Any, str, Callable[[Function], Function]], recursively: bool = True) -> Undo:
-    """Replace each `owner.name` by what its function makes of the original: all of them, or none."""
-    with contextlib.ExitStack() as undo:
-        for owner, name, make_wrapper in targets:
-            wrapper, own = make_wrapper(getattr(owner, name)), vars(owner).get(name)
-            _torch.hide_from_compiler(wrapper, recursively)
-            setattr(owner, name, wrapper)
-            undo.callback(*((delattr, owner, name) if own is None else (setattr, owner, name, own)))
-        return undo.pop_all().close
 
 
 def wrap_handles(tracker: CompletionTracker) -> Undo:

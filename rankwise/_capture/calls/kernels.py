@@ -18,6 +18,8 @@ from rankwise._capture.calls.completion import NOT_TIMED, CompletionTracker
 from rankwise._capture.calls.observer import timing_after
 from rankwise._capture.calls.operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
 from rankwise._capture.calls.pending import flatten
+from rankwise._capture.patching import Undo
+from rankwise._capture.probe import Probe
 from rankwise.accelerator import Accelerator
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.records import Call, Timing
@@ -26,16 +28,18 @@ _HOST = int(Timing.HOST)
 _ABSENT = 99  # the position of an argument that an operator does not have
 
 
-class Capture:
+class CallProbe(Probe):
     """Installs the kernels and the hooks while logging is on."""
+
+    loss = "some calls are not logged"
 
     def __init__(self, tracker: CompletionTracker) -> None:
         self._observer, self._tracker = tracker.observer, tracker
-        self._removals: list[hooks.Undo] = []
+        self._removals: list[Undo] = []
         self._accelerators: dict[str, Accelerator] = {}
         tracker.on_new_device = self._on_new_device
 
-    def install(self) -> None:
+    def start(self) -> None:
         if self._removals:
             return
         tracker, steps = self._tracker, {}
@@ -61,7 +65,7 @@ class Capture:
         what = f"waits between {accelerator.name} streams"
         self._run({what: partial(hooks.wrap_streams, self._tracker, accelerator)})
 
-    def _run(self, steps: Mapping[str, Callable[[], hooks.Undo]]) -> None:
+    def _run(self, steps: Mapping[str, Callable[[], Undo]]) -> None:
         missed = {}
         for what, step in steps.items():
             try:
@@ -75,7 +79,10 @@ class Capture:
             what = f"with torch {torch.__version__} the logger cannot see {', '.join(missed)}"
             self._observer.warn_once(what, next(iter(missed.values())))
 
-    def remove(self) -> None:
+    def after_fork(self) -> None:
+        self._tracker.after_fork()
+
+    def stop(self) -> None:
         """Take the kernels out, unless another thread could be inside one. Left in, they pass calls on."""
         this = threading.get_ident()
         for thread in threading.enumerate():

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from rankwise._capture._torch import backward_pass, group_description, is_transport_error
-from rankwise._capture.calls.gc_clock import GcClock
 from rankwise._capture.calls.scopes import Scope, Scopes
 from rankwise._common.process import reraise_if_from_signal
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
@@ -30,7 +29,7 @@ _COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32",
 class Observer:
     """Turns calls into records. `active` is true while logging is on."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, collected_ns: Callable[[], int]) -> None:
         self.active = False
         self.callers: set[int] = set()
         """The threads that have made calls."""
@@ -44,18 +43,14 @@ class Observer:
         self.scopes = Scopes()
         self._groups: dict[int, tuple[int, Group, object]] = {}
         self._dtypes: dict[torch.dtype | None, int] = {None: 0}
-        self._gc: GcClock
+        self._collected_ns, self._collected_before = collected_ns, 0
         self._warned: set[str] = set()
         for name in _COMMON_DTYPES:
             self._dtype_code(getattr(torch, name))
 
     def follow(self, settings: Settings) -> None:
-        if settings.enabled and not self.active:
-            self._recorder.switch(enabled=True)
-            self._gc = GcClock()
-        elif self.active and not settings.enabled:
-            self._recorder.switch(enabled=False)
-            self._gc.stop()
+        if settings.enabled != self.active:
+            self._recorder.switch(settings.enabled)
         self._settings, self._plain = settings, settings.prof_all and not settings.debug
         self.active = settings.enabled
 
@@ -105,7 +100,12 @@ class Observer:
         kind = self._dtypes.get(dtype)
         if kind is None:
             kind = self._dtype_code(dtype)
-        gc_us, lead_us, issued = self._gc.take_microseconds(), 0 if blocking else NEVER, now()
+        gc_us, lead_us, issued = 0, 0 if blocking else NEVER, now()
+        if (collected := self._collected_ns()) > self._collected_before:
+            gc_us, self._collected_before = (
+                min((collected - self._collected_before) // 1000, NEVER),
+                collected,
+            )
         call = Call(
             issued, issued, number, nbytes, code, peer, tag, recorder.step, gc_us, lead_us,
             name, kind, op, uneven,

@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rankwise._capture.calls.completion import CompletionTracker
 from rankwise._capture.calls.device.clock import Timestamp
 from rankwise._capture.calls.device.timer import DeviceTimer
-from rankwise._capture.calls.hooks import Function, Undo, wrap
+from rankwise._capture.patching import Function, Undo, wrap
 from rankwise._capture.steps import _torch
 from rankwise._common import stacks
 from rankwise.logging._model.profile import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER
@@ -37,7 +37,9 @@ _MAX_STEPS_WITHOUT_LEAD = 8
 class PhaseMarker:
     """It follows one thread: the main one, or the one that steps the optimizer."""
 
-    def __init__(self, recorder: Recorder, tracker: CompletionTracker) -> None:
+    def __init__(
+        self, recorder: Recorder, tracker: CompletionTracker, on_training: Callable[[str | None], None]
+    ) -> None:
         self.active = False
         self.marks: deque[tuple[Boundary, Timestamp | None]] = deque(maxlen=_MAX_UNREAD)
         self.thread = threading.main_thread()
@@ -45,7 +47,7 @@ class PhaseMarker:
         self.has_steps = False
         self.worker_line: str | None = None
         """While a batch is awaited from worker processes, which are not sampled: their dataset's function."""
-        self._recorder, self._tracker = recorder, tracker
+        self._recorder, self._tracker, self._on_training = recorder, tracker, on_training
         self._phase, self._graph_size = OTHER, _torch.graph_size()
         self._has_loader = self._backward_since_step = self._trains = self._steps_are_marked = False
         self._lead, self._steps_without_lead, self._inferred_steps = 0, 0, 0
@@ -103,6 +105,7 @@ class PhaseMarker:
         self._mark(phase)
         if phase == BACKWARD:
             self._backward_since_step = self._trains = True
+            self._on_training(subject[0].device.type if isinstance(subject[0], torch.Tensor) else None)
         else:
             self._has_loader = True
             code = _torch.code_in_workers(subject)

@@ -3,13 +3,15 @@
 import os
 import random
 import threading
+from collections.abc import Callable
 from time import perf_counter_ns as now
 from types import FrameType
 
 import torch
 
 from rankwise._capture.calls.completion import CompletionTracker
-from rankwise._capture.calls.hooks import Undo
+from rankwise._capture.patching import Undo
+from rankwise._capture.probe import Probe
 from rankwise._capture.steps.phases import NOT_SPLIT, PhaseMarker
 from rankwise._common import stacks
 from rankwise.logging._recording.recorder import Recorder
@@ -24,68 +26,55 @@ _MODEL_CODE = tuple(
 )
 
 
-class Profiler:
-    """Runs while a job logs every call. A call that is filtered out would look like computing."""
+class Profiler(Probe):
+    loss = NOT_SPLIT
 
-    def __init__(self, recorder: Recorder, tracker: CompletionTracker) -> None:
-        self.marker = PhaseMarker(recorder, tracker)
+    def __init__(
+        self, recorder: Recorder, tracker: CompletionTracker, on_training: Callable[[str | None], None]
+    ) -> None:
+        self.marker = PhaseMarker(recorder, tracker, on_training)
         self._recorder, self._tracker, self._builder = recorder, tracker, StepBuilder()
-        self._remove_hooks: Undo | None = None
-        self._thread: threading.Thread | None = None
-        self._stopping, self._building = threading.Event(), threading.Lock()
-        self._began = now()
+        self._on_training = on_training
+        self._remove_hooks: Undo = lambda: None
+        self._building, self._chance = threading.Lock(), random.Random()
+        self._began = self._sampled = self._sliced = self._built = self._checked = 0
 
     def start(self) -> None:
-        if self._thread is None:
-            self._stop_marking()
-            self.marker, self._builder = PhaseMarker(self._recorder, self._tracker), StepBuilder()
-            self._remove_hooks = self.marker.install()
-            self.marker.active, self._recorder.on_finished = True, self._builder.finished_calls.append
-            self._stopping = threading.Event()
-            self._thread = threading.Thread(target=self._run, name="rankwise-profiler", daemon=True)
-            self._thread.start()
+        self.marker = PhaseMarker(self._recorder, self._tracker, self._on_training)
+        self._builder, self._began = StepBuilder(), 0
+        self._remove_hooks = self.marker.install()
+        self.marker.active, self._recorder.on_finished = True, self._builder.finished_calls.append
 
     def stop(self) -> None:
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            self._stopping.set()
-            thread.join(_TIMEOUT_SECONDS)
-            self.build()
-            self._stop_marking()
-
-    def _stop_marking(self) -> None:
-        remove, self._remove_hooks = self._remove_hooks, None
+        self.build()
         self.marker.active, self._recorder.on_finished = False, None
-        if remove is not None:
-            remove()
+        self._remove_hooks()
 
     def after_fork(self) -> None:
-        """A child has no such thread, and must not touch its parent's device."""
-        self._thread, self._building, self.marker.active = None, threading.Lock(), False
+        self._building, self.marker.timer, self.marker.thread = (
+            threading.Lock(),
+            None,
+            threading.main_thread(),
+        )
+        self.marker.marks.clear()
 
-    def _run(self) -> None:
-        marker, stopping, chance = self.marker, self._stopping, random.Random()
-        samples = stacks.may_sample()
-        sampled = sliced = built = now()
-        checked = 0
-        try:
-            while True:
-                mean = _EARLY_SAMPLE_SECONDS if now() - self._began < _EARLY_NS else _SAMPLE_SECONDS
-                # Random intervals cannot fall into step with the program.
-                if stopping.wait(mean * chance.uniform(0.5, 1.5) if samples else _SLICE_NS / 1e9):
-                    return
-                marker.timer = marker.timer or next(iter(self._tracker.devices), None)
-                sampled = self._sample(sampled) if samples else now()
-                if not marker.has_steps and sampled - sliced >= _SLICE_NS:
-                    marker.end_slice()
-                    sliced = sampled
-                if sampled - built >= _BUILD_NS or len(marker.marks) > 4096:
-                    self.build(background=True)
-                    built = sampled
-                if marker.timer and sampled - checked >= _HEALTH_NS:
-                    self._recorder.health, checked = marker.timer.health(), sampled
-        except Exception as error:
-            self._tracker.observer.warn_once(NOT_SPLIT, error)
+    def poll(self) -> float:
+        marker, samples = self.marker, stacks.may_sample()
+        if not self._began:
+            self._began = self._sampled = self._sliced = self._built = now()
+        marker.timer = marker.timer or next(iter(self._tracker.devices), None)
+        self._sampled = sampled = self._sample(self._sampled) if samples else now()
+        if not marker.has_steps and sampled - self._sliced >= _SLICE_NS:
+            marker.end_slice()
+            self._sliced = sampled
+        if sampled - self._built >= _BUILD_NS or len(marker.marks) > 4096:
+            self.build(background=True)
+            self._built = sampled
+        if marker.timer and sampled - self._checked >= _HEALTH_NS:
+            self._recorder.health, self._checked = marker.timer.health(), sampled
+        mean = _EARLY_SAMPLE_SECONDS if now() - self._began < _EARLY_NS else _SAMPLE_SECONDS
+        # Random intervals cannot fall into step with the program.
+        return mean * self._chance.uniform(0.5, 1.5) if samples else _SLICE_NS / 1e9
 
     def _sample(self, previous: int) -> int:
         marker = self.marker
@@ -96,7 +85,7 @@ class Profiler:
         self._builder.samples.append(Sample(moment, moment - previous, where, in_model, idle))
         return moment
 
-    def build(self, background: bool = False) -> None:
+    def build(self, background: bool = False, final: bool = False) -> None:
         """Add the steps that have ended, on the device too, to the history. It waits for nothing."""
         marker, timer = self.marker, self.marker.timer
         if not marker.active or not self._building.acquire(timeout=_TIMEOUT_SECONDS):

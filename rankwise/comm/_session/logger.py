@@ -9,13 +9,13 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from rankwise._common.errors import InputError
+from rankwise.comm._names import backend_of
 from rankwise.comm._session.runtime import TorchRuntime
 from rankwise.logging import CommsLogger
-from rankwise.logging._model.settings import DEFAULT_WINDOW, Settings
-from rankwise.logging._recording.recorder import Recorder
+from rankwise.logging._model.settings import Settings
 
-_recorder = Recorder(DEFAULT_WINDOW)
-_runtime = TorchRuntime(_recorder)
+_runtime = TorchRuntime(lambda: backend_of(None))
+_recorder = _runtime.recorder
 observer, tracker, starting = _runtime.observer, _runtime.tracker, _runtime.starting
 comms_logger = CommsLogger._attached(_recorder, _runtime)
 
@@ -96,7 +96,7 @@ def step() -> None:
     if is_dynamo_compiling():
         _recorder.step += 1
     else:
-        _runtime.profiler.marker.mark_step()
+        _runtime.steps.marker.mark_step()
 
 
 def label(name: str) -> contextlib.AbstractContextManager[None]:

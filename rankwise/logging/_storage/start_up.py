@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rankwise._common import process
+from rankwise._common.background import Background
 from rankwise._common.stacks import current_frames
 from rankwise.logging._model.records import Identity
 from rankwise.logging._recording.recorder import Recorder
@@ -21,7 +23,9 @@ _MAX_PAUSE_SECONDS = 1.8  # under the silence that counts as death
 
 
 @contextlib.contextmanager
-def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[None]:
+def start_up_log(
+    log_dir: Path, identity: Identity, helper_of: str, background: Background | None = None
+) -> Iterator[None]:
     """Keeps a file in the log folder while the block runs, and leaves it there unless the block succeeds."""
     caller, recorder, opened_at = threading.get_ident(), Recorder(1), time.time_ns()
     accumulator, done = recorder.open_accumulator(), threading.Event()
@@ -44,18 +48,17 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
         log_dir.mkdir(parents=True, exist_ok=True)
         replace_file(path, encode_state(log, opened_at=opened_at, **about))
 
-    def run() -> None:
-        pause = _FIRST_SECONDS
-        while not done.wait(pause):
-            pause = min(pause * 1.5, _MAX_PAUSE_SECONDS)
-            with contextlib.suppress(Exception):  # the run's own writer will say if the folder is unusable
-                write()
-        with contextlib.suppress(Exception):
-            write() if failure else path.unlink()
+    def poll() -> float:
+        is_over = done.is_set()
+        with contextlib.suppress(Exception):  # the run's own writer will say if the folder is unusable
+            path.unlink() if is_over and not failure else write()
+        if is_over:
+            written.set()
+        waited = (time.time_ns() - opened_at) / 1e9
+        return math.inf if is_over else min(max(waited / 2, _FIRST_SECONDS), _MAX_PAUSE_SECONDS)
 
-    thread = threading.Thread(target=run, name="rankwise-start-up-writer", daemon=True)
-    with contextlib.suppress(RuntimeError):  # the process can start no thread
-        thread.start()
+    background, written = background or Background(), threading.Event()
+    background.schedule(poll, _FIRST_SECONDS)
     try:
         yield
     except BaseException as error:
@@ -63,5 +66,5 @@ def start_up_log(log_dir: Path, identity: Identity, helper_of: str) -> Iterator[
         raise
     finally:
         done.set()
-        if thread.is_alive():
-            thread.join(TIMEOUT_SECONDS)
+        background.schedule(poll)
+        written.wait(TIMEOUT_SECONDS)

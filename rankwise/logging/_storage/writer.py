@@ -1,4 +1,4 @@
-"""Keeps one rank's log files under a second behind, from a thread of its own.
+"""Keeps one rank's log files under a second behind, from the background thread.
 
 The files are written, not mapped: a full disk or a truncated file under a mapping would kill the process.
 """
@@ -7,21 +7,22 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import shutil
 import struct
 import threading
 import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rankwise._common import process, words
+from rankwise._common.background import Background
 from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
-from rankwise.logging._recording.gil_alarm import GilAlarm
 from rankwise.logging._recording.recorder import Recorder
-from rankwise.logging._recording.watcher import Watcher
 from rankwise.logging._storage.format import (
     HEADER,
     LATEST_AT,
@@ -43,6 +44,9 @@ _LINGER_NS = 2_000_000_000
 TIMEOUT_SECONDS = 3.0  # with a disk that does not answer: once as the job starts, and once as it ends
 _BRIEF_NS = 20_000  # no call of gloo's between two processes is as quick
 
+Locate = Callable[[bool], dict[str, Any]]
+"""Told whether the rank is quiet, it gives the fields of a `RankLog` that say where the rank is."""
+
 
 @dataclasses.dataclass
 class _Ending:
@@ -54,7 +58,7 @@ class _Ending:
 
 
 class LogWriter:
-    """`callers` are the threads that make calls, by id. `helper_of` is the run that started this process."""
+    """`helper_of` is the run that started this process."""
 
     def __init__(
         self,
@@ -63,7 +67,8 @@ class LogWriter:
         recorder: Recorder,
         identity: Identity,
         capacity: int,
-        callers: Collection[int] = (),
+        background: Background | None = None,
+        locate: Locate = lambda _: {},
         helper_of: str = "",
     ) -> None:
         self.log_dir = log_dir
@@ -72,7 +77,7 @@ class LogWriter:
         )
         self._recorder, self._identity, self._capacity = recorder, identity, capacity
         self._accumulator, self._taken = recorder.open_accumulator(), recorder.finished
-        self._written, self._announced = 0, -1
+        self._written, self._announced, self._steps = 0, -1, 0
         self._descriptor: int | None = None
         self._stacks: StackFile | None = None
         self._live: LiveFile | None = None
@@ -86,21 +91,10 @@ class LogWriter:
         self._last_start = time.perf_counter_ns()
         self._ending: _Ending | None = None
         self._final: RankLog | None = None
-        self._watcher: Watcher | None = None
-        self._wake, self._first_flush = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rankwise-log-writer", daemon=True)
-        self._thread.start()
+        self._background, self._locate = background or Background(), locate
+        self._flushed_at, self._first_flush = 0.0, threading.Event()
+        self.flush_now()
         self._first_flush.wait(TIMEOUT_SECONDS)
-        self._watch(callers)
-
-    def _watch(self, callers: Collection[int]) -> None:
-        """On the program's thread: faulthandler gives its spare stack to the first thread to use it."""
-        stacks = self._stacks
-        try:
-            alarm = GilAlarm.open(stacks.descriptor) if stacks else None
-            self._watcher = Watcher(callers, alarm, stacks.forget_alarm if stacks else lambda: None)
-        except Exception as error:
-            self._warn_once(error)
 
     def note_start(self, call: Call) -> None:
         """Write a call's start at once. gloo answers a size mismatch by aborting, with no time for a flush.
@@ -121,7 +115,7 @@ class LogWriter:
                 self._notes_starts = False
 
     def flush_now(self) -> None:
-        self._wake.set()
+        self._background.schedule(self._poll, self._flushed_at + _LEAST_PAUSE_SECONDS - time.monotonic())
 
     def end(self, error: BaseException | None = None) -> None:
         """The job is over. If the process lives on for some seconds, the log goes on to say where it is."""
@@ -138,34 +132,26 @@ class LogWriter:
         if earlier is not None and not ending.error:
             ending.stack, ending.error = earlier.stack, earlier.error
         self._ending = ending
-        self._wake.set()
-        if is_last and self._watcher is not None:
-            self._watcher.stop()
+        self._background.schedule(self._poll)
         if earlier is None or earlier.written.is_set():
             ending.written.wait(TIMEOUT_SECONDS)
-        if is_last and ending.written.is_set():
-            self._thread.join(TIMEOUT_SECONDS)
         if earlier is None:
             self._recorder.close_accumulator(self._accumulator)
 
-    def _run(self) -> None:
-        while True:
-            ending = self._ending
-            try:
-                self._flush() if ending is None else self._flush_end(ending)
-            except Exception as error:
-                if self._final is None:  # the folder of a job that is over may well be gone
-                    self._warn_once(error)
-            self._first_flush.set()
-            if ending is not None:
-                ending.written.set()
-                if ending.is_last:
-                    return
-            began = time.monotonic()
-            self._wake.wait(PERIOD_SECONDS)
-            if self._ending is ending:
-                time.sleep(max(0, began + _LEAST_PAUSE_SECONDS - time.monotonic()))
-            self._wake.clear()
+    def _poll(self) -> float:
+        ending = self._ending
+        if ending is not None and ending.is_last and ending.written.is_set():
+            return math.inf
+        try:
+            self._flush() if ending is None else self._flush_end(ending)
+        except Exception as error:
+            if self._final is None:  # the folder of a job that is over may well be gone
+                self._warn_once(error)
+        self._flushed_at = time.monotonic()
+        self._first_flush.set()
+        if ending is not None:
+            ending.written.set()
+        return PERIOD_SECONDS
 
     def _warn_once(self, error: Exception) -> None:
         """Once. Writing is tried again each period, since a disk that is full now may not stay so."""
@@ -181,6 +167,8 @@ class LogWriter:
     def _flush(self) -> None:
         written = self._written
         log, untallied = self._take(_MAX_UNTALLIED)
+        if log.steps != self._steps:
+            self._steps, self._last_start = log.steps, log.taken_at
         if log.steps or written != self._written:  # slices of time in which nothing happens can wait
             self._profile = log.profile
         log = dataclasses.replace(log, profile=self._profile)
@@ -215,10 +203,8 @@ class LogWriter:
 
     def _located(self, log: RankLog, quiet_ns: int) -> RankLog:
         """With the rank's stacks, if it has been quiet for that long."""
-        if (watcher := self._watcher) is None:
-            return log
-        watcher.is_quiet = log.taken_at - self._last_start >= quiet_ns
-        return dataclasses.replace(log, **watcher.whereabouts()) if watcher.is_quiet else log
+        fields = self._locate(log.taken_at - self._last_start >= quiet_ns)
+        return dataclasses.replace(log, **fields) if fields else log
 
     def _own(self, records: Table) -> Table:
         """Those that began in this run."""

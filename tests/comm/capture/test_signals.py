@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankwise.comm as dist
-from rankwise._capture.calls.gc_clock import GcClock
+from rankwise._capture.collector import Collector
 
 
 class Preempted(Exception):
@@ -49,9 +49,10 @@ def test_none_is_swallowed(fresh_ranks, exception, work):
 
 
 def test_the_collectors_time_is_measured_once():
-    clock, began = GcClock(), time.perf_counter_ns()
+    collector, began = Collector(), time.perf_counter_ns()
+    collector.start()
     gc.collect()
-    clock.stop()
-    assert 0 < clock.take_microseconds() <= (time.perf_counter_ns() - began) / 1000
+    collector.stop()
+    assert 0 < (total := collector.total_ns()) <= time.perf_counter_ns() - began
     gc.collect()
-    assert clock.take_microseconds() == 0
+    assert collector.total_ns() == total

@@ -1,21 +1,16 @@
 """Real jobs on gloo that hang in each of the known ways. They start together, and each test reads one."""
 
-import ctypes
-import faulthandler
-import os
-import signal
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
 import pytest
 
+from rankwise._capture.stalls import stillness
 from rankwise._common.errors import InputError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
-from rankwise.logging._recording import gil_alarm, stillness
 from rankwise.logging._storage.reader import read_run
 from support.hung_jobs import JOBS, line, start
 from support.ranks import Ranks
@@ -143,40 +138,3 @@ def test_an_exception_in_a_spawned_worker_is_reported_with_its_line(report):
 def test_a_helper_processs_run_is_only_noted(report):
     summary = report("with_a_helper", lambda own: any("helper processes" in note for note in own.notes))
     assert list(summary.summary) == ["all_reduce"]
-
-
-def test_the_gil_alarm_spares_a_suspended_process_and_the_programs_own_faulthandler(fresh_ranks, tmp_path):
-    def arm():
-        gil_alarm.SECONDS = 2
-        ours, theirs = (os.open(tmp_path / name, os.O_WRONLY | os.O_CREAT) for name in ("ours", "theirs"))
-        faulthandler.register(signal.SIGRTMAX - 5, theirs)
-        faulthandler.dump_traceback_later(0.1, file=theirs)
-        descriptors = psutil.Process().num_fds()
-        gil_alarm.kept = gil_alarm.GilAlarm.open(ours)
-        gil_alarm.kept.postpone()
-        os.kill(os.getpid(), signal.SIGSTOP)
-        time.sleep(0.1)
-        gil_alarm.kept.postpone()
-        after_suspension = (tmp_path / "ours").read_text()
-        began = time.monotonic()
-        ctypes.PyDLL(None).sleep(4)
-        slept = time.monotonic() - began
-        gil_alarm.kept.close()
-        assert psutil.Process().num_fds() == descriptors
-        signal.raise_signal(signal.SIGRTMAX - 5)
-        return after_suspension, slept
-
-    def resume():
-        while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
-            time.sleep(0.05)
-        time.sleep(2.5)
-        os.kill(pid, signal.SIGCONT)
-
-    ranks = fresh_ranks(1)
-    pid = ranks.processes[0].pid
-    threading.Thread(target=resume, daemon=True).start()
-    [(after_suspension, slept)] = ranks.run(arm)
-    assert (after_suspension, slept >= 4) == ("", True)
-    assert " in arm" in (tmp_path / "ours").read_text()
-    assert "Timeout" in (theirs := (tmp_path / "theirs").read_text())
-    assert "Current thread" in theirs

@@ -12,9 +12,9 @@ from collections import deque
 from functools import partial
 from time import perf_counter_ns
 
-from rankwise.logging._model.records import NEVER
+from rankwise._capture.probe import Probe
 
-_MAX_COLLECTIONS = 2**15  # between two calls; earlier ones are not counted
+_MAX_COLLECTIONS = 2**15  # between two readings; earlier ones are not counted
 
 
 def _property_that_notes_the_time(times: deque[int]) -> property:
@@ -22,30 +22,32 @@ def _property_that_notes_the_time(times: deque[int]) -> property:
     return property(partial(next, map(times.append, clock_readings)))
 
 
-class GcClock:
-    """Runs from its making until `stop()`."""
+class Collector(Probe):
+    loss = "garbage collection is not timed"
 
     def __init__(self) -> None:
         self._starts: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
         self._stops: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
+        self._total = 0
 
         class Phases:
             start = _property_that_notes_the_time(self._starts)
             stop = _property_that_notes_the_time(self._stops)
 
         self._callback = partial(getattr, Phases())
+
+    def start(self) -> None:
         gc.callbacks.append(self._callback)
 
     def stop(self) -> None:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._callback)
 
-    def take_microseconds(self) -> int:
-        """Since this was last called."""
-        spent = 0
+    def total_ns(self) -> int:
         while self._stops:
-            stop, start = self._stops.popleft(), None
-            while self._starts and self._starts[0] <= stop:
-                start = self._starts.popleft()
-            spent += stop - (start or stop)  # a collection that began before this clock has no start
-        return spent and min(spent // 1000, NEVER)
+            with contextlib.suppress(IndexError):  # another thread is reading too
+                stop, start = self._stops.popleft(), None
+                while self._starts and self._starts[0] <= stop:
+                    start = self._starts.popleft()
+                self._total += stop - (start or stop)  # a collection that began before `start()` has no start
+        return self._total

@@ -8,9 +8,9 @@ import time
 import traceback
 
 from rankwise._capture._torch import LOADER_FETCH
+from rankwise._capture.stalls.stillness import was_seen
 from rankwise._common import process
 from rankwise._common.stacks import current_frames
-from rankwise.logging._recording.stillness import was_seen
 from rankwise.logging._storage.stack_file import note_worker
 
 VARIABLE = "_RANKWISE_STACKS"

@@ -1,0 +1,84 @@
+"""Hooks on the start and the end of torch's jobs and of their helper processes. They stay once installed."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from rankwise._capture import _torch
+from rankwise._capture.patching import Function, wrap
+
+
+def on_world_change(listener: Callable[[], None]) -> None:
+    """Call `listener` whenever torch has started or ended its default group."""
+
+    def make(original: Function) -> Function:
+        def update(group: Any) -> None:
+            original(group)
+            listener()
+
+        return update
+
+    wrap((*_torch.SET_WORLD, make))
+
+
+def around_start_up(context: Callable[[int, int], contextlib.AbstractContextManager[None]]) -> None:
+    """Run `init_process_group` inside `context(rank, world_size)`; -1 stands for unknown."""
+    original = dist.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **options: Any) -> Any:
+        given = (
+            dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False))
+            | options
+        )
+        with context(_given(given, "rank"), _given(given, "world_size")):
+            return original(*args, **options)
+
+    # `init_device_mesh` has its own reference.
+    for module in (dist, c10d, dist.device_mesh):
+        if getattr(module, "init_process_group", None) is original:
+            wrap((module, "init_process_group", lambda _: init_process_group))
+
+
+def _given(arguments: dict[str, Any], name: str) -> int:
+    texts = str(arguments.get(name)), os.environ.get(name.upper(), "")
+    return next((int(text) for text in texts if text.isdecimal()), -1)
+
+
+def on_loader_worker(listener: Callable[[int], None]) -> None:
+    """Have each worker of a data loader call `listener` with its id as it starts."""
+
+    def make(original: Function) -> Function:
+        def create_fetcher(*args: Any, **options: Any) -> Any:
+            if (worker := torch.utils.data.get_worker_info()) is not None:
+                listener(worker.id)
+            return original(*args, **options)
+
+        return create_fetcher
+
+    wrap((*_torch.CREATE_FETCHER, make))
+
+
+def on_spawned_failure(listener: Callable[[BaseException], None]) -> None:
+    """`mp.spawn` turns a worker's exception into an exit, of which newer Pythons tell no exit handler."""
+
+    def make(original: Function) -> Function:
+        @functools.wraps(original)
+        def run(*args: Any) -> None:
+            try:
+                original(*args)
+            except SystemExit as error:
+                listener(error)
+                raise
+
+        return run
+
+    spawn = importlib.import_module("torch.multiprocessing.spawn")  # torch has a function of that name too
+    wrap((spawn, _torch.RUN_SPAWNED, make), recursively=False)

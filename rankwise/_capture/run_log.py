@@ -1,0 +1,92 @@
+"""Opens and closes a process's log files as its jobs begin and end."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+
+from rankwise._capture import _torch
+from rankwise._capture.calls.observer import Observer
+from rankwise._capture.stalls import workers
+from rankwise._common.background import Background
+from rankwise.logging._model.records import Identity
+from rankwise.logging._recording.recorder import Recorder
+from rankwise.logging._storage.format import new_run_name
+from rankwise.logging._storage.start_up import start_up_log
+from rankwise.logging._storage.writer import Locate, LogWriter
+
+
+class RunLog:
+    def __init__(
+        self, recorder: Recorder, observer: Observer, background: Background, locate: Locate
+    ) -> None:
+        self._recorder, self._observer, self._background = recorder, observer, background
+        self._locate = locate
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """A child, such as a data loader's worker, has none of its parent's files."""
+        self.writer: LogWriter | None = None
+        self._ended: LogWriter | None = None
+        """That of the last job, which says where the process is if it does not exit."""
+        self._helper_of = Path(os.environ.get(workers.VARIABLE, "")).parent.name
+        """The run of the rank that started this process, as `dcp.async_save` starts its helper."""
+        self._is_starting = False
+        self._observer.on_start = self._observer.on_change = None
+
+    @contextlib.contextmanager
+    def starting(self, log_dir: Path | None, rank: int, world_size: int) -> Iterator[None]:
+        """Around the wait for the other ranks, so that a report can tell who has not come."""
+        if log_dir is None or self._is_starting or dist.is_initialized() or not 0 <= rank < world_size:
+            yield
+            return
+        self._is_starting = True
+        try:
+            self.close()
+            identity = Identity(rank, world_size, socket.gethostname())
+            with start_up_log(log_dir, identity, self._helper_of, self._background):
+                yield
+        finally:
+            self._is_starting = False
+
+    def open(self, log_dir: Path, identity: Identity, window: int) -> None:
+        self.close()
+        name = _shared_run_name() if dist.is_initialized() else new_run_name()
+        self.writer = writer = LogWriter(
+            log_dir, name, self._recorder, identity, window, self._background, self._locate, self._helper_of
+        )
+        os.environ[workers.VARIABLE] = str(writer.stacks_path)
+        self._observer.on_start, self._observer.on_change = writer.note_start, writer.flush_now
+
+    def end(self, error: BaseException | None = None) -> None:
+        """The job is over, though the process may live on."""
+        self._release()
+        if self._ended is not None:
+            self._ended.end(error)
+
+    def close(self, *, at_exit: bool = False) -> None:
+        self._release()
+        writer, self._ended = self._ended, None
+        if writer is not None:
+            writer.close(at_exit=at_exit)
+
+    def _release(self) -> None:
+        self._observer.on_start = self._observer.on_change = None
+        if self.writer is not None:
+            self._ended, self.writer, os.environ[workers.VARIABLE] = self.writer, None, ""
+
+
+def _shared_run_name() -> str:
+    """A name that all ranks of this run share: the first to ask leaves its own in the job's store."""
+    proposal = new_run_name()
+    # torchrun's store outlives a restart, and a script that it starts may run several programs.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    try:
+        store = _torch.store(f"run/{attempt}")
+        turn = store.add(f"opened/{dist.get_rank()}", 1)
+        return store.compare_set(f"name/{turn}", "", proposal).decode() or proposal
+    except RuntimeError:  # the store's host has already gone, or the backend is torch's fake one
+        return proposal

@@ -1,0 +1,1 @@
+"""Finds out where a quiet rank is, and whether it moves."""
