@@ -16,7 +16,7 @@ import torch
 from transformers import AutoTokenizer
 
 import rankwise.comm as dist
-from rankwise.analyzer import DistributedDataAnalyzer, IndexedDataset
+from rankwise.analyzer import DistributedDataAnalyzer, IndexedDataset, load_metric
 
 
 def read_paragraphs(path):
@@ -62,9 +62,9 @@ def analyze(paragraphs, tokenizer, arguments):
     # Rarity needs the counts of the first pass, which only rank 0 is sure to have on its disk.
     shared = [None]
     if dist.get_rank() == 0:
-        shared[0] = IndexedDataset(arguments.out / "counts" / "counts_metric_value")[0].astype(np.float64)
+        shared[0] = IndexedDataset(arguments.out / "counts" / "counts_metric_value")[0]
     dist.broadcast_object_list(shared, src=0)
-    counts = torch.from_numpy(shared[0])
+    counts = torch.from_numpy(shared[0]).double()
     analyzer(
         metric_names=["rarity"],
         metric_functions=[functools.partial(rarity, -torch.log(counts / counts.sum()))],
@@ -81,10 +81,7 @@ def easy_to_hard(index_to_sample, steps, batch_size):
 
 
 def show_batches(paragraphs, arguments):
-    lengths, rarities = (
-        np.asarray(IndexedDataset(arguments.out / name / f"{name}_sample_to_metric"))
-        for name in ("length", "rarity")
-    )
+    lengths, rarities = load_metric(arguments.out, "length"), load_metric(arguments.out, "rarity")
     index = arguments.out / arguments.order_by / f"{arguments.order_by}_index_to_sample"
     print("step  tokens  rarity  one of its samples")
     for step, batch in enumerate(easy_to_hard(index, steps=8, batch_size=16)):

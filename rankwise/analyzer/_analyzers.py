@@ -172,9 +172,9 @@ class DataAnalyzer:
     def _map_to_parts(self, spec: AnalysisSpec, comm: Communicator) -> None:
         threads, shards = self._threads(spec), spec.shards(spec.worker)
         total = sum(comm.all_gather(sum(len(shards[thread]) for thread in threads)))
-        with track_progress(comm, total) as report:
-            scores = map_threads(spec, threads, report)
-        with comm.propagate_errors(barrier=True):
+        with comm.propagate_errors(barrier=True), parts.renewing(spec, threads):
+            with track_progress(comm, total) as report:
+                scores = map_threads(spec, threads, report)
             parts.save(spec, dict(zip(threads, scores, strict=True)))
 
     def _reduce_parts(self, spec: AnalysisSpec) -> None:

@@ -65,6 +65,10 @@ def dataset_size(dataset: Any) -> int:
 def sample_ids(sample_indices: Any, size: int) -> Array | None:
     if sample_indices is None:
         return None
+    if isinstance(sample_indices, range) and max(abs(sample_indices.start), abs(sample_indices.stop)) < 2**53:
+        sample_indices = np.arange(
+            sample_indices.start, sample_indices.stop, sample_indices.step
+        )  # far faster
     if isinstance(sample_indices, Mapping):
         sample_indices = [sample_indices.get(position) for position in range(size)]
     try:
@@ -78,6 +82,13 @@ def sample_ids(sample_indices: Any, size: int) -> Array | None:
         )
     if ids.dtype.kind not in "iu":
         raise InputError(f"sample_indices must hold an integer for each sample, not {ids.dtype} values.")
+    ordered = np.sort(ids)
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        first, second = np.flatnonzero(ids == repeated[0])[:2]
+        raise InputError(
+            f"sample_indices has {size - len(repeated):,} distinct ids for {size:,} samples: samples {first} "
+            f"and {second} both have {repeated[0]}. Give each sample an id of its own, or leave it out."
+        )
     return ids
 
 

@@ -43,6 +43,7 @@ ARGUMENTS = [
     ({"collate_fn": "pad"}, "collate_fn must be a function"),
     ({"save_path": None}, "save_path must be"),
     ({"sample_indices": [1, 2]}, "sample_indices has shape (2,), and the dataset has 6 samples"),
+    ({"sample_indices": [9, 4, 1, 2, 4, 0]}, "5 distinct ids for 6 samples: samples 1 and 4 both have 4"),
     ({"sample_indices": [0.5] * 6}, "sample_indices must hold an integer"),
     ({"sample_indices": [[1], [1, 2]]}, "sample_indices must hold an integer"),
     ({"dataset": torch.tensor(1)}, "must have a length and integer indexing"),

@@ -116,13 +116,13 @@ def test_a_worker_that_dies_is_an_error_on_every_rank(ranks, tmp_path, earlier, 
     assert tree(tmp_path) == earlier
 
 
-def test_a_failed_run_map_changes_nothing(tmp_path):
+def test_a_failed_run_map_keeps_the_earlier_parts_and_marks_them(tmp_path):
     options = {"dataset": torch.arange(16), "num_threads": 2, "save_path": tmp_path}
     DataAnalyzer(**options, **metrics(m=torch.neg)).run_map()
     before = tree(tmp_path)
     with pytest.raises(RuntimeError, match="Metric 'm' failed on sample 13"):
         DataAnalyzer(**options, **metrics(m=choke_on_thirteen)).run_map()
-    assert tree(tmp_path) == before
+    assert tree(tmp_path) == before | {f"m/worker0_thread{thread}/unfinished": b"" for thread in (0, 1)}
 
 
 def analyze_with_stuck_forks(folder, stuck):
@@ -309,3 +309,23 @@ def test_two_runs_into_one_folder_take_turns(ranks, tmp_path):
 
     ranks(2).run(alone)
     assert tree(tmp_path) in (files_for(5), files_for(6))
+
+
+def test_two_hosts_that_write_at_once_each_leave_whole_files(tmp_path, monkeypatch):
+    steps, write = itertools.count(), pair_format._write
+
+    def interrupted(*arguments):
+        if next(steps) == 5:
+            with monkeypatch.context() as other:
+                other.setattr("socket.gethostname", lambda: "other")
+                DataAnalyzer(torch.arange(5), save_path=tmp_path, **GOOD).run_map_reduce()
+            assert {name: tree(tmp_path)[name] for name in files_for(5)} == files_for(5)
+        write(*arguments)
+
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # as between two hosts on NFS
+    monkeypatch.setattr(pair_format, "_write", interrupted)
+    (abandoned := tmp_path / ".m.rankwise-new-0").mkdir()
+    os.utime(abandoned, (0, 0))
+    DataAnalyzer(torch.arange(9), save_path=tmp_path, **GOOD).run_map_reduce()
+    assert tree(tmp_path) == files_for(9)
+    assert not abandoned.exists()

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.analyzer import IndexedDataset, MMapIndexedDataset
+from rankwise.analyzer import DataAnalyzer, IndexedDataset, MMapIndexedDataset, load_metric
 from rankwise.analyzer._storage.format import PairWriter
-from support.analyzer import SAMPLES, pair, tree
+from support.analyzer import SAMPLES, add_up, metrics, pair, same, tree
 
 TABLE = [[1, 2, 3], [], [400], [5, 6]]
 
@@ -47,15 +48,16 @@ def test_it_also_has_the_name_and_methods_of_deepspeeds_reader(tmp_path, options
     assert (copy.doc_idx.tolist(), copy.get(2).tolist()) == ([0, 4], [400])
 
 
-def test_it_is_a_sequence_of_read_only_rows(tmp_path):
+def test_it_is_a_sequence_of_rows(tmp_path):
     dataset = IndexedDataset(store(tmp_path))
     assert len(dataset) == 4
     assert [row.tolist() for row in dataset] == TABLE
     assert dataset[-1].tolist() == dataset[np.uint8(3)].tolist() == [5, 6]
     assert [row.tolist() for row in dataset[::-2]] == TABLE[::-2]
-    assert dataset.dtype == dataset[0].dtype == np.uint16
+    assert dataset.dtype == np.uint16
     assert dataset.sizes.tolist() == [3, 0, 1, 2]
-    assert not dataset[0].flags.writeable
+    dataset[0].fill(9)
+    assert dataset[0].tolist() == [1, 2, 3]
     for row in (4, -5):
         with pytest.raises(IndexError, match="has 4 rows"):
             dataset[row]
@@ -75,8 +77,76 @@ def test_an_empty_bin_file_opens(tmp_path, table):
 def test_rows_of_one_length_are_a_matrix(tmp_path):
     dataset = IndexedDataset(store(tmp_path, [[1, 2], [3, 4], [5, 6]]))
     assert np.asarray(dataset).tolist() == [[1, 2], [3, 4], [5, 6]]
-    assert np.shares_memory(np.asarray(dataset), dataset[0])
-    assert np.array(dataset).flags.writeable
+    assert np.shares_memory(np.asarray(dataset, dataset.dtype), np.asarray(dataset, dataset.dtype))
+    assert np.array(dataset, dataset.dtype).flags.writeable
+
+
+READERS = {
+    "row": lambda dataset: dataset[0],
+    "slice": lambda dataset: np.concatenate(dataset[:]),
+    "iteration": lambda dataset: next(iter(dataset)),
+    "reversed": lambda dataset: next(reversed(dataset)),
+    "get": lambda dataset: dataset.get(0, 0, 3),
+    "matrix": lambda dataset: np.array(dataset)[0],
+    "pickled": lambda dataset: pickle.loads(pickle.dumps(dataset))[0],
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [IndexedDataset, MMapIndexedDataset])
+@pytest.mark.parametrize("letter", "bBhHiIqQ")
+def test_integers_are_safe_to_index_and_compute_with_however_they_are_read(tmp_path, kind, letter):
+    dataset = kind(store(tmp_path, [[2, 0, 1]], letter))
+    for name, read in READERS.items():
+        assert torch.tensor([10, 20, 30])[read(dataset)].tolist() == [30, 10, 20], name
+        assert (read(dataset) * 2**40 - 1).tolist() == [2**41 - 1, -1, 2**40 - 1], name
+    assert np.asarray(dataset).dtype == np.int64
+    assert (dataset.sizes * 2**40).tolist() == [3 * 2**40]
+
+
+def test_one_value_beyond_int64_keeps_every_row_unsigned_and_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwise.analyzer._indexed._CHECKED_AT_ONCE", 2)
+    table = [[2**62 + 1], [7], [3], [4], [2**63]]
+    dataset = IndexedDataset(store(tmp_path, table, "Q"))
+    assert np.concatenate([dataset[0], dataset[4]]).tolist() == [2**62 + 1, 2**63]
+    assert np.asarray(dataset).tolist() == table
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([3, 255, 0], np.int64),
+        ([True, False], np.int64),
+        ([-5], np.int64),
+        ([2**63 - 1, 1], np.int64),
+        ([2**64 - 1, 1], np.uint64),
+        ([0.25, -1.5], np.float64),
+    ],
+)
+def test_load_metric_gives_each_samples_value_by_position(tmp_path, values, dtype):
+    options = {"collate_fn": list, "sample_indices": range(len(values), 0, -1), "save_path": tmp_path}
+    DataAnalyzer(values, **options, **metrics(m=same)).run_map_reduce()
+    loaded = load_metric(save_path=str(tmp_path), metric_name="m")
+    assert (loaded.tolist(), loaded.dtype, loaded.flags.writeable) == (values, dtype, True)
+
+
+def test_load_metric_reads_stored_files():
+    assert load_metric(SAMPLES / "deepspeed", "seqlen").tolist() == [4, 2, 6, 2, 1, 4, 4, 6, 3, 1]
+    assert load_metric(SAMPLES / "float", "single").dtype == np.float64
+
+
+def test_load_metric_says_what_it_found_instead(tmp_path):
+    analyzer = DataAnalyzer(torch.arange(3), save_path=tmp_path, **metrics(seqlen=same, total=(add_up,)))
+    analyzer.run_map()
+    with pytest.raises(FileNotFoundError, match="only part files: call run_reduce"):
+        load_metric(tmp_path, "seqlen")
+    analyzer.run_reduce()
+    with pytest.raises(FileNotFoundError, match=r"Did you mean 'seqlen'\? Choices: seqlen\."):
+        load_metric(tmp_path, "seq_len")
+    with pytest.raises(FileNotFoundError, match="Give the analyzer's save_path"):
+        load_metric(tmp_path / "seqlen", "seqlen")
+    with pytest.raises(ValueError, match=r"is a total.*IndexedDataset\(.*total_metric_value"):
+        load_metric(tmp_path, "total")
 
 
 def test_ragged_rows_are_not_a_matrix(tmp_path):
@@ -90,16 +160,19 @@ def test_it_pickles_as_its_path(tmp_path):
     assert pickle.loads(sent)[0].sum() == 70_000
 
 
-def test_a_huge_pair_is_mapped_and_not_loaded(tmp_path):
-    count, size = 4, 2**30
-    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 1, count, 0)
-    index += struct.pack("<4i4q", *[size] * count, *range(0, count * size, size))
+@pytest.mark.parametrize(("code", "width", "size"), [(1, 1, 2**30), (8, 8, 2**23)], ids=["uint8", "uint64"])
+def test_a_huge_pair_is_mapped_and_not_loaded(tmp_path, code, width, size):
+    count, row_bytes = 4, size * width
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, 0)
+    index += struct.pack("<4i4q", *[size] * count, *range(0, count * row_bytes, row_bytes))
     (tmp_path / "data.idx").write_bytes(index)
     (tmp_path / "data.bin").touch()
-    patch(tmp_path / "data.bin", count * size - 1, b"\x07")  # the rest is a hole
+    patch(
+        tmp_path / "data.bin", count * row_bytes - width, (7).to_bytes(width, "little")
+    )  # the rest is a hole
     before = psutil.Process().memory_info().rss
-    dataset = IndexedDataset(tmp_path / "data")
-    assert dataset[3][-1] == 7
+    dataset = MMapIndexedDataset(tmp_path / "data", skip_warmup=True)
+    assert (dataset.get(3, size - 2).tolist(), dataset.size(3)) == ([0, 7], size)
     assert psutil.Process().memory_info().rss - before < 100e6
 
 
@@ -222,7 +295,8 @@ def fuzz(folder, seed, cases):
                 file.truncate(len(content))
             for take in (list, np.asarray):
                 try:
-                    content = b"".join(row.tobytes() for row in take(IndexedDataset(prefix)))
+                    dataset = IndexedDataset(prefix)
+                    content = b"".join(row.astype(dataset.dtype).tobytes() for row in take(dataset))
                 except ValueError as error:
                     complaint = str(error)
                 else:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from rankwise._common.addresses import free_port
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
+from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, load_metric
 from support.analyzer import (
     SAMPLES,
     expected_for_tokens,
@@ -170,6 +170,31 @@ def test_a_ragged_hugging_face_dataset_on_disk_is_analyzed_by_workers(tmp_path, 
     options = {"num_threads": 2, "batch_size": 8, "collate_fn": collate_fn, "save_path": tmp_path / "out"}
     DataAnalyzer(dataset, **options, **functions).run_map_reduce()
     assert tree(tmp_path / "out") == expected_for_tokens(tokens(50), distributed=False)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_nulls_in_a_hugging_face_dataset_trouble_only_metrics_that_read_them(tmp_path, form, batch_size):
+    import datasets
+
+    usual = {"url": "web", "count": 3, "flag": True, "ids": [1, 2], "tags": ["a"], "meta": {"year": 2020}}
+    columns = {name: [value, value, None, value] for name, value in usual.items()}
+    columns |= {
+        "n": range(4),
+        "words": [["a"], [], ["b", "c"], ["d"]],
+        "inner": [{"a": None}, {"a": "x"}] * 2,
+    }
+    dataset = datasets.Dataset.from_dict(columns).with_format(form)
+    options = {"batch_size": batch_size, "save_path": tmp_path}
+    functions = metrics(n=lambda batch: batch["n"] * 2, null=lambda batch: [u is None for u in batch["url"]])
+    DataAnalyzer(dataset, **options, **functions).run_map_reduce()
+    assert [load_metric(tmp_path, name).tolist() for name in ("n", "null")] == [[0, 2, 4, 6], [0, 0, 1, 0]]
+    subset, size = Subset(dataset, [2, 0, 1]), metrics(m=lambda batch: [sample["n"] for sample in batch])
+    DataAnalyzer(subset, collate_fn=list, **options, **size).run_map_reduce()
+    assert load_metric(tmp_path, "m").tolist() == [2, 0, 1]
+    lengths = metrics(m=lambda batch: [len(url) for url in batch["url"]])
+    with pytest.raises(RuntimeError, match=r"batch\['url'\] .* None for sample 2"):
+        DataAnalyzer(dataset, **options, **lengths).run_map_reduce()
 
 
 def test_the_example_draws_batches_from_easy_to_hard_on_any_number_of_ranks(tmp_path):

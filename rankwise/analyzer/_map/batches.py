@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
+from rankwise.analyzer._map import collation
 from rankwise.analyzer._model.arrays import Array
 
 Positions: TypeAlias = range | Array
@@ -15,9 +16,35 @@ Reader: TypeAlias = Callable[[Positions], Any]
 
 
 def reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
+    read = _batch_reader(dataset, collate_fn)
+
+    def read_despite_nulls(positions: Positions) -> Any:
+        try:
+            return read(positions)
+        except AttributeError:  # Hugging Face cannot format several rows if the first has a null for a list
+            samples = [dataset[at] for at in positions]
+        if collate_fn:
+            return collate_fn(samples)
+        return {name: _column([sample[name] for sample in samples]) for name in samples[0]}
+
+    return read_despite_nulls if _has_array_format(dataset) else read
+
+
+def _has_array_format(dataset: Any) -> bool:
+    if isinstance(dataset, Subset):
+        return _reads_like(dataset, Subset) and _has_array_format(dataset.dataset)
+    return _is_hugging_face(dataset) and dataset.format["type"] in ("torch", "numpy")
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    """Such a dataset cannot exist before its package has been imported."""
+    return _reads_like(dataset, getattr(sys.modules.get("datasets"), "Dataset", None))
+
+
+def _batch_reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
     if not collate_fn and (sliced := _slicer(dataset)):
         return sliced
-    collate = collate_fn or default_collate
+    collate = collate_fn or collation.collate
     read_many = getattr(dataset, "__getitems__", None)
 
     def read(positions: Positions) -> Any:
@@ -35,8 +62,7 @@ def _slicer(dataset: Any) -> Reader | None:
         return lambda positions: [_rows(tensor, positions) for tensor in dataset.tensors]
     if _reads_like(dataset, Subset) and (whole := _slicer(dataset.dataset)):
         return lambda positions: whole(_pick(dataset.indices, positions))
-    # A Hugging Face dataset cannot exist before its package has been imported.
-    if _reads_like(dataset, getattr(sys.modules.get("datasets"), "Dataset", None)):
+    if _is_hugging_face(dataset):
         return lambda positions: _columns(dataset[_key(positions)])
     return None
 
@@ -81,11 +107,14 @@ def _columns(batch: Any) -> Any:
 
 
 def _column(column: Any) -> Any:
-    if isinstance(column, torch.Tensor):
-        return column
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        return _tensor(column)
+    if _is_numeric(column):
+        return _tensor(column) if isinstance(column, np.ndarray) else column
     entries = list(column)
-    if isinstance(entries[0], torch.Tensor | np.ndarray) and len({entry.shape for entry in entries}) > 1:
+    rows = all(entry is None or _is_numeric(entry) for entry in entries)
+    if rows and len({getattr(entry, "shape", None) for entry in entries}) > 1:
         return [_tensor(entry) if isinstance(entry, np.ndarray) else entry for entry in entries]
-    return default_collate(entries)
+    return collation.collate_field(entries)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")

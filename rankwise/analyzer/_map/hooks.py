@@ -9,8 +9,8 @@ import torch
 
 from rankwise._common.errors import InputError
 from rankwise.analyzer._distributed.progress import Report
-from rankwise.analyzer._map.mapper import Mapper, column, numbers
-from rankwise.analyzer._model.arrays import Array, as_numbers
+from rankwise.analyzer._map.mapper import Mapper, column, naming_odd_fields, numbers
+from rankwise.analyzer._model.arrays import Array, as_numbers, wide_dtype
 from rankwise.analyzer._model.errors import samples, user_code_error
 from rankwise.analyzer._model.scores import Column, Scores, Total
 from rankwise.analyzer._model.spec import AnalysisSpec, Metric
@@ -43,7 +43,9 @@ def map_thread(spec: AnalysisSpec, thread: int, report: Report) -> Scores:
         state = [_initial_state(metric, shard, scores.get(metric.name)) for metric in spec.metrics]
     if hooks.update:
         for span, batch in mapper.batches(shard, report):
-            _call("custom_map_update", span, hooks.update, batch, types, dtypes, functions, state, span.start)
+            given = batch, types, dtypes, functions, state, span.start
+            with naming_odd_fields(span, batch):
+                _call("custom_map_update", span, hooks.update, *given)
     if hooks.finalize:
         _call("custom_map_finalize", shard, hooks.finalize, types, dtypes, state)
     if hooks.init:
@@ -75,8 +77,7 @@ def _initial_state(metric: Metric, shard: range, score: Column | Total | None) -
     """A metric's part of the state that hooks get when there is no `custom_map_init`."""
     if isinstance(score, Total):
         total = score.array().reshape(score.shape)
-        widened = total.astype(np.int64) if total.itemsize < 8 else total
-        return {"metric_value": torch.from_numpy(widened)}
+        return {"metric_value": torch.from_numpy(total.astype(wide_dtype(total.dtype, [total])))}
     if not metric.per_sample:
         return {"metric_value": None}
     builder, ids_by_value = Builder(), defaultdict(list)

@@ -1,18 +1,23 @@
 """The map: run the metrics over consecutive samples, a batch at a time, and check what they return."""
 
+import contextlib
+import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from rankwise._common.errors import InputError
+from rankwise._common.errors import InputError, RankwiseError
 from rankwise.analyzer._distributed.progress import Report
-from rankwise.analyzer._map import batches
+from rankwise.analyzer._map import batches, collation
 from rankwise.analyzer._model.arrays import Array, as_numbers
-from rankwise.analyzer._model.errors import samples, user_code_error
+from rankwise.analyzer._model.errors import USE_POSITIONS, samples, user_code_error
 from rankwise.analyzer._model.scores import Column, Scores, Total, merge
 from rankwise.analyzer._model.spec import TOTAL, AnalysisSpec, Metric
+
+_MAX_NOTES = 20
 
 
 class Mapper:
@@ -35,7 +40,8 @@ class Mapper:
         ids = self._ids(span, batch) if self._needs_ids else None
         scores: Scores = {}
         for metric in self._spec.metrics:
-            result = evaluate(metric, span, batch)
+            with naming_odd_fields(span, batch):
+                result = evaluate(metric, span, batch)
             if metric.per_sample:
                 scores[metric.name] = column(metric, span, result, ids)
                 continue
@@ -51,12 +57,12 @@ class Mapper:
             return self._read(span)
         except (Exception, SystemExit) as error:
             failure = user_code_error("Reading the dataset", span, error)
-            if self._spec.collate_fn is None and "equal size" in str(error):
-                failure.args = (f"{failure}\nSamples of unequal length need a collate_fn, such as `list`.",)
+            if self._spec.collate_fn is None:
+                failure.args = (f"{failure}{collation.advice(error)}",)
             raise failure from error
 
     def _ids(self, span: range, batch: Any) -> Array | None:
-        if not (isinstance(batch, dict) and "index" in batch):
+        if self._spec.sample_ids is not None or not (isinstance(batch, dict) and "index" in batch):
             return self._spec.ids(span)
         field = batch["index"]
         if self._spec.collate_fn is None and isinstance(field, list) and isinstance(field[0], torch.Tensor):
@@ -68,9 +74,17 @@ class Mapper:
         if ids.dtype.kind == "f" or ids.shape[:1] != (len(span),) or ids.size == 0:
             raise InputError(
                 f"The 'index' field of a batch gives the samples' ids, but that of {samples(span)} does not "
-                "hold an integer for each sample. Rename the field if it means something else."
+                f"hold an integer for each sample. {USE_POSITIONS}"
             )
-        return ids.reshape(len(span), -1)[:, 0].copy()
+        ids = ids.reshape(len(span), -1)[:, 0].copy()
+        # Only one process maps the last batch, and filtering, shuffling or joining datasets shows in it.
+        if span.stop == self._spec.size and not np.array_equal(ids, span):
+            logging.getLogger("rankwise").warning(
+                "rankwise: the samples' ids come from their 'index' field, and are not their positions in "
+                "the dataset. %s",
+                USE_POSITIONS,
+            )
+        return ids
 
     def _find_nan(self, metric: Metric, span: range) -> range:
         """A total does not show which sample made it NaN, so evaluate each sample alone."""
@@ -79,6 +93,17 @@ class Mapper:
             if np.isnan(evaluate(metric, alone, self._batch(alone))).any():
                 return alone
         return span
+
+
+@contextlib.contextmanager
+def naming_odd_fields(span: range, batch: Any) -> Iterator[None]:
+    """Add to an error the fields of the batch that may have caused it."""
+    try:
+        yield
+    except RankwiseError as error:
+        notes = itertools.islice(collation.odd_fields(batch, span), _MAX_NOTES)
+        error.args = ("\n".join([str(error), *notes]),)
+        raise
 
 
 def evaluate(metric: Metric, span: range, batch: Any) -> Array:

@@ -1,8 +1,9 @@
 """Part files: the scores of one thread, kept on disk between `run_map` and `run_reduce`."""
 
+import contextlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,19 @@ from rankwise.analyzer._storage.names import BY_SAMPLE, ID_LISTS, IDS, SUM, inde
 from rankwise.analyzer._storage.staging import replacing
 
 _VERSION = 1
-_MANIFEST = "part.json"
+_MANIFEST, _UNFINISHED = "part.json", "unfinished"
+
+
+@contextlib.contextmanager
+def renewing(spec: AnalysisSpec, threads: Iterable[int]) -> Iterator[None]:
+    """Mark these threads' earlier parts until the block succeeds, so that no reduce takes them for new."""
+    marks = [_folder(spec, m, spec.worker, thread) / _UNFINISHED for thread in threads for m in spec.metrics]
+    for mark in marks:
+        if mark.parent.is_dir():
+            mark.touch()
+    yield
+    for mark in marks:
+        mark.unlink(missing_ok=True)
 
 
 def save(spec: AnalysisSpec, by_thread: Mapping[int, Scores]) -> None:
@@ -59,6 +72,12 @@ def check(spec: AnalysisSpec) -> None:
                 "same num_workers, num_threads and save_path. A custom map must write the parts, or come "
                 "with a custom_reduce."
             )
+        if stale := [folder for folder in indexes if (folder / _UNFINISHED).exists()]:
+            raise SetupError(
+                f"A run_map() that has not finished was to replace these parts in {spec.folder(metric)}: "
+                f"{_listing(stale)}. Wait for it, or run it again. To use the earlier parts all the same, "
+                f"delete the file named {_UNFINISHED} in each."
+            )
         for folder, shard in _parts(spec, metric):
             _check_manifest(spec, folder, shard)
         output = index_file(spec.folder(metric), metric.name, kind)
@@ -84,8 +103,13 @@ def _read(spec: AnalysisSpec, metric: Metric, folder: Path, shard: range) -> Ite
         yield from (Total.of(metric.name, row) for row in IndexedDataset(prefix(folder, metric.name, SUM)))
         return
     values = _vector(prefix(folder, metric.name, BY_SAMPLE), shard)
+    given = spec.sample_ids is not None and not spec.hooks
+    stored = None if given else _stored_ids(metric, folder, shard, values)
+    yield column(metric, shard, values, spec.ids(shard) if stored is None else stored)
+
+
+def _stored_ids(metric: Metric, folder: Path, shard: range, values: Array) -> Array | None:
     lists = f"{metric.name}_{ID_LISTS}"
-    ids = spec.ids(shard)
     if files := [path for path in folder.glob("*.csv") if path.name.startswith(lists)]:
         try:  # DeepSpeed's map, and hooks that follow it, write a file of ids for each value
             by_value = {
@@ -94,14 +118,15 @@ def _read(spec: AnalysisSpec, metric: Metric, folder: Path, shard: range) -> Ite
             }
         except ValueError as error:
             raise InputError(f"A CSV file in {folder} is not a list of sample ids: {error}.") from None
-        ids = ids_by_position(values, by_value, f"The CSV files in {folder}")
-    elif index_file(folder, metric.name, IDS).exists():
-        ids = _vector(prefix(folder, metric.name, IDS), shard)
-    yield column(metric, shard, values, ids)
+        return ids_by_position(values, by_value, f"The CSV files in {folder}")
+    if index_file(folder, metric.name, IDS).exists():
+        return _vector(prefix(folder, metric.name, IDS), shard)
+    return None
 
 
 def _vector(pair: Path, shard: range) -> Array:
-    matrix = np.array(IndexedDataset(pair))
+    rows = IndexedDataset(pair)
+    matrix = np.array(rows, rows.dtype)
     if matrix.shape != (len(shard), 1):
         raise InputError(
             f"{pair} has shape {matrix.shape}, but should have a row of one number for each of "

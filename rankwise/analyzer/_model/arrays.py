@@ -1,5 +1,6 @@
 """Converting users' tensors, lists and numbers to numpy arrays without changing any value."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,3 +66,16 @@ def narrowest(least: int, most: int, what: str) -> DType:
     raise InputError(
         f"No 64-bit integer type holds {what}, from {least:,} to {most:,}. Scale them down, or use floats."
     )
+
+
+def wide_dtype(stored: DType, pieces: Iterable[Array]) -> DType:
+    """The dtype in which users get these numbers: int64 for all integers that it holds.
+
+    Narrow and unsigned types wrap around in arithmetic, and torch takes an index of uint8 for a mask.
+    The pieces are looked at only if they are uint64.
+    """
+    if stored.kind == "f" or (
+        stored == np.uint64 and any(piece.max() >= np.uint64(2**63) for piece in pieces)
+    ):
+        return stored
+    return np.dtype(np.int64)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from rankwise._common.errors import InputError, RankwiseError
 
+USE_POSITIONS = "To record each sample's position as its id, pass sample_indices=range(len(dataset))."
+
 
 class AnalysisError(RankwiseError, RuntimeError):
     """The user's code raised, or a worker process died."""

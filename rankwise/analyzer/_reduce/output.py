@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwise._common.errors import InputError
 from rankwise.analyzer._distributed.communicator import Communicator
 from rankwise.analyzer._model import scores
 from rankwise.analyzer._model.arrays import Array, DType
+from rankwise.analyzer._model.errors import USE_POSITIONS
 from rankwise.analyzer._model.scores import Column, Total, ValueRange, common_dtype
 from rankwise.analyzer._model.spec import AnalysisSpec, Metric
 from rankwise.analyzer._reduce.sort import Samples, sort
@@ -96,6 +98,8 @@ class _Files:
 def _write_index(spec: AnalysisSpec, files: _Files, variant: FileVariant, column: Column | None) -> None:
     comm = files.comm
     samples, wide_type = _samples(spec, files, column)
+    if samples.renumbered:
+        _check_ids_differ(spec, comm, samples)
     value_type = samples.values.dtype
     id_type = samples.ids.dtype if variant.narrow_ids else wide_type
 
@@ -110,6 +114,18 @@ def _write_index(spec: AnalysisSpec, files: _Files, variant: FileVariant, column
     if partition.rows % step and comm.rank == comm.size - 1:
         merged = np.append(merged, spec.size)
     files.write(MERGED, wide_type, partition.ids, merged, 2)
+
+
+def _check_ids_differ(spec: AnalysisSpec, comm: Communicator, samples: Samples) -> None:
+    """Sort the ids as if they were values, which gives a row for each distinct one."""
+    unused = np.zeros(len(samples.ids), np.uint8)
+    by_id = sort(comm, Samples(samples.ids, unused, samples.start, renumbered=False), ties_by_id=False)
+    if by_id.rows < spec.size:
+        hook = ", or from a hook's metric_to_sample_dict" if spec.hooks else ""
+        raise InputError(
+            f"There are only {by_id.rows:,} distinct ids for {spec.size:,} samples. They come from the "
+            f"dataset's 'index' field{hook}. {USE_POSITIONS}"
+        )
 
 
 def _samples(spec: AnalysisSpec, files: _Files, column: Column | None) -> tuple[Samples, DType]:

@@ -4,8 +4,12 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import os
 import shutil
+import socket
+import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +17,7 @@ from rankwise._common.errors import InputError
 from rankwise.analyzer._storage.format import sync
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def check_writable(folder: Path) -> None:
@@ -34,7 +39,7 @@ def replacing(folders: Sequence[Path], outdated: Callable[[Path], bool]) -> Iter
     A folder's other entries are kept, unless they are `outdated`.
     """
     targets = [folder.resolve() for folder in folders]
-    staged = [_hidden_sibling(target, "new") for target in targets]
+    staged = [_staging(target) for target in targets]
     with contextlib.ExitStack() as stack:
         for parent in sorted({target.parent for target in targets}):
             parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +68,11 @@ def _hidden_sibling(target: Path, suffix: str) -> Path:
     return target.with_name(f".{target.name}.rankwise-{suffix}")
 
 
+def _staging(target: Path) -> Path:
+    """Each host has its own, since the lock on a folder does not reach other hosts on NFS."""
+    return _hidden_sibling(target, f"new-{zlib.crc32(os.fsencode(socket.gethostname())):08x}")
+
+
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Make two runs on one host take turns. The lock ends with the process, and leaves no file."""
@@ -80,8 +90,12 @@ def _clean_up(target: Path) -> None:
     aside = _hidden_sibling(target, "old")
     if aside.exists() and not target.exists():
         aside.rename(target)
-    for leftover in (aside, _hidden_sibling(target, "new")):
+    for leftover in (aside, _staging(target)):
         shutil.rmtree(leftover, ignore_errors=True)
+    for foreign in target.parent.glob(glob.escape(_hidden_sibling(target, "new").name) + "*"):
+        with contextlib.suppress(OSError):  # its run may have just ended
+            if time.time() - foreign.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(foreign)
 
 
 def _carry_over(folder: Path, staging: Path, outdated: Callable[[Path], bool]) -> None:

@@ -86,6 +86,29 @@ def test_a_new_map_drops_the_ids_of_an_earlier_one(tmp_path):
     assert output(tmp_path) == EXPECTED
 
 
+def test_parts_with_repeated_ids_are_reduced_only_with_sample_indices(tmp_path):
+    dataset = [{"index": at % 5, "value": value} for at, value in enumerate(VALUES)]
+    options = {"dataset": dataset, **metrics(m=lambda batch: batch["value"])}
+    analyzer(tmp_path, **options).run_map()
+    with pytest.raises(ValueError, match=r"only 5 distinct ids for 10 samples.*sample_indices=range"):
+        analyzer(tmp_path, **options).run_reduce()
+    analyzer(tmp_path, sample_indices=range(10), **options).run_reduce()
+    assert output(tmp_path) == expected_index("m", VALUES, distributed=False)
+
+
+def test_parts_that_a_failed_map_was_to_replace_are_not_mixed_with_new_ones(tmp_path):
+    for worker in (0, 1):
+        analyzer(tmp_path, dataset=torch.arange(10), num_workers=2, worker_id=worker).run_map()
+    analyzer(tmp_path, num_workers=2, worker_id=0).run_map()
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        analyzer(tmp_path, num_workers=2, worker_id=1, collate_fn=lambda samples: 1 / 0).run_map()
+    with pytest.raises(RuntimeError, match=r"has not finished .*: worker1_thread0\."):
+        analyzer(tmp_path, num_workers=2).run_reduce()
+    analyzer(tmp_path, num_workers=2, worker_id=1).run_map()
+    analyzer(tmp_path, num_workers=2).run_reduce()
+    assert output(tmp_path) == EXPECTED
+
+
 def test_a_total_may_outgrow_its_declared_dtype(tmp_path):
     options = {"dataset": np.full(4, 100, np.uint8), "metric_dtypes": [np.uint8], "batch_size": 1}
     job = analyzer(tmp_path, **options, **metrics(total=(same,)))
@@ -143,6 +166,15 @@ def test_a_custom_finalize_alone_sees_and_changes_the_scores(tmp_path):
 
     analyzer(tmp_path, custom_map_finalize=finalize).run_map_reduce()
     assert output(tmp_path) == EXPECTED | expected_total("total", [1600])
+
+
+def test_a_hook_can_subtract_from_a_large_total(tmp_path):
+    def finalize(types, dtypes, state):
+        state[0]["metric_value"] -= 2**42
+
+    options = {"dataset": torch.tensor([2**40]), "custom_map_finalize": finalize}
+    analyzer(tmp_path, **options, **metrics(total=(add_up,))).run_map_reduce()
+    assert rows(tmp_path, "total", "metric_value") == [[-3 * 2**40]]
 
 
 def test_a_custom_reduce_alone_runs_on_one_rank_and_finds_every_part(ranks, tmp_path):

@@ -21,6 +21,7 @@ from support.analyzer import (
     histogram,
     length,
     metrics,
+    outcome,
     output,
     rows,
     same,
@@ -72,9 +73,12 @@ def test_workers_that_run_one_after_another_give_the_same_files(tmp_path, worker
 
 
 @st.composite
-def integers(draw, count):
+def integers(draw, count, unique=False):
     info = np.iinfo(dtype := draw(INTEGER_TYPES))
     ends = st.sampled_from([info.min, info.min + 1, info.max - 1, info.max])
+    if unique:
+        anything = ends | st.integers(info.min, info.max)
+        return np.array(draw(st.lists(anything, min_size=count, max_size=count, unique=True)), dtype)
     pool = draw(st.lists(ends | st.integers(info.min, info.max), min_size=1, max_size=6))
     return np.array(draw(st.lists(st.sampled_from(pool), min_size=count, max_size=count)), dtype)
 
@@ -87,7 +91,7 @@ def analyze_unflushed(*arguments):
 @settings(max_examples=40)
 @given(data=st.data(), count=st.integers(1, 20), distributed=st.booleans())
 def test_any_values_and_ids_are_sorted_over_three_ranks(ranks, tmp_path_factory, data, count, distributed):
-    values, ids = data.draw(integers(count)), data.draw(st.none() | integers(count))
+    values, ids = data.draw(integers(count)), data.draw(st.none() | integers(count, unique=True))
     folder = tmp_path_factory.mktemp("sorted")
     options = metrics(m=same) | {"sample_indices": ids, "batch_size": 3, "save_path": folder}
     ranks(3).run(analyze_unflushed, distributed, values, options)
@@ -134,11 +138,31 @@ def test_ids_beyond_the_size_of_the_dataset_are_kept(ranks, tmp_path, distribute
 
 
 @pytest.mark.parametrize("field", [lambda i: np.array([i, 7]), lambda i: [i, 7], lambda i: i])
-def test_an_index_field_gives_the_ids_before_sample_indices_does(tmp_path, field):
+def test_an_index_field_gives_the_ids_and_says_so(tmp_path, field, caplog):
     dataset = [{"value": value, "index": field(900 - at)} for at, value in enumerate([1, 0, 1])]
-    options = {"sample_indices": [0, 1, 2], "batch_size": 2, "save_path": tmp_path}
+    options = {"batch_size": 2, "save_path": tmp_path}
     DataAnalyzer(dataset, **metrics(m=lambda batch: batch["value"]), **options).run_map_reduce()
     assert rows(tmp_path, "m", "index_to_sample") == [[899], [900, 898]]
+    assert caplog.text.count("are not their positions") == 1
+
+
+@pytest.mark.parametrize("index", [7, "seven", None])
+def test_sample_indices_beats_an_index_field(tmp_path, index, caplog):
+    dataset = [{"value": value, "index": index} for value in (1, 0, 1)]
+    options = {"sample_indices": range(30, 0, -10), "batch_size": 2, "save_path": tmp_path}
+    DataAnalyzer(dataset, **metrics(m=lambda batch: batch["value"]), **options).run_map_reduce()
+    assert rows(tmp_path, "m", "index_to_sample") == [[20], [30, 10]]
+    assert not caplog.text
+
+
+@CLASSES
+def test_an_id_that_two_ranks_record_is_an_error_on_every_rank(ranks, tmp_path, distributed):
+    dataset = [{"value": at, "index": at % 8} for at in range(9)]
+    options = metrics(m=lambda batch: batch["value"]) | {"save_path": tmp_path}
+    for kinds, message in ranks(3).run(lambda: outcome(lambda: analyze(distributed, dataset, options))):
+        assert "ValueError" in kinds
+        assert "only 8 distinct ids for 9 samples" in message
+    assert tree(tmp_path) == {}
 
 
 @CLASSES
