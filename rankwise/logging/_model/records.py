@@ -243,5 +243,5 @@ class RankLog:
     error: str = ""
     """The exception that ended the process."""
     profile: "Profile | None" = None
-    version: int = 2
+    version: int = 3
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""

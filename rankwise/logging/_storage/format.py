@@ -12,7 +12,7 @@ from rankwise.logging._model.members import as_slice
 from rankwise.logging._model.profile import Profile
 from rankwise.logging._model.records import Group, RankLog, Table
 
-VERSION = 2
+VERSION = 3
 FORMAT = "rankwise-log"
 
 RUN_NAME = re.compile(r"run-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")

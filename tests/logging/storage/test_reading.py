@@ -141,9 +141,9 @@ def test_a_damaged_file_is_named_and_the_rest_is_analysed(run, name, damage):
 
 def test_a_newer_format_is_refused(run, capsys):
     state = json.loads((run / "rank3.json").read_text())
-    (run / "rank3.json").write_text(json.dumps({**state, "version": 3}))
+    (run / "rank3.json").write_text(json.dumps({**state, "version": 4}))
     assert main(["report", str(run)]) == 1
-    assert "rank3.json has log format 3, and this rankwise reads up to 2: upgrade" in capsys.readouterr().err
+    assert "rank3.json has log format 4, and this rankwise reads up to 3: upgrade" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "complaint"), [("absent", "No such file"), ("", "holds no rankwise logs")])
