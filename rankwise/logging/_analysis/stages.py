@@ -37,7 +37,7 @@ class Layout:
 
 
 def _joined(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
-    """Connected components. networkx has this, but importing it would double the time of a small report."""
+    """Connected components."""
     sets = [[position] for position in range(count)]
     for group in groups:
         largest, *others = sorted({sets[member][0]: sets[member] for member in group}.values(), key=len)[::-1]

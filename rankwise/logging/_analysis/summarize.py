@@ -35,7 +35,7 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
         problems=analysis.problems,
         metadata=RunMetadata(*where, _date(last_heard), str(run.folder), notes, run.script or None, started),
     )
-    if job.from_dumps or all(log.stage == "starting" for log in job.logs):  # there are no times to compare
+    if not job.capabilities.times or all(log.stage == "starting" for log in job.logs):
         return summary
     return replace(
         summary,

@@ -19,6 +19,26 @@ _SAME_CLOCK_NS = 10**8
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """What a job's source can tell. The defaults are those of our own logs."""
+
+    times: bool = True
+    """How long calls took, and for how long one has been unfinished."""
+    exposure: bool = True
+    """When each call was issued, and how much of it held the program up."""
+    processes: bool = True
+    """Where each rank is in its code, and how it ended."""
+    queues: bool = True
+    """Whether a call has begun on the device, or is queued behind another."""
+    messages: bool = True
+    """The tags of sends and receives, and which of them belong together."""
+    labels: bool = True
+    """The names that the program gave its calls. Without them, a call's name is torch's for its operation."""
+    peers: bool = True
+    """How ranks compare, and what passes between them: there is more than one."""
+
+
+@dataclass(frozen=True)
 class Job:
     """A rank whose log is missing is left out, so a log's position in `logs` need not be its rank."""
 
@@ -28,10 +48,14 @@ class Job:
     groups: tuple[Group, ...]
     """For their names and members. How far each rank has got is in `progress`."""
     progress: tuple[dict[int, Group], ...]
+    capabilities: Capabilities
 
     @classmethod
-    def of(cls, logs: Iterable[RankLog]) -> "Job":
-        """`logs` are in order of rank. Each is taken in turn, so a generator can release the original."""
+    def of(cls, logs: Iterable[RankLog], **lacks: bool) -> "Job":
+        """`logs` are in order of rank. Each is taken in turn, so a generator can release the original.
+
+        `lacks` are the capabilities that differ from those of our own logs.
+        """
         ordered: list[RankLog] = []
         names: dict[str, int] = {}
         dtypes: dict[str, int] = {}
@@ -57,18 +81,14 @@ class Job:
             "dtypes": tuple(dtypes),
             "groups": tuple(groups[code] for code in range(len(groups))),
         }
-        return cls(
-            tuple(dataclasses.replace(log, **shared) for log in ordered), **shared, progress=tuple(progress)
-        )
+        lacks.setdefault("exposure", all(log.version > 1 for log in ordered))
+        can = Capabilities(peers=any(log.identity.world_size > 1 for log in ordered), **lacks)
+        alike = tuple(dataclasses.replace(log, **shared) for log in ordered)
+        return cls(alike, **shared, progress=tuple(progress), capabilities=can)
 
     @property
     def world_size(self) -> int:
         return self.logs[0].identity.world_size
-
-    @property
-    def from_dumps(self) -> bool:
-        """Whether it was read from torch's flight recorder, which does not say how long anything took."""
-        return self.logs[0].status == "dumped"
 
     def log_of(self, rank: int) -> RankLog:
         return self.logs[self.positions[rank]]
@@ -132,8 +152,8 @@ class Job:
     def name_call(self, call: Any) -> str:
         """`all_reduce #12 (4.0 KB of float32) in the world group`. Our logs count from 0."""
         op, name, peer = OPERATIONS[call["op"]].name, self.names[call["name"]], int(call["peer"])
-        text = name if name == op or self.from_dumps else f"{op} {name!r}"
-        has_number = call["number"] >= 0 and not (self.from_dumps and call["op"] in (SEND, RECV))
+        text = name if name == op or not self.capabilities.labels else f"{op} {name!r}"
+        has_number = call["number"] >= 0 and (self.capabilities.messages or call["op"] not in (SEND, RECV))
         text += f" #{call['number']}" if has_number else ""
         if call["op"] in (SEND, RECV):
             text += f" {'to' if call['op'] == SEND else 'from'} {f'rank {peer}' if peer >= 0 else 'any rank'}"

@@ -9,7 +9,8 @@ from rankwise._common.errors import InputError
 from rankwise.logging._storage import discovery
 from rankwise.logging._storage.format import STATE_NAME
 from rankwise.logging._storage.live import read_heartbeat
-from rankwise.logging._storage.reader import is_silent, read_chosen
+from rankwise.logging._storage.liveness import is_silent
+from rankwise.logging._storage.reader import read_chosen
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run
 

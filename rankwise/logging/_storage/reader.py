@@ -1,6 +1,5 @@
 """Reads a run from a log folder, while it is being written or after any kind of end."""
 
-import dataclasses
 import os
 import re
 from collections import Counter, deque
@@ -9,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise._common import process, words
+from rankwise._common import words
 from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import RECORD, RankLog, Table, Timing
+from rankwise.logging._model.records import RECORD, RankLog
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._storage import discovery
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
 from rankwise.logging._storage.format import STATE_NAME, VERSION
+from rankwise.logging._storage.liveness import as_of_now, caught_up
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run, capped
 from rankwise.logging._storage.stack_file import with_stacks
 
-_LEAST_SILENCE_SECONDS = 3.0
 _CLOCK_SLACK_NS = 60 * 10**9
 _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
 
@@ -136,7 +135,7 @@ def _too_new(path: Path, version: Newer) -> InputError:
 def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]) -> RankLog:
     ring_path, calls, latest = path.with_suffix(".calls"), np.empty(0, RECORD), np.empty(0, RECORD)
     if state.stage == "starting":
-        return _as_of_now(state.log(calls), state, stuck_after)
+        return as_of_now(state.log(calls), state, stuck_after)
     if state.stale:
         faults.append(f"{path.stem}.live {state.stale}, so this rank's log ends early.")
     try:
@@ -145,43 +144,7 @@ def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, 
             faults.append(f"{ring_path.name} is cut short or damaged: {lost:,} of its calls are left out.")
     except (Damaged, OSError) as error:
         faults.append(left_out(ring_path.name, error))
-    log = _as_of_now(state.log(calls), state, stuck_after)
+    log = as_of_now(state.log(calls), state, stuck_after)
     if log.status in ("died", "frozen") and len(latest) and latest["start"][0] > log.taken_at:
-        log = _caught_up(log, state, latest)
+        log = caught_up(log, state, latest)
     return log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"))
-
-
-def is_silent(silence_ns: int, stuck_after: float) -> bool:
-    return silence_ns >= max(stuck_after, _LEAST_SILENCE_SECONDS) * 1e9
-
-
-def _as_of_now(log: RankLog, state: State, stuck_after: float) -> RankLog:
-    """The log with the status that its silence and its process, if that can be seen, now give it."""
-    silence, own = state.read_at - state.last_heard, state.process
-    silent = is_silent(silence, stuck_after)
-    if log.status != "running" and not (log.stage == "shutdown" and silent):
-        return log
-    alive = None if own is None else process.is_alive(own.pid, own.began, own.space)
-    if alive and silent:
-        return dataclasses.replace(log, status="frozen", still_ns=silence)
-    if log.status != "running" or not (silent or alive is False):
-        return log
-    # A process may leave without its exit handlers. That is no death once its job is over.
-    has_left = log.stage == "ended" and log.still_ns < stuck_after * 1e9
-    return dataclasses.replace(log, status="exited" if has_left else "died")
-
-
-def _caught_up(log: RankLog, state: State, latest: Table) -> RankLog:
-    """Add the call that a stopped rank began after its last flush. Calls open then lose their time."""
-    if latest["name"][0] >= len(log.names):
-        latest["name"] = latest["op"]
-    if not state.sound(latest).all():
-        return log
-    call, calls, groups = latest[0], log.calls.copy(), tuple(group.copy() for group in log.groups)
-    earlier = calls["end"] == 0
-    calls["end"][earlier], calls["timing"][earlier] = call["start"], Timing.UNTIMED
-    groups[call["group"]].set_issued(int(call["op"]), int(call["peer"]), int(call["number"]) + 1)
-    calls = np.concatenate([calls, latest])
-    return dataclasses.replace(
-        log, calls=calls, groups=groups, taken_at=int(call["start"]), stack=(), threads=()
-    )

@@ -1,9 +1,12 @@
 """Root causes, from synthetic logs."""
 
+import random
+
 import numpy as np
 import pytest
 
 from rankwise.logging._analysis.hangs.status import status_of
+from rankwise.logging._analysis.hangs.waits import closed_cycles
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import CODES, OPERATIONS
@@ -144,6 +147,18 @@ def test_a_job_killed_after_a_short_wait_in_start_up_has_no_certain_cause(waited
     [problem] = problems(log(1, stage="starting", status="died", still_ns=int(waited * SECOND)))
     assert (problem.kind, problem.ranks) == ("start_up", (0, 2, 3))
     assert ("cannot tell" in problem.message) == is_doubted
+
+
+def test_closed_cycles_are_those_that_the_transitive_closure_gives():
+    chance = random.Random(0)
+    for _ in range(300):
+        needs = {node: chance.sample(range(9), chance.choice([0, 1, 1, 1, 2])) for node in range(9)}
+        steps = np.array([[to == node or to in needs[node] for to in needs] for node in needs])
+        leads = np.linalg.matrix_power(steps, 9)
+        closed = {tuple(np.flatnonzero(row)) for node, row in enumerate(leads) if leads[row, node].all()}
+        assert sorted(tuple(sorted(own)) for own in closed_cycles(needs)) == sorted(
+            own for own in closed if len(own) > 1
+        )
 
 
 def test_ranks_behind_a_deadlock_are_not_blamed():

@@ -86,7 +86,7 @@ def crossed_messages(job: Job, blocked: list[StuckCollective]) -> Iterator[Cross
         if asked["op"] != RECV or sender not in job.positions:
             continue
         own, calls = job.log_of(receiver).calls, job.log_of(sender).calls
-        if job.from_dumps and asked["start"] > own["start"][own["end"] == 0].min():
+        if not job.capabilities.messages and asked["start"] > own["start"][own["end"] == 0].min():
             continue  # its send may have finished and left the dump, so this would be a later one
         same = (calls["group"] == asked["group"]) & (calls["number"] == asked["number"])
         for sent in calls[same & (calls["op"] == SEND) & (calls["peer"] == receiver)]:
@@ -94,5 +94,5 @@ def crossed_messages(job: Job, blocked: list[StuckCollective]) -> Iterator[Cross
                 differs = any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype"))
             else:
                 differs = sent["tag"] == asked["tag"] and sent["bytes"] != asked["bytes"]
-            if differs and not (job.from_dumps and asked["queued"]):
+            if differs and (job.capabilities.messages or not asked["queued"]):
                 yield CrossedMessage(tuple(sorted((sender, receiver))), ({sender: sent}, {receiver: asked}))

@@ -29,7 +29,7 @@ def start_up(job: Job, stuck_after: float) -> StartUp | None:
 
 def gone(job: Job) -> Gone | None:
     """A launcher stops the other ranks at once, often before any of them has come to wait."""
-    if job.from_dumps and (absent := set(range(job.world_size)) - job.positions.keys()):
+    if not job.capabilities.processes and (absent := set(range(job.world_size)) - job.positions.keys()):
         return Gone(tuple(sorted(absent)))
     if 0 < len(crashed := list(filter(has_crashed, job.logs))) < job.world_size:
         return Gone((min(crashed, key=lambda log: log.taken_at + log.clock_origin).identity.rank,))

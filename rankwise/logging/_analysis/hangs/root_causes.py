@@ -17,7 +17,7 @@ def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> tuple[
 
 def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> list[Fact]:
     """One entry for each root cause, and none for the ranks that merely wait behind it."""
-    stuck_after = 0 if job.from_dumps else stuck_after
+    stuck_after = stuck_after if job.capabilities.times else 0
     if start_up := outside.start_up(job, stuck_after):
         return [start_up]
     blocked = stuck_collectives(job, stuck_after)
@@ -28,7 +28,7 @@ def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> list[F
     # A call that failed on all of its ranks is more likely an effect of another problem than one of its own.
     hanging = [found for found in inside if not found.stuck.failed]
     found: list[Fact] = [*disagreements, *crossed, *waits.roots(hanging), *waits.cycles(), *hanging]
-    if not found and job.from_dumps and blocked:
+    if not found and not job.capabilities.times and blocked:
         found = [waits.likeliest()]
     last_resort = (
         next(iter(inside), None) or outside.gone(job) or outside.stall(job, stuck_after, bool(blocked))

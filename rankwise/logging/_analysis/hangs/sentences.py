@@ -44,7 +44,9 @@ def problem(job: Job, fact: Fact) -> Problem:
             kind, call, text = "missing", fact.wait.stuck.call, _absence(job, fact)
         case StoppedDevice():
             kind, call, text = "device", fact.stuck.call, _stopped_device(job, fact)
-            calls = {rank: fact.stuck.record_of(rank) for rank in fact.ranks if job.from_dumps}
+            calls = {
+                rank: fact.stuck.record_of(rank) for rank in fact.ranks if not job.capabilities.processes
+            }
         case Cycle():
             kind, call, text = "deadlock", fact.waits[0].stuck.call, _cycle(job, fact)
             calls = {
@@ -78,7 +80,7 @@ def problem(job: Job, fact: Fact) -> Problem:
 def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
     def did(side: dict[int, Any]) -> str:
         rank, call = next(iter(side.items()))
-        text = job.names[call["name"]] if job.from_dumps else OPERATIONS[call["op"]].name
+        text = OPERATIONS[call["op"]].name if job.capabilities.labels else job.names[call["name"]]
         text += f" on {call['bytes']:,} bytes of {job.dtypes[call['dtype']]}" if call["dtype"] else ""
         text += f" with root {call['peer']}" if call["peer"] >= 0 else ""
         return f"{job.name_ranks(side)} called {text}{_at(job, rank, call)}"
@@ -96,7 +98,7 @@ def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
 def _crossed(job: Job, fact: CrossedMessage) -> Iterator[str]:
     clauses = (
         f"{job.name_ranks([rank])} made {job.name_call(call)}"
-        f"{'' if job.from_dumps else f' with tag {tag}'}{_at(job, rank, call)}"
+        f"{f' with tag {tag}' * job.capabilities.messages}{_at(job, rank, call)}"
         for side in fact.sides
         for rank, call in side.items()
         for tag in [call["tag"]]
@@ -119,27 +121,26 @@ def _absence(job: Job, fact: Absence) -> Iterator[str]:
 def _stopped_device(job: Job, fact: StoppedDevice) -> Iterator[str]:
     stuck, wait = fact.stuck, fact.wait
     name = job.name_call(stuck.record_of(fact.ranks[0]))
-    has_ended = any(stuck.reached(rank) and stuck.record_of(rank) is None for rank in stuck.parties)
-    what = "never finished it, though other ranks did" if has_ended and job.from_dumps else "never started it"
+    has_ended = not job.capabilities.queues and any(
+        stuck.reached(rank) and stuck.record_of(rank) is None for rank in stuck.parties
+    )
+    what = "never finished it, though other ranks did" if has_ended else "never started it"
     fate = _fate(job, wait, "" if wait.stuck is stuck else f" in {job.name_call(wait.stuck.call)}")
     yield f"{job.name_ranks(fact.ranks)} issued {name}, but the device {what}; {fate}"
-    if has_ended and job.from_dumps:
+    if has_ended:
         yield "the host went on and the device stopped: suspect a kernel or the device itself"
     else:
         yield "work that was queued before it has not ended: suspect a kernel or the device itself"
-    yield from () if job.from_dumps else whereabouts(job, fact.ranks)
+    yield from whereabouts(job, fact.ranks) if job.capabilities.processes else ()
 
 
 def _fate(job: Job, wait: Wait, inside: str = "") -> str:
     stuck, waiters = wait.stuck, wait.waiters
     if not waiters:
-        return (
-            "no rank is waiting in it"
-            if job.from_dumps
-            else f"it has been queued for {words.duration(stuck.waited)}"
-        )
+        queued = f"it has been queued for {words.duration(stuck.waited)}"
+        return queued if job.capabilities.times else "no rank is waiting in it"
     who, at = words.ranks(waiters), _at(job, waiters[0], stuck.calls[waiters[0]])
-    if job.from_dumps:
+    if not job.capabilities.times:
         return f"{who} waited{inside}{at}"
     if stuck.failed:
         return f"it failed on {who}{inside} after {words.duration(stuck.waited)}{at}"
@@ -154,13 +155,13 @@ def _cycle(job: Job, fact: Cycle) -> Iterator[str]:
     ]
     more = f"; and {count:,} more calls" if (count := len(fact.waits) - _MAX_CLAUSES) > 0 else ""
     yield f"deadlock: {words.ranks(fact.ranks)} wait for each other: {'; '.join(clauses)}{more}"
-    if job.from_dumps and any(wait.stuck.is_message for wait in fact.waits):
+    if not job.capabilities.messages and any(wait.stuck.is_message for wait in fact.waits):
         yield "dumps may not show which send is for which receive, so a stopped device could look the same"
 
 
 def _all_inside(job: Job, fact: AllInside) -> Iterator[str]:
     stuck, name = fact.stuck, job.name_call(fact.stuck.call)
-    if not job.from_dumps:
+    if job.capabilities.queues:
         ending = "it failed" if stuck.failed else "none has left it"
         who = "all ranks" if not stuck.is_message else words.ranks(fact.ranks)
         yield f"{who} entered {name} and agree on it, but after {words.duration(stuck.waited)} {ending}"
@@ -229,7 +230,7 @@ def _place(job: Job, rank: int) -> str:
     if rank not in job.positions:
         return (
             "left no dump, and so may have died or stopped"
-            if job.from_dumps
+            if not job.capabilities.processes
             else "left no log, and so may never have started"
         )
     log, call = job.log_of(rank), _last_call(job, rank)
@@ -305,7 +306,7 @@ def _rank_stacks(job: Job, ranks: Iterable[int]) -> Iterator[_Labelled]:
         yield rank, "", log.stack
         yield from ((rank, "another thread", frames) for frames in log.threads)
         yield from ((rank, "a data loader's worker", frames) for frames in log.workers)
-        if job.from_dumps and (call := _last_call(job, rank)) is not None:
+        if not job.capabilities.processes and (call := _last_call(job, rank)) is not None:
             yield rank, "its last call", job.site_of(rank, call)
 
 

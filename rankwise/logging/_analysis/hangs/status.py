@@ -15,7 +15,7 @@ _MAX_ERRORS = 3
 
 def status_of(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> JobStatus:
     """A job that was killed as it hung is `hung`. One that an exception or a timeout ended has `failed`."""
-    if job.from_dumps:
+    if not job.capabilities.processes:
         return "hung" if problems else "running"
     alive = [log for log in job.logs if log.status in ("running", "frozen")]
     crashed = any(map(has_crashed, job.logs))
@@ -39,7 +39,7 @@ def _waits(log: RankLog, stuck_after: float) -> bool:
 
 
 def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Iterator[str]:
-    if job.from_dumps:
+    if not job.capabilities.processes:
         if not problems:
             yield "The dumps hold no unfinished call. If the job hung, it was outside those recorded."
         return

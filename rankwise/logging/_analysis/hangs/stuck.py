@@ -185,7 +185,7 @@ def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
     """
     calls = log.calls
     unended = calls["timing"] >= Timing.FAILED
-    doubtful = (calls["timing"] == Timing.UNTIMED) & (calls["number"] >= 0) & (not job.from_dumps)
+    doubtful = (calls["timing"] == Timing.UNTIMED) & (calls["number"] >= 0) & job.capabilities.times
     if doubtful.any():
         doubtful &= calls["issued"] > calls["issued"][placed(calls)].max(initial=0)
         doubtful &= calls["issued"] <= log.taken_at - max(stuck_after * 1e9, LAG_NS)

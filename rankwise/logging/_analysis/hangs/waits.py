@@ -7,6 +7,8 @@ from rankwise.logging._analysis.hangs.stuck import LAG_NS, StuckCollective
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 
+_Node = int | StuckCollective
+
 
 class Waits:
     """`explained` are the ranks that another problem already accounts for."""
@@ -16,8 +18,8 @@ class Waits:
         # A device runs a rank's calls in order: one that is queued behind a stuck call has not really begun.
         # A rank's own log says if that is so of a message, which may run beside the others. A dump does not.
         self._oldest = _oldest(blocked)
-        self._in_the_way = (
-            self._oldest if job.from_dumps else _oldest([own for own in blocked if not own.is_message])
+        self._in_the_way = _oldest(
+            [own for own in blocked if not (own.is_message and job.capabilities.queues)]
         )
         self._stopped = {rank: stuck for rank, stuck in self._oldest.items() if rank in stuck.queued}
         self._waits = [
@@ -31,7 +33,7 @@ class Waits:
 
     def _behind(self, stuck: StuckCollective) -> list[int]:
         """The ranks that have issued the call after another that is stuck."""
-        if stuck.waited < LAG_NS or (stuck.is_message and not self._job.from_dumps):
+        if stuck.waited < LAG_NS or (stuck.is_message and self._job.capabilities.queues):
             return []
         records = {rank: stuck.record_of(rank) for rank in stuck.parties} if stuck.is_message else stuck.calls
         return [
@@ -45,7 +47,7 @@ class Waits:
     def roots(self, hanging: list[AllInside]) -> Iterator[Absence | StoppedDevice]:
         """The ranks that are waited for, and wait for nobody."""
         waiting = {rank for wait in self._waits for rank in wait.waiters}
-        if self._job.from_dumps:  # where a call that is only queued looks like one that waits
+        if not self._job.capabilities.queues:  # where a call that is only queued looks like one that waits
             waiting = self._oldest.keys() - self._stopped.keys()
         accounted = self._explained.union(waiting, *(found.ranks for found in hanging))
         for wait in sorted(self._waits, key=self._weight, reverse=True):
@@ -62,29 +64,22 @@ class Waits:
 
     def _weight(self, wait: Wait) -> int:
         """A call says most if ranks wait in it. In dumps, only those for which it comes first surely do."""
-        if self._job.from_dumps:
+        if not self._job.capabilities.queues:
             return sum(self._is_first(rank, wait.stuck) for rank in wait.waiters)
         return bool(wait.waiters)
 
     def cycles(self) -> Iterator[Cycle]:
-        if len(self._waits) < 2:
-            return
-        import networkx
-
-        graph = networkx.DiGraph()
+        needs: dict[_Node, list[_Node]] = {}
         for wait in self._waits:
-            # Whom a dumped call lacks does not matter while its rank is held up by an earlier one.
-            waiters = [
-                rank for rank in wait.waiters if not self._job.from_dumps or self._is_first(rank, wait.stuck)
-            ]
-            graph.add_edges_from((rank, wait.stuck) for rank in waiters)
-            graph.add_edges_from((wait.stuck, rank) for rank in wait.awaited)
-        components = networkx.condensation(graph)
-        for node, members in components.nodes(data="members"):
-            # A cycle that also waits for an outsider may be no more than a queue behind it.
-            if len(members) > 1 and components.out_degree(node) == 0:
-                ranks = tuple(sorted(member for member in members if isinstance(member, int)))
-                yield Cycle(ranks, tuple(wait for wait in self._waits if wait.stuck in members))
+            needs[wait.stuck] = list(wait.awaited)
+            for rank in wait.waiters:
+                # Whom a dumped call lacks does not matter while its rank is held up by an earlier one.
+                if self._job.capabilities.queues or self._is_first(rank, wait.stuck):
+                    needs.setdefault(rank, []).append(wait.stuck)
+        # A cycle that also waits for an outsider may be no more than a queue behind it.
+        for members in closed_cycles(needs):
+            ranks = tuple(sorted(member for member in members if isinstance(member, int)))
+            yield Cycle(ranks, tuple(wait for wait in self._waits if wait.stuck in members))
 
     def all_inside(self, stuck_after: float) -> Iterator[AllInside]:
         """The calls that all of their ranks have begun, none of which has anything else to wait for."""
@@ -123,6 +118,29 @@ class Waits:
         return bool(
             ((earlier["group"] == stuck.call["group"]) & (PATTERNS[earlier["op"]] == Pattern.PAIR)).all()
         )
+
+
+def closed_cycles(needs: dict[_Node, list[_Node]]) -> list[set[_Node]]:
+    """The strongly connected components, of two nodes or more, that no edge leaves."""
+    needed_by: dict[_Node, list[_Node]] = {}
+    for node, targets in needs.items():
+        for target in targets:
+            needed_by.setdefault(target, []).append(node)
+
+    def reach(edges: dict[_Node, list[_Node]], start: _Node, seen: set[_Node]) -> set[_Node]:
+        stack = [start]
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                stack += edges.get(node, ())
+        return seen
+
+    # Each pass keeps the nodes that lead to no earlier one. Two leave one node of each such component.
+    nodes = list(needed_by)
+    for _ in range(2):
+        seen: set[_Node] = set()
+        nodes = [node for node in nodes if node not in seen and reach(needed_by, node, seen)][::-1]
+    return [members for node in nodes if len(members := reach(needs, node, set())) > 1]
 
 
 def _oldest(blocked: list[StuckCollective]) -> dict[int, StuckCollective]:

@@ -40,7 +40,9 @@ def job_of(dumps: dict[int, Dump], world_size: int) -> Job:
             )  # fmt: skip
 
     least = _least_issued(dumps, groups) if backend == "gloo" else {}
-    job = Job.of(logs())
+    job = Job.of(
+        logs(), times=False, exposure=False, processes=False, queues=False, messages=False, labels=False
+    )
     return job if backend == "gloo" else _with_stopped_devices(job, whole)
 
 
