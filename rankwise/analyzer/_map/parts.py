@@ -103,8 +103,7 @@ def _read(spec: AnalysisSpec, metric: Metric, folder: Path, shard: range) -> Ite
         yield from (Total.of(metric.name, row) for row in IndexedDataset(prefix(folder, metric.name, SUM)))
         return
     values = _vector(prefix(folder, metric.name, BY_SAMPLE), shard)
-    given = spec.sample_ids is not None and not spec.hooks
-    stored = None if given else _stored_ids(metric, folder, shard, values)
+    stored = None if spec.ids_are_given else _stored_ids(metric, folder, shard, values)
     yield column(metric, shard, values, spec.ids(shard) if stored is None else stored)
 
 

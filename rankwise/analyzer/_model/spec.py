@@ -54,6 +54,11 @@ class AnalysisSpec:
     threads: int
     hooks: Hooks
 
+    @property
+    def ids_are_given(self) -> bool:
+        """Whether the ids are those of `sample_indices`, which only a hook may replace."""
+        return self.sample_ids is not None and not self.hooks
+
     def folder(self, metric: Metric) -> Path:
         return Path(self.save_path, metric.name)
 

@@ -98,7 +98,8 @@ class _Files:
 def _write_index(spec: AnalysisSpec, files: _Files, variant: FileVariant, column: Column | None) -> None:
     comm = files.comm
     samples, wide_type = _samples(spec, files, column)
-    if samples.renumbered:
+    # Given ids were checked before the map. The ranks must agree to skip this, since it is collective.
+    if samples.renumbered and not all(comm.all_gather(spec.ids_are_given)):
         _check_ids_differ(spec, comm, samples)
     value_type = samples.values.dtype
     id_type = samples.ids.dtype if variant.narrow_ids else wide_type
