@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rankwise.logging._model.records import Group, Timing
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
-from rankwise.logging._storage.format import state_of
+from rankwise.logging._storage.format import state_of, with_checksum
 from rankwise.logging._storage.live import LiveFile
 from rankwise.logging._storage.writer import PERIOD_SECONDS
 from support.synthetic import Plan, rank_log, simulate, write_run
@@ -79,7 +79,7 @@ def main(size: int = 1024, seconds: int = 300) -> None:
         ranks = [Replay(run, log, steps) for log in logs]
         began, released, done = time.time_ns(), threading.Event(), threading.Event()
         for rank in ranks:
-            rank.path.write_text(json.dumps(rank.write(began, False) | {"has_live": True}))
+            rank.path.write_bytes(with_checksum(rank.write(began, False) | {"has_live": True}))
 
         def write() -> None:
             while not done.is_set():

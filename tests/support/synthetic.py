@@ -10,7 +10,15 @@ from rankwise.logging._model.profile import INTERVAL, PHASES, Line
 from rankwise.logging._model.records import NEVER, RECORD, Group, Identity, RankLog, Timing
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._recording.history import History
-from rankwise.logging._storage.format import HEADER, MAGIC, RING_AT, VERSION, encode_state
+from rankwise.logging._storage.format import (
+    HEADER,
+    MAGIC,
+    RING_AT,
+    VERSION,
+    encode_slots,
+    encode_state,
+    seed_of,
+)
 
 MS = 1e6
 NAMES = tuple(operation.name for operation in OPERATIONS)
@@ -234,7 +242,8 @@ def write_run(folder, logs):
     for log in logs:
         rank, finished = log.identity.rank, log.calls[log.calls["end"] != 0]
         header = HEADER.pack(MAGIC, VERSION, rank, max(len(finished), 1), len(finished))
-        (run / f"rank{rank}.calls").write_bytes(header.ljust(RING_AT, b"\0") + finished.tobytes())
+        slots = encode_slots(finished, 0, seed_of("", rank))
+        (run / f"rank{rank}.calls").write_bytes(header.ljust(RING_AT, b"\0") + slots)
         (run / f"rank{rank}.json").write_bytes(encode_state(log, written=len(finished)))
     return run
 

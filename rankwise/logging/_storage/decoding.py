@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -29,8 +30,9 @@ from rankwise.logging._model.records import (
     Timing,
 )
 from rankwise.logging._model.totals import Totals, bins_of
-from rankwise.logging._storage import format1, live
-from rankwise.logging._storage.format import FORMAT, VERSION
+from rankwise.logging._storage import live, older
+from rankwise.logging._storage.columns import by_name
+from rankwise.logging._storage.format import FORMAT, VERSION, compact_json
 
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
@@ -39,6 +41,10 @@ _MAX_STATE_BYTES = 256 * 2**20
 _Count = Annotated[int, Field(ge=0, lt=_MAX_TIME)]
 _Size = Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
 _Stride = Annotated[int, Field(gt=-MAX_WORLD_SIZE, lt=MAX_WORLD_SIZE)]
+_Columns = Annotated[
+    dict[Annotated[str, Field(min_length=1)], Annotated[str, Field(pattern=r"^(\|[iu]1|<[iuf][248])$")]],
+    Field(min_length=1, max_length=1024),
+]
 
 
 class Damaged(Exception):
@@ -121,6 +127,11 @@ class StoredProfile(BaseModel):
         return Profile(rows, self.width, self.lines, self.on_device, self.health)
 
 
+class Columns(BaseModel):
+    calls: _Columns
+    totals: _Columns
+
+
 class State(BaseModel):
     version: Annotated[int, Field(ge=1)]
     identity: Identity
@@ -138,6 +149,7 @@ class State(BaseModel):
     error: str
     names: Annotated[tuple[str, ...], Field(min_length=len(OPERATIONS), max_length=2**16)]
     dtypes: Annotated[tuple[str, ...], Field(min_length=1, max_length=256)]
+    columns: Columns
     stored_groups: tuple[StoredGroup, ...] = Field(alias="groups")
     unfinished: str
     totals: str
@@ -166,10 +178,12 @@ class State(BaseModel):
 
     @property
     def stored_record(self) -> np.dtype[Any]:
-        return format1.RECORD_1 if self.version == 1 else RECORD
+        return np.dtype(list(self.columns.calls.items()))
 
     def upgraded(self, stored: Table) -> Table:
-        return format1.upgrade(stored) if self.version == 1 else stored
+        start = stored["start"] if "start" in self.columns.calls else 0
+        calls = by_name(stored, RECORD, {"issued": start, "number": -1, "peer": -1})
+        return older.upgrade(calls, stored) if self.version == 1 else calls
 
     def sound(self, calls: Table) -> Any:
         """Which records refer only to what the tables hold, and have possible values."""
@@ -209,7 +223,7 @@ class State(BaseModel):
         return records
 
     def _bins(self) -> Table:
-        bins = _table(self.totals, BIN)
+        bins = by_name(_table(self.totals, np.dtype(list(self.columns.totals.items()))), BIN, {})
         sums = np.stack([bins[name] for name in ("bytes", "latency", "tput", "busbw")])
         sizes = np.stack([bins[name] for name in ("size", "smallest", "largest", "count")]).view(np.uint64)
         plausible = ((sums >= 0) & (sums < 1e30)).all() and (sizes <= _MAX_BYTES).all()
@@ -267,10 +281,16 @@ def _parsed(data: bytes) -> dict[str, Any]:
         raise Damaged("it is not a rankwise log")
     if found["version"] > VERSION:
         raise Newer(found["version"])
+    # It is of the content, so that a file whose spacing or line ends have changed still opens.
+    checksum = found.pop("checksum", None)
+    if (found["version"] >= 3 or "columns" in found) and checksum != zlib.crc32(compact_json(found)):
+        raise Damaged("it is damaged, as its checksum shows")
     return found
 
 
 def _validated(found: dict[str, Any]) -> State:
+    if found.get("version") in (1, 2):
+        found = found | {"columns": {"calls": older.CALLS[found["version"]], "totals": older.TOTALS}}
     try:
         state = State.model_validate(found)
     except ValidationError as error:

@@ -5,12 +5,16 @@ import json
 import re
 import secrets
 import struct
+import zlib
 from datetime import datetime, timezone
 from typing import Any
 
+import numpy as np
+
 from rankwise.logging._model.members import as_slice
 from rankwise.logging._model.profile import Profile
-from rankwise.logging._model.records import Group, RankLog, Table
+from rankwise.logging._model.records import BIN, RECORD, Group, RankLog, Table
+from rankwise.logging._storage.columns import columns_of
 
 VERSION = 3
 FORMAT = "rankwise-log"
@@ -19,11 +23,50 @@ RUN_NAME = re.compile(r"run-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 STATE_NAME = re.compile(r"rank(0|[1-9]\d{0,8})\.json")
 START_UP_NAME = re.compile(r"starting-rank(0|[1-9]\d{0,8})-[0-9a-f]{8}\.json")
 
-# A `.calls` file is this header, the call that began last, and from RING_AT a ring of records.
+# A `.calls` file is this header, a slot for the call that began last, and a ring of slots.
 MAGIC = b"RWCALLS\0"
 HEADER = struct.Struct("<8sIIQQ")  # magic, version, rank, the ring's capacity, records written or under way
-LATEST_AT = HEADER.size
-RING_AT = 128
+_COLUMNS = {"calls": columns_of(RECORD), "totals": columns_of(BIN)}
+_ODD = 0x9E3779B1
+
+
+def slot_size(record: np.dtype[Any]) -> int:
+    """A record, padded to whole 32-bit words, and its checksum."""
+    return -(-record.itemsize // 4) * 4 + 4
+
+
+SLOT_SIZE = slot_size(RECORD)
+RING_AT = HEADER.size + SLOT_SIZE
+
+
+def seed_of(run: str, rank: int) -> int:
+    """Where a ring's checksums start, so that another run's or rank's records fail them."""
+    return zlib.crc32(f"{run} {rank}".encode(errors="replace"))
+
+
+def checksums(words: Table, numbers: Table, seed: int) -> Table:
+    """A weighted sum of each row, which takes nanoseconds where a CRC would take a call for each record.
+
+    The weights are odd, so any change to one word changes it. A record's number in the log is part of it,
+    so a slot that still holds an earlier lap's record fails too.
+    """
+    weights = np.cumprod(np.full(words.shape[1], _ODD, np.uint32), dtype=np.uint32)
+    sums: Table = np.einsum("ij,j->i", words, weights) + (numbers + seed).astype(np.uint32)
+    return sums
+
+
+def encode_slots(records: Table, first: int, seed: int) -> bytes:
+    """For the ring. `first` is how many records the log held before these."""
+    slots = np.zeros((len(records), SLOT_SIZE), np.uint8)
+    slots[:, : RECORD.itemsize] = np.ascontiguousarray(records).view(np.uint8).reshape(-1, RECORD.itemsize)
+    words = slots.view("<u4")
+    words[:, -1] = checksums(words[:, :-1], first + np.arange(len(records)), seed)
+    return slots.tobytes()
+
+
+def encode_latest(record: bytes, seed: int) -> bytes:
+    """For the slot before the ring. For a single record, a CRC is the quicker."""
+    return record.ljust(SLOT_SIZE - 4, b"\0") + zlib.crc32(record, seed).to_bytes(4, "little")
 
 
 def new_run_name() -> str:
@@ -32,7 +75,17 @@ def new_run_name() -> str:
 
 
 def encode_state(log: RankLog, **extra: Any) -> bytes:
-    return json.dumps(state_of(log, **extra), separators=(",", ":")).encode()
+    return with_checksum(state_of(log, **extra))
+
+
+def with_checksum(state: dict[str, Any]) -> bytes:
+    """The state as JSON, with the CRC of its other fields as the last."""
+    text = compact_json({key: value for key, value in state.items() if key != "checksum"})
+    return b'%b,"checksum":%d}' % (text[:-1], zlib.crc32(text))
+
+
+def compact_json(state: dict[str, Any]) -> bytes:
+    return json.dumps(state, separators=(",", ":")).encode()
 
 
 def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
@@ -53,6 +106,7 @@ def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
         "still_ns": log.still_ns,
         "error": log.error,
         **extra,
+        "columns": _COLUMNS,
         "names": log.names,
         "dtypes": log.dtypes,
         "sites": log.sites,

@@ -133,7 +133,8 @@ def _too_new(path: Path, version: Newer) -> InputError:
 
 
 def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]) -> RankLog:
-    ring_path, calls, latest = path.with_suffix(".calls"), np.empty(0, RECORD), np.empty(0, RECORD)
+    ring_path, calls = path.with_suffix(".calls"), np.empty(0, RECORD)
+    latest: np.ndarray | None = None
     if state.stage == "starting":
         return as_of_now(state.log(calls), state, stuck_after)
     if state.stale:
@@ -145,6 +146,11 @@ def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, 
     except (Damaged, OSError) as error:
         faults.append(left_out(ring_path.name, error))
     log = as_of_now(state.log(calls), state, stuck_after)
-    if log.status in ("died", "frozen") and len(latest) and latest["start"][0] > log.taken_at:
+    if (
+        log.status in ("died", "frozen")
+        and latest is not None
+        and len(latest)
+        and latest["start"][0] > log.taken_at
+    ):
         log = caught_up(log, state, latest)
     return log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"))

@@ -1,15 +1,16 @@
 """Reads `rank<N>.calls`, the ring buffer of a rank's finished calls, also while it is being written."""
 
 import os
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from rankwise.logging._model.records import RECORD, Table
-from rankwise.logging._storage import format1
-from rankwise.logging._storage.decoding import Damaged, Newer, State
-from rankwise.logging._storage.format import HEADER, LATEST_AT, MAGIC, RING_AT, VERSION
+from rankwise.logging._storage import older
+from rankwise.logging._storage.decoding import Damaged, State
+from rankwise.logging._storage.format import HEADER, MAGIC, checksums, seed_of, slot_size
 
 
 @dataclass
@@ -20,49 +21,58 @@ class RingReader:
     """Whether to keep them, so that the next reading takes only those that are new."""
     _known: dict[Path, tuple[int, Table]] = field(default_factory=dict)
 
-    def read(self, path: Path, state: State) -> tuple[Table, Table, int]:
-        """The finished calls that `state` covers, the call that began last, and how many calls are lost."""
+    def read(self, path: Path, state: State) -> tuple[Table, Table | None, int]:
+        """The finished calls that `state` covers, the call that began last, and how many calls are lost.
+
+        The second is all zeros if no call was noted, and None if it is damaged.
+        """
         if path.exists() and not path.is_file():
             raise Damaged("it is not a file")
-        written, size = state.written, state.stored_record.itemsize
+        written, record, is_checked = state.written, state.stored_record, state.version >= 3
+        size = slot_size(record) if is_checked else record.itemsize
+        ring_at = HEADER.size + size if is_checked else older.RING_AT
         seen, kept = self._known.get(path, (0, np.empty(0, RECORD)))
         with path.open("rb", buffering=0) as file:
-            capacity, _, _ = _header(file.fileno(), state)
+            capacity, _, _ = _header(file.fileno(), ring_at, state)
+            if (slots := (os.fstat(file.fileno()).st_size - ring_at) // size) > capacity:
+                raise Damaged("it is longer than its header says")
             first = max(written - min(capacity, self.most), seen if seen <= written else 0)
-            slots, slot = max(os.fstat(file.fileno()).st_size - RING_AT, 0) // size, first % capacity
-            parts, numbers = [], []
+            slot = first % capacity
+            parts, counted = [np.empty((0, size // 4), "<u4")], [np.arange(0)]
             for number, at, count in (
                 (first, slot, min(written - first, capacity - slot)),
                 (first + capacity - slot, 0, written - first - (capacity - slot)),
             ):
                 if (count := min(count, slots - at)) > 0:
-                    file.seek(RING_AT + at * size)
-                    parts.append(np.fromfile(file, state.stored_record, count))
-                    numbers.append(number + np.arange(len(parts[-1])))
+                    file.seek(ring_at + at * size)
+                    parts.append(np.fromfile(file, ("<u4", (size // 4,)), count))
+                    counted.append(number + np.arange(len(parts[-1])))
             # Read again, the header covers whatever a running writer has replaced in the meantime.
-            _, announced, head = _header(file.fileno(), state)
-        oldest = min(max(first, announced - capacity), written)
-        ring = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, state.stored_record), *parts])
-        ring = state.upgraded(
-            ring if oldest == first or not parts else ring[np.concatenate(numbers) >= oldest]
-        )
-        sound = state.sound(ring) & (ring["end"] != 0)
-        calls = ring if sound.all() else ring[sound]
-        lost = written - oldest - len(calls)
+            _, announced, head = _header(file.fileno(), ring_at, state)
+        oldest = first if state.status == "exited" else min(max(first, announced - capacity), written)
+        words, numbers = parts[1] if len(parts) == 2 else np.concatenate(parts), np.concatenate(counted)
+        if is_checked:
+            seed = seed_of(state.run, state.identity.rank)
+            good = checksums(words[:, :-1], numbers, seed) == words[:, -1]
+            latest = head[HEADER.size :][: record.itemsize]
+            is_whole = zlib.crc32(latest, seed).to_bytes(4, "little") == head[-4:] or not any(latest)
+        else:
+            good, latest, is_whole = numbers >= oldest, head[older.LATEST_AT[state.version] :][:size], True
+        calls = state.upgraded(words.view(np.uint8)[:, : record.itemsize].copy().view(record)[:, 0])
+        good &= state.sound(calls) & (calls["end"] != 0)
+        calls = calls if good.all() else calls[good]
+        lost = written - oldest - int(np.count_nonzero(good & (numbers >= oldest)))
         if self.remembers:
             calls = np.concatenate([kept, calls])[-min(capacity, self.most) :] if oldest == seen else calls
             self._known[path] = written, calls
-        latest_at = format1.LATEST_AT if state.version == 1 else LATEST_AT
-        return calls, state.upgraded(np.frombuffer(head, state.stored_record, 1, latest_at).copy()), lost
+        return calls, state.upgraded(np.frombuffer(latest, record).copy()) if is_whole else None, lost
 
 
-def _header(descriptor: int, state: State) -> tuple[int, int, bytes]:
+def _header(descriptor: int, length: int, state: State) -> tuple[int, int, bytes]:
     """The ring's capacity, how many records have been announced, and all that precedes the ring."""
-    if len(head := os.pread(descriptor, RING_AT, 0)) < RING_AT:
+    if len(head := os.pread(descriptor, length, 0)) < length:
         raise Damaged("it is cut short")
     magic, version, rank, capacity, announced = HEADER.unpack_from(head)
-    if magic != MAGIC or rank != state.identity.rank or not capacity:
-        raise Damaged("it is not this rank's log")
-    if version > VERSION:
-        raise Newer(version)
+    if (magic, version, rank) != (MAGIC, state.version, state.identity.rank) or not capacity:
+        raise Damaged("it is damaged, or not this rank's log")
     return capacity, announced, head

@@ -5,7 +5,6 @@ The files are written, not mapped: a full disk or a truncated file under a mappi
 
 import contextlib
 import dataclasses
-import json
 import logging
 import math
 import os
@@ -21,16 +20,20 @@ from typing import Any
 from rankwise._common import process, words
 from rankwise._common.background import Background
 from rankwise.logging._model.profile import Profile
-from rankwise.logging._model.records import RECORD, Call, Identity, RankLog, Stage, Table, encode_call
+from rankwise.logging._model.records import Call, Identity, RankLog, Stage, Table, encode_call
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._storage.format import (
     HEADER,
-    LATEST_AT,
     MAGIC,
     RING_AT,
+    SLOT_SIZE,
     VERSION,
+    encode_latest,
+    encode_slots,
+    seed_of,
     state_of,
     table_text,
+    with_checksum,
 )
 from rankwise.logging._storage.live import LiveFile, write_all
 from rankwise.logging._storage.stack_file import StackFile
@@ -78,6 +81,7 @@ class LogWriter:
         self._recorder, self._identity, self._capacity = recorder, identity, capacity
         self._accumulator, self._taken = recorder.open_accumulator(), recorder.finished
         self._written, self._announced, self._steps = 0, -1, 0
+        self._seed = seed_of(run, identity.rank)
         self._descriptor: int | None = None
         self._stacks: StackFile | None = None
         self._live: LiveFile | None = None
@@ -110,7 +114,7 @@ class LogWriter:
                     self._noted_sites.add(call.site)
                     with contextlib.suppress(OSError):
                         self._stacks.add_site(call.site, self._recorder.sites.table[call.site])
-                os.pwrite(self._descriptor, encode_call(call), LATEST_AT)
+                os.pwrite(self._descriptor, encode_latest(encode_call(call), self._seed), HEADER.size)
             except (OSError, struct.error):
                 self._notes_starts = False
 
@@ -231,9 +235,9 @@ class LogWriter:
         header = HEADER.pack(MAGIC, VERSION, self._identity.rank, self._capacity, total)
         write_all(descriptor, header.ljust(RING_AT if self._announced < 0 else 0, b"\0"), 0)
         first = self._written % self._capacity
-        head, tail = records[: self._capacity - first], records[self._capacity - first :]
-        write_all(descriptor, head.tobytes(), RING_AT + first * RECORD.itemsize)
-        write_all(descriptor, tail.tobytes(), RING_AT)
+        slots, room = encode_slots(records, self._written, self._seed), (self._capacity - first) * SLOT_SIZE
+        write_all(descriptor, slots[:room], RING_AT + first * SLOT_SIZE)
+        write_all(descriptor, slots[room:], RING_AT)
         self._written = self._announced = total
         if not self._on_local_disk:
             os.close(os.dup(descriptor))  # NFS shows writes to other hosts only once a descriptor is closed
@@ -248,9 +252,7 @@ class LogWriter:
             )
             self._live.write(state, self._written)
         if is_final or not self._has_state:
-            replace_file(
-                self._state, json.dumps({**state, "has_live": not is_final}, separators=(",", ":")).encode()
-            )
+            replace_file(self._state, with_checksum({**state, "has_live": not is_final}))
             self._has_state = True
         if is_final:
             self._live = None

@@ -117,7 +117,7 @@ def test_files_stay_bounded_keep_whole_totals_and_never_mix_runs(fresh_ranks, tm
 
     fresh_ranks(1).run(run)
     first, second = sorted(tmp_path.iterdir())
-    assert (first / "rank0.calls").stat().st_size == 128 + 20 * 72
+    assert (first / "rank0.calls").stat().st_size == 108 + 20 * 76
     assert {name: rows[min(rows)]["count"] for name, rows in report(first)["summary"].items()} == {
         "all_reduce": 3,
         "barrier": 100,

@@ -20,7 +20,8 @@ from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._model.records import NEVER, Identity, Timing
 from rankwise.logging._model.summary import plain
 from rankwise.logging._render.perfetto import trace_lines
-from rankwise.logging._storage.format1 import RECORD_1, upgrade
+from rankwise.logging._storage.decoding import read_state
+from rankwise.logging._storage.format import with_checksum
 from rankwise.logging._storage.reader import read_run
 from rankwise.logging._storage.writer import LogWriter
 from support.feed import Feed
@@ -108,7 +109,7 @@ def test_a_state_may_lack_untallied_calls(tmp_path):
     writer.close()
     state = json.loads((path := tmp_path / RUN / "rank0.json").read_text())
     del state["untallied"]
-    path.write_text(json.dumps(state))
+    path.write_bytes(with_checksum(state))
     assert report(tmp_path)["summary"]["all_reduce"][8]["count"] == 9
 
 
@@ -220,7 +221,10 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
         path = data.draw(st.sampled_from(sorted(folder.glob("*/*"))))
         content = bytearray(original := (sample / path.relative_to(folder)).read_bytes())
         if path.suffix == ".json" and data.draw(st.booleans()):
-            content = json.dumps(replace_somewhere(json.loads(original), data)).encode()
+            state = replace_somewhere(json.loads(original), data)
+            content = (
+                with_checksum(state) if isinstance(state, dict) and state else json.dumps(state).encode()
+            )
         else:
             for at in data.draw(st.lists(st.integers(0, len(content) - 1), min_size=1, max_size=12)):
                 content[at] = data.draw(st.sampled_from(b"\0\1\x7f\xffA/9"))
@@ -235,9 +239,10 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
 
 
 def test_a_call_of_format_1_that_was_overtaken_is_read_as_never_waited_for():
-    old = np.zeros(4, RECORD_1)
+    state = read_state(next(SAMPLE.glob("*/rank0.json")))
+    old = np.zeros(4, state.stored_record)
     old["start"], old["overtakes"], old["timing"] = [30, 10, 20, 40], [1, 0, 1, 0], [1, 1, 2, 6]
-    calls = upgrade(old)
+    calls = state.upgraded(old)
     assert calls["lead_us"].tolist() == [0, NEVER, 0, 0]
     assert calls["timing"].tolist() == [Timing.FUTURE, Timing.FUTURE, Timing.WAIT, Timing.UNFINISHED]
     assert calls["issued"].tolist() == [30, 10, 20, 40]
