@@ -22,7 +22,7 @@ from rankwise.launcher._common.hostfile import MAX_SLOTS, read_hostfile
 MEMORY, CPU_SECONDS = 512 << 20, 10
 HOSTS = {"a": range(2), "me@b": range(4), "n1": range(1), "n2": range(MAX_SLOTS)}
 PIECES = [
-    *"ab n190[]-,:@=#%'\"$(){}\\\t\r\n\0\u0663\u00b2\u2028\ufeff\udcff",
+    *"ab n190[]-,:@=#%;&`~'\"$(){}\\\t\r\n\0\u0663\u00b2\u2028\ufeff\udcff",
     "slots=",
     "export ",
     "::",
@@ -67,7 +67,7 @@ def core_list(text):
 SAMPLES = {
     hostfile: "# hosts\nme@a slots=4 max_slots=8\nn[01-04,7] slots = 2\nb:4\nc\nc\nfd00::1\n",
     filters: "a:0@me@b:1,3@n[1-2]:0",
-    env_file: "# env\nX=1\nexport Y=\"$X/${X} \\\"\" # why\nZ='a b'\nW=$(echo ')')\n",
+    env_file: "# env\nX=1\nexport Y=\"$X/${X} \\\"\" # why\nZ='a b'\nW=$(echo ')')\nexport A=~ B=2;\n",
     node_list: "node[001,007-015],r[1-2]n[3-4].ib,login",
     core_list: "0,2-5,8-11",
 }

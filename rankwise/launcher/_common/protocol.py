@@ -1,7 +1,7 @@
 """What the controller and an agent send each other. A message is a line of JSON, then its binary payload.
 
 Start-up is `hello`, `spec`, `ready`, `start` and `started`. After that the agent sends `output`, an `exit`
-for each rank, and `done`. Both ends must be the same version of rankwise.
+for each rank, any `notice`, and `done`. Both ends must be the same version of rankwise.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rankwise.launcher._common.envfile import Setting
+from rankwise.launcher._common.envline import Setting
 
 Message = dict[str, Any]
 
@@ -104,8 +104,13 @@ def _decode(line: bytes) -> Message:
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
+        view = view[write_some(fd, view) :]
+
+
+def write_some(fd: int, data: bytearray | memoryview) -> int:
+    while True:
         try:
-            view = view[os.write(fd, view) :]
+            return os.write(fd, data)
         except BlockingIOError:  # another process that shares the descriptor made it non-blocking
             poll = select.poll()
             poll.register(fd, select.POLLOUT)

@@ -18,6 +18,7 @@ class Options:
     exclude: str = ""
     num_nodes: int | None = None
     num_gpus: int | None = None
+    share_device: bool = False  # no flag sets it: the demo gives all of `num_gpus` ranks the first device
     master_addr: str = ""
     master_port: int | None = None
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from rankwise._common.errors import InputError
 from rankwise.launcher._common.cores import parse_cores
 from rankwise.launcher._common.devices import accelerator_under, local_slots
-from rankwise.launcher._common.envfile import Setting, apply_settings, read_settings, runs_commands
+from rankwise.launcher._common.envfile import apply_settings, read_settings, runs_commands
+from rankwise.launcher._common.envline import Setting
 from rankwise.launcher._common.filters import select
 from rankwise.launcher._common.hostfile import read_hostfile, without_user
 from rankwise.launcher._common.network import is_this_host
@@ -142,7 +143,7 @@ def _this_host(options: Options, environ: Mapping[str, str]) -> Hosts:
     if options.num_nodes not in (None, 1):
         raise InputError(f"--num_nodes {options.num_nodes} needs the hosts' names: add --hostfile FILE.")
     if options.num_gpus is not None:
-        return {"localhost": range(options.num_gpus)}
+        return {"localhost": [0] * options.num_gpus if options.share_device else range(options.num_gpus)}
     numbers, meaning = local_slots(environ)
     own_name = socket.gethostname()
     name = own_name if (options.include or options.exclude).partition(":")[0] == own_name else "localhost"

@@ -167,6 +167,15 @@ def value_of(line, **environ):
         ("X=/x:$HOME:${HOME}y:$UNSET", "/x:/h:/hy:"),
         ("X=~/cache", "/h/cache"),
         ("X=5$", "5$"),
+        ("X=8.0;9.0+PTX", "8.0;9.0+PTX"),
+        ("X=DRIVER=odbc;UID=me;", "DRIVER=odbc;UID=me;"),
+        ("X=host=db port=5432", "host=db port=5432"),
+        ("X=--a=1 --B=2", "--a=1 --B=2"),
+        ('export X={"k": "a B=1;"}', '{"k": "a B=1;"}'),
+        ("export X=http://a?b=1&c=2", "http://a?b=1&c=2"),
+        ("export X= a", "a"),
+        ("X=~:/x:~/bin:a~/b", "/h:/x:/h/bin:a~/b"),
+        ("X=`echo a`b", "ab"),
         ('X="$(echo ")" | tr ")" a)-${UNSET:-b}"', "a-b"),
     ],
 )
@@ -187,6 +196,20 @@ def test_an_env_line_is_read_as_meant(line, expected):
         'X="secret',
         "X=$(secret",
         "X=\u201csecret\u201d",
+        "X=secret Y=2",
+        "X=secret;",
+        "X=secret; export y=2",
+        "X=secret \\",
+        "export X=1 secret",
+        "export X=1 secret='",
+        "export X=1; unset secret",
+        "export X=8.0;secret",
+        "export X=secret \\",
+        "export X=secret\\",
+        "export X=secret > /dev/null",
+        "export X=(secret)",
+        "export X=$'secret'",
+        "export secret",
     ],
 )
 def test_a_bad_env_line_is_named_without_its_value(line):
@@ -206,6 +229,59 @@ def test_a_command_that_fails_and_a_value_that_keeps_doubling_are_errors():
 @given(st.text(st.characters(exclude_categories=["Cs", "Cc"])))
 def test_whatever_a_shell_would_quote_comes_back(text):
     assert value_of(f"X={shlex.quote(text)}") == text
+
+
+def as_read_by_us_and_by_the_shell(line):
+    environ = {"HOME": "/h", "PATH": "/bin:/usr/bin"}
+    script = f'{line}\nprintf "%s\\0" "$A" "$B" "$C"'
+    shell = subprocess.run(
+        ["/bin/bash", "-c", script], env=environ, capture_output=True, text=True, check=True
+    )
+    ours = apply_settings(parse_settings([line], "env"), environ)
+    return [ours.get(name, "") for name in "ABC"], shell.stdout.split("\0")[:3]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export A=1 B=2",
+        "export A=1;",
+        "export A=1;B=2;# why",
+        "export A= B=2",
+        "export A=1&&export B=$A",
+        'A="1" B="2 3";',
+        "A='1'; export A",
+        'export A=$PATH:"/my tools":~/bin',
+        'declare -x A="1"',
+    ],
+)
+def test_a_line_of_a_shell_script_means_what_it_does_there(line):
+    ours, shells = as_read_by_us_and_by_the_shell(line)
+    assert ours == shells
+
+
+PIECES = [
+    "a",
+    "=",
+    ":",
+    ",",
+    "$HOME/",
+    "${HOME}",
+    "'; $x'",
+    '" #$HOME;"',
+    "\\ x",
+    "\\;",
+    "`echo a`",
+    "$(echo ';')",
+]
+WORDS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+
+
+@given(st.tuples(WORDS, WORDS, WORDS), st.sampled_from([" ", "\t", ";", "; export ", " && export "]))
+def test_several_exports_on_a_line_mean_what_they_do_to_the_shell(values, separator):
+    line = "export " + separator.join(f"{name}=x{value}" for name, value in zip("ABC", values, strict=True))
+    ours, shells = as_read_by_us_and_by_the_shell(line)
+    assert ours == shells
 
 
 def test_double_quotes_mean_what_they_do_to_the_shell():
