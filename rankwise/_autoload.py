@@ -4,7 +4,11 @@ import os
 
 
 def load() -> None:
-    """Turn on logging to files if `RANKWISE_LOG_DIR` is set. An exception here would break `import torch`."""
+    """Act on `RANKWISE_LOOPBACK` and `RANKWISE_LOG_DIR`. An exception here would break `import torch`."""
+    if os.environ.get("RANKWISE_LOOPBACK"):
+        from rankwise._common.loopback import confine_torchs_store
+
+        confine_torchs_store()
     if not os.environ.get("RANKWISE_LOG_DIR", "").strip():
         return
     try:

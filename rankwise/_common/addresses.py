@@ -11,6 +11,15 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
+def loopback_address(host: str) -> str:
+    """The address that `host` stands for, IPv4 first, if it stands for loopback addresses alone."""
+    try:
+        found = [str(entry[4][0]) for entry in sorted(socket.getaddrinfo(host, None))]
+    except (OSError, UnicodeError):
+        return ""
+    return found[0] if all(map(is_loopback, found)) else ""
+
+
 def free_port(address: str = "") -> int:
     """A port for a server that starts soon and sets `SO_REUSEADDR`, as torch's store does.
 

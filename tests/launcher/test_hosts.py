@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from support.cluster import ADDRESSES, need
-from support.launcher import AWKWARD, alive, wait_until
+from support.launcher import AWKWARD, LISTENS, alive, wait_until
 
 TOOLS = {"ssh": "ssh", "pdsh": "pdsh", "openmpi": "mpirun.openmpi", "mpich": None, "slurm": "srun"}
 
@@ -203,9 +203,18 @@ def test_no_rank_starts_and_no_log_stays_if_one_host_is_not_ready(login):
 
 def test_one_host_that_is_not_this_one_is_reached_and_gets_its_chosen_devices(login):
     env = {"DS_ACCELERATOR": "cuda", "NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "7", "SECRET": "x"}
+    login.write(".deepspeed_env", "CUDA_VISIBLE_DEVICES=4,6")
     (rank,) = login.show("-H", "hosts", "--include", "beta:1", env=env)
     assert rank["host"] == "beta"
-    assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "1", None]
+    assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "6", None]
+
+
+def test_a_job_on_one_host_listens_on_loopback_although_the_hosts_name_is_on_the_network(login):
+    login.write("listens.py", LISTENS)
+    for env, expected in (({}, True), ({"RANKWISE_LOOPBACK": "0"}, False)):
+        done = login.run("--num_gpus", 1, "--no_local_rank", "listens.py", "env://", env=env)
+        assert done.returncode == 0, done.stderr
+        assert [address == "127.0.0.1" for address in json.loads(done.stdout)] == [expected] * 2
 
 
 def test_standard_input_reaches_a_debugger_on_a_remote_rank_0(login):

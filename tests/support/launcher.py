@@ -42,6 +42,24 @@ exec(open("go").read())
 time.sleep(300)
 """
 
+# Starts a job in each of the ways that it is given. Each rank prints the addresses that it then listens on.
+LISTENS = """
+import json, os, sys, psutil, torch, torch.distributed as dist
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+for way in sys.argv[1:]:
+    if "://" in way:
+        dist.init_process_group("gloo", way, rank=rank, world_size=size)
+    else:
+        import rankwise.comm
+        rankwise.comm.init_distributed(way, verbose=False)
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == size
+    sockets = psutil.Process().net_connections("inet")
+    print(json.dumps([each.laddr.ip for each in sockets if each.status == "LISTEN"]))
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
 AWKWARD = [
     "$(echo hi)",
     '{"k":1}',

@@ -5,6 +5,8 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 
+from rankwise._common import loopback
+from rankwise._common.addresses import loopback_address
 from rankwise._common.errors import InputError
 from rankwise.launcher._common.cores import CoreSet, split_cores, threads_per_rank
 from rankwise.launcher._common.devices import accelerator_under, limit_devices
@@ -43,6 +45,8 @@ def set_up(spec: AgentSpec) -> HostSetup:
         inherited["PWD"] = spec.folder
     environ = apply_settings(spec.settings, {**inherited, **spec.variables})
     environ.setdefault("PYTHONUNBUFFERED", "1")  # -u does not reach a Python that a wrapper starts
+    if spec.num_nodes == 1 and environ.get(loopback.VARIABLE) != "0" and loopback_address(spec.master_addr):
+        environ = loopback.variables() | environ
     _check_script(spec, environ)
 
     with accelerator_under(environ) as accelerator:
