@@ -1,5 +1,7 @@
 """The `rankwise` command. A subcommand is a module with `main(argv) -> int`, imported only when run."""
 
+import contextlib
+import errno
 import importlib
 import os
 import sys
@@ -30,6 +32,38 @@ def _usage() -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
+    _fill_standard_streams()
+    try:
+        status = _dispatch(argv)
+        sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Python would complain again when it flushes at exit.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:  # the reader left early, as `| head` does
+            return 141
+        with contextlib.suppress(OSError):
+            print(
+                f"rankwise: Cannot write {error.filename or 'the output'}: {error.strerror}.", file=sys.stderr
+            )
+        return 1
+    return status
+
+
+def _fill_standard_streams() -> None:
+    """Open /dev/null on any closed standard stream, or the next file or socket would get its descriptor."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r", errors="backslashreplace", closefd=False))
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help", "--version"):
         print(f"rankwise {__version__}" if command == "--version" else _usage())
@@ -40,14 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         status: int = importlib.import_module(f"rankwise.cli._{command}").main(arguments)
-        sys.stdout.flush()
     except (RankwiseError, AcceleratorError) as error:
         print(f"rankwise {command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # The reader left early, as `| head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     return status

@@ -8,12 +8,14 @@ import os
 import selectors
 import struct
 import termios
-import time
+import threading
 import tty
 from collections.abc import Iterable, Sequence
 
 from rankwise._common.errors import InputError
+from rankwise.launcher._common.processes import start_thread
 from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Link, Message
+from rankwise.launcher._common.sink import Sink
 
 _CHUNK = 1 << 16
 _MAX_BACKLOG = 32  # chunks that an exited rank can leave in its pipe; any more come from its children
@@ -33,7 +35,7 @@ class RankLogs:
             try:
                 for rank in ranks:
                     path = os.path.join(folder, f"{self.timestamp}_rank{rank}.log")
-                    self.fds[rank] = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+                    self.fds[rank] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
                     self.paths[rank] = path
             except OSError as error:
                 self.discard()
@@ -42,13 +44,6 @@ class RankLogs:
                 moment += datetime.timedelta(seconds=1)
             else:
                 return
-
-    def tail(self, rank: int) -> bytes:
-        try:
-            size = os.fstat(self.fds[rank]).st_size
-            return os.pread(self.fds[rank], _TAIL_BYTES, max(0, size - _TAIL_BYTES))
-        except OSError:
-            return b""
 
     def discard(self) -> None:
         """Remove the files of a job that never started."""
@@ -62,11 +57,17 @@ class RankLogs:
 class Relay:
     """Sends the ranks' output, the supervisor's reports and the heartbeat to the controller, in order.
 
-    `run()` has its own thread, so a slow console blocks ranks that print but never the supervisor.
+    `run()` has its own thread, so a slow console or disk blocks ranks that print but never the supervisor.
+    Rank logs are written here too: a rank that wrote its own would die of a full disk, unable to say why.
     """
 
     def __init__(self, link: Link, logs: RankLogs | None) -> None:
         self._link, self._logs = link, logs
+        self._sinks = (
+            {rank: Sink(logs.fds[rank], path, self._warn) for rank, path in logs.paths.items()}
+            if logs
+            else {}
+        )
         self._selector = selectors.DefaultSelector()
         self._reports: collections.deque[Message] = collections.deque()
         self._tails: dict[int, bytes] = collections.defaultdict(bytes)
@@ -89,7 +90,21 @@ class Relay:
         os.write(self._wake_write, b".")
 
     def run(self) -> None:
-        next_heartbeat = 0.0
+        ended = threading.Event()
+        start_thread(self._send_heartbeats, ended)  # a log folder that stalls must not look like a lost host
+        try:
+            self._relay()
+        finally:
+            ended.set()
+
+    def _send_heartbeats(self, ended: threading.Event) -> None:
+        while not ended.wait(HEARTBEAT_INTERVAL):
+            self._link.send("heartbeat")
+
+    def _warn(self, text: str) -> None:
+        self._link.send("notice", text=text)
+
+    def _relay(self) -> None:
         while True:
             for key, _ in self._selector.select(HEARTBEAT_INTERVAL):
                 if key.data is None:
@@ -101,16 +116,16 @@ class Relay:
                 if report["kind"] == "exit":
                     rank = report["rank"]
                     self._drain(rank)
-                    report["data"] = self._logs.tail(rank) if self._logs else self._tails[rank]
+                    report["data"] = self._tails[rank]
                     report["log"] = self._logs.paths[rank] if self._logs else ""
                 elif report["kind"] == "done":
                     self._drain(None)
+                    report["losses"] = [loss for sink in self._sinks.values() if (loss := sink.finish())]
                 self._link.send(**report)
                 if report["kind"] == "done":
                     return
-            if time.monotonic() >= next_heartbeat:
-                self._link.send("heartbeat")
-                next_heartbeat = time.monotonic() + HEARTBEAT_INTERVAL
+            for sink in self._sinks.values():
+                sink.write()  # a disk that was full may have room again
 
     def _drain(self, rank: int | None) -> None:
         for key in list(self._selector.get_map().values()):
@@ -129,7 +144,10 @@ class Relay:
         rank, stream = key.data
         if data:
             self._tails[rank] = (self._tails[rank] + data)[-_TAIL_BYTES:]
-            self._link.send("output", data, rank=rank, stream=stream)
+            if self._sinks:
+                self._sinks[rank].write(data)
+            else:
+                self._link.send("output", data, rank=rank, stream=stream)
         else:
             self._selector.unregister(key.fd)
             os.close(key.fd)

@@ -69,12 +69,10 @@ class Supervisor:
         remote = spec.link_timeout is not None
         with contextlib.ExitStack() as ends:
             try:
-                if self._logs is not None:
-                    outputs = [self._logs.fds[rank]]
-                else:
-                    outputs = [self._relay.open(rank, stream, window) for stream, window in spec.streams]
-                    for fd in outputs:
-                        ends.callback(os.close, fd)
+                streams = spec.streams if self._logs is None else [(1, None)]
+                outputs = [self._relay.open(rank, stream, window) for stream, window in streams]
+                for fd in outputs:
+                    ends.callback(os.close, fd)
                 stdin = subprocess.DEVNULL if remote else None
                 if remote and rank == 0:
                     stdin, self._input_fd = os.pipe()

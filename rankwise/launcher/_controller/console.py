@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterator
 
 from rankwise.launcher._common.processes import start_thread
 from rankwise.launcher._common.protocol import write_all
+from rankwise.launcher._common.sink import Sink
 from rankwise.launcher._controller.line_merger import SHOW_AFTER, LineMerger
 from rankwise.launcher._plan.options import Options
+
+_NAMES = {1: "standard output", 2: "standard error"}
 
 
 class Console:
@@ -25,6 +28,9 @@ class Console:
         # When both streams lead to one place, a rank gets one pipe for both, which keeps their order.
         fds = (2,) if os.path.samestat(os.fstat(1), os.fstat(2)) else (1, 2)
         self._mergers = {fd: LineMerger(functools.partial(self._emit, fd), os.isatty(fd)) for fd in fds}
+        warn = functools.partial(self.notify, "critical")
+        self._sinks = {fd: Sink(fd, _NAMES[fd], warn) for fd in fds if not os.isatty(fd)}
+        self.lost_output = False
         self._notices: collections.deque[bytes] = collections.deque()
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -58,10 +64,18 @@ class Console:
 
     def _finish(self, report: str) -> None:
         with self._lock:
-            self._write_notices()
             for fd, merger in self._mergers.items():
-                merger.close(end_line=fd == 2 and bool(report))
-            self._emit(2, report.encode(errors="backslashreplace"))
+                self._write_notices()
+                loss = self._loss(1) if fd == 2 else ""
+                merger.close(end_line=fd == 2 and bool(report or loss))
+            self._emit(2, (loss + report).encode(errors="backslashreplace"))
+            self._emit(2, self._loss(2).encode(errors="backslashreplace"))
+
+    def _loss(self, fd: int) -> str:
+        if fd not in self._sinks or not (loss := self._sinks[fd].finish()):
+            return ""
+        self.lost_output = True
+        return f"rankwise run: {loss}\n"
 
     def _prefix(self, rank: int) -> bytes:
         return f"[rank {rank:>{self._width}}] ".encode() if self._options.prefix_output else b""
@@ -70,8 +84,9 @@ class Console:
         while not self._closed.wait(SHOW_AFTER / 2):
             with self._lock:
                 self._write_notices()
-                for merger in self._mergers.values():
+                for fd, merger in self._mergers.items():
                     merger.tick(time.monotonic())
+                    self._emit(fd, b"")  # a disk that was full may have room again
 
     def _write_notices(self) -> None:
         while self._notices:
@@ -79,11 +94,11 @@ class Console:
 
     def _emit(self, fd: int, data: bytes) -> None:
         try:
-            write_all(fd, data)
+            self._sinks[fd].write(data) if fd in self._sinks else write_all(fd, data)
         except BrokenPipeError:
             self._on_reader_gone()
         except OSError:
-            pass  # a terminal that hung up, or a full disk, is no reason to end the training
+            pass  # a terminal that hung up is no reason to end the training
 
 
 @contextlib.contextmanager

@@ -38,14 +38,13 @@ def launch(options: Options, log_reader: str) -> int:
 
     def warn(text: str) -> None:
         if options.logs("warning"):
-            print(f"rankwise run: {text}", file=sys.stderr)
+            _say(text)
 
     plan = make_plan(options, warn)
     if options.dry_run:
         for line in describe(plan):
             print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
         return 0
-    _fill_standard_streams()
     with _pid_file() if options.save_pid else contextlib.nullcontext():
         return Controller(plan, log_reader).run()
 
@@ -75,7 +74,7 @@ class Controller:
         self._notes: list[str] = []
         self._next_heartbeat = 0.0
         self._stop_at = self._signalled_at = math.inf
-        self._stopping = self._wants_input = False
+        self._stopping = self._wants_input = self._incomplete_logs = False
 
     def run(self) -> int:
         """The job's exit status. Raises, with no rank started, if some host cannot take part."""
@@ -95,10 +94,10 @@ class Controller:
                 timeout = 2 if self._signalled_at < math.inf else None
                 self._console.close(report and f"rankwise run: {report}\n", timeout)
         # The report comes first, since the logs may take long to read.
-        if self._diagnosis and report and self._signalled_at == math.inf:
-            with contextlib.suppress(KeyboardInterrupt, OSError):
-                write_all(2, f"rankwise run: {self._diagnosis.explain()}\n".encode(errors="backslashreplace"))
-        return status
+        if self._diagnosis and report and status and self._signalled_at == math.inf:
+            with contextlib.suppress(KeyboardInterrupt):
+                _say(self._diagnosis.explain())
+        return status or int(self._console.lost_output or self._incomplete_logs)
 
     def _start(self) -> None:
         """The first host picks the port and the logs' timestamp. No rank starts until all are ready."""
@@ -176,11 +175,15 @@ class Controller:
         match event["kind"]:
             case "started":
                 self._console.notify("debug", f"process ids on {self._host(event['agent'])}: {event['pids']}")
+            case "notice":
+                self._console.notify("critical", f"On {self._host(event['agent'])}: {event['text']}")
             case "exit":
                 self._on_exit(event)
             case "done":
                 self._done += 1
                 self._active.discard(event["agent"])
+                self._incomplete_logs |= bool(event["losses"])
+                self._notes += [f"On {self._host(event['agent'])}: {loss}" for loss in event["losses"]]
                 if event["stuck"]:
                     stuck = f"{words.ranks(event['stuck'])} on {self._host(event['agent'])}"
                     self._notes.append(f"Even SIGKILL did not end {stuck}: a driver or a mount may hang.")
@@ -286,11 +289,10 @@ def _master_address(hellos: list[Message]) -> str:
     return address
 
 
-def _fill_standard_streams() -> None:
-    """Open /dev/null on any closed standard stream, or the next pipe or socket would get its descriptor."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-    os.close(fd)
+def _say(text: str) -> None:
+    """A notice outside the life of the console. A full disk must not keep the job from starting."""
+    with contextlib.suppress(OSError):
+        write_all(2, f"rankwise run: {text}\n".encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager
@@ -303,7 +305,7 @@ def _pid_file() -> Iterator[None]:
             file.write(str(os.getpid()))
     except OSError as error:
         raise SetupError(f"--save_pid cannot write {path}: {error.strerror}.") from None
-    print(f"rankwise run: process id {os.getpid()}, saved in {path}", file=sys.stderr, flush=True)
+    _say(f"process id {os.getpid()}, saved in {path}")
     try:
         yield
     finally:
