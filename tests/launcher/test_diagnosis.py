@@ -43,6 +43,17 @@ def test_an_earlier_jobs_logs_are_not_taken_for_this_ones(shell):
     assert done.stderr.endswith(f"No diagnosis: the newest run in {shell.folder}/logs is not this job's.\n")
 
 
+def test_nor_are_those_of_a_job_of_the_same_size_that_began_later(shell):
+    write_run(shell.folder / "other", simulate(Plan(data=2)))
+    (run,) = (shell.folder / "other").iterdir()
+    later = "logs/run-21000101-000000-000000-0000"
+    shell.write(
+        "copies.py", f"import shutil; shutil.copytree('{run}', '{later}', dirs_exist_ok=True); exit(1)"
+    )
+    done = shell.run(*FLAGS, "copies.py")
+    assert done.stderr.endswith(f"No diagnosis: the newest run in {shell.folder}/logs is not this job's.\n")
+
+
 @THOROUGH
 def test_a_hang_is_printed_once_and_so_is_its_end(shell):
     shell.write("train.py", TRAIN + "while not os.path.exists('end'): dist.barrier(); time.sleep(0.1)\n")

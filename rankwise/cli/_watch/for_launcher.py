@@ -19,23 +19,24 @@ from rankwise.logging._analysis.matching import channels_of
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._model.summary import Problem, RunMetadata
 from rankwise.logging._render.problems import stack_lines
+from rankwise.logging._storage.format import RUN_NAME, job_mark
 from rankwise.logging._storage.reader import read_run
 
 _SILENCE_SECONDS = 3.0  # after which a rank on another host can be taken for dead
 
 
 def main(arguments: list[str]) -> int:
-    """The arguments are `follow` or `explain`, the log folder, the job's start time and its world size."""
-    task, log_dir, began, world_size = arguments
-    job = _Job(Path(log_dir), float(began), int(world_size))
+    """The arguments are `follow` or `explain`, the log folder, and the job's start time, size and id."""
+    task, log_dir, began, world_size, job_id = arguments
+    job = _Job(Path(log_dir), float(began), int(world_size), job_mark(job_id))
     with contextlib.suppress(BrokenPipeError):
         job.follow() if task == "follow" else _say(job.explain())
     return 0
 
 
 class _Job:
-    def __init__(self, log_dir: Path, began: float, world_size: int) -> None:
-        self._log_dir, self._began, self._world_size = log_dir, began, world_size
+    def __init__(self, log_dir: Path, began: float, world_size: int, mark: str) -> None:
+        self._log_dir, self._began, self._world_size, self._mark = log_dir, began, world_size, mark
 
     def follow(self) -> None:
         """Report each hang and its end, until the launcher closes standard input."""
@@ -47,7 +48,7 @@ class _Job:
                 status, about = news.summary.status, news.summary.metadata
                 assert isinstance(about, RunMetadata)
                 started = datetime.fromisoformat(about.started).timestamp() if about.started else 0
-                if state.ended or not self._is_ours(started, about.world_size):
+                if state.ended or not self._is_ours(started, about.world_size, Path(about.run)):
                     continue
                 if status == "hung" and (news.problems or not was_hung):
                     problems = news.problems if was_hung else news.summary.problems
@@ -60,7 +61,7 @@ class _Job:
         """What the logs say of a job whose ranks have all ended."""
         try:
             run = read_run(self._log_dir)
-            if not self._is_ours((run.started or 0) / 1e9, run.job.world_size):
+            if not self._is_ours((run.started or 0) / 1e9, run.job.world_size, run.folder):
                 return f"No diagnosis: the newest run in {self._log_dir} is not this job's."
             if any(log.status == "running" for log in run.job.logs):
                 time.sleep(_SILENCE_SECONDS)
@@ -71,8 +72,9 @@ class _Job:
         title = "From the communication logs:" if problems else "The communication logs single out no rank."
         return _account(title, problems, run.folder, *run.faults)
 
-    def _is_ours(self, started: float, world_size: int) -> bool:
-        return started >= self._began and world_size == self._world_size
+    def _is_ours(self, started: float, world_size: int, folder: Path) -> bool:
+        is_anothers = RUN_NAME.fullmatch(folder.name) and not folder.name.endswith(self._mark)
+        return not is_anothers and started >= self._began and world_size == self._world_size
 
 
 def _account(title: str, problems: tuple[Problem, ...], folder: Path, *faults: str) -> str:

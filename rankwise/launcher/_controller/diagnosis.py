@@ -24,7 +24,7 @@ class Diagnosis:
 
     def __init__(self, module: str, spec: AgentSpec, notify: Callable[[str], None]) -> None:
         self._module, self._notify = module, notify
-        self._arguments = spec.log_dir, repr(time.time()), str(spec.world_size)
+        self._arguments = spec.log_dir, repr(time.time()), str(spec.world_size), spec.job_id
         self._follow_at: float | None = time.monotonic() + _FOLLOW_AFTER
         self._follower: subprocess.Popen[bytes] | None = None
         self._advice = f"Try `rankwise report {shlex.quote(spec.log_dir)}`."

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import secrets
 import struct
@@ -71,7 +72,13 @@ def encode_latest(record: bytes, seed: int) -> bytes:
 
 def new_run_name() -> str:
     """Names sort by the time at which the run began."""
-    return f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+    mark = job_mark(os.environ.get("RANKWISE_JOB_ID") or secrets.token_hex())
+    return f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{mark}"
+
+
+def job_mark(job_id: str) -> str:
+    """The end of the names of a job's runs, by which `rankwise run` tells them from another job's."""
+    return f"{zlib.crc32(job_id.encode(errors='replace')) & 0xFFFF:04x}"
 
 
 def encode_state(log: RankLog, **extra: Any) -> bytes:
