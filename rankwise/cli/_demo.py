@@ -2,14 +2,22 @@
 
 import argparse
 import json
+import os
+import sys
 import tempfile
 from pathlib import Path
 
 from rankwise._common.errors import InputError
 from rankwise._demo.text import read_text
+from rankwise.accelerator import set_accelerator
+from rankwise.accelerator._common.backends import ALIASES
+from rankwise.accelerator._common.drivers import why_not_shared
+from rankwise.accelerator._common.variable import VARIABLES
+from rankwise.accelerator._selection import accelerator_for_launching
 from rankwise.cli._ranks import start_ranks
 
 _MAX_RANKS = 256
+_MAX_SHARING = 4  # each process's context takes about half a gigabyte of the device's memory
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,9 +55,41 @@ def main(argv: list[str]) -> int:
         read_text(Path(options.text))
     if options.log_dir:
         _check_writable(Path(options.log_dir).expanduser())
-    return start_ranks(
-        "rankwise._demo", [json.dumps(vars(options))], ranks=options.ranks, backend=options.backend
+    share = _fit_to_devices(options)
+    arguments = [json.dumps(vars(options))]
+    return start_ranks("rankwise._demo", arguments, ranks=options.ranks, backend=options.backend, share=share)
+
+
+def _fit_to_devices(options: argparse.Namespace) -> bool:
+    """Whether the ranks will share a device. It picks a backend for that, or else moves them to the CPU."""
+    accelerator = accelerator_for_launching()
+    count = None if accelerator.name == "cpu" else accelerator._slots()
+    if not count or count >= options.ranks:
+        return False
+    own = accelerator.communication_backend_name()
+    found = f"This host has {count} {accelerator.name} device{'s' * (count > 1)} for {options.ranks} ranks"
+    asked = (options.backend or "torch").strip().lower()
+    if asked in (own, ALIASES.get(own)) and own != "gloo":
+        raise InputError(f"{found}, and {asked} needs one for each. Leave out --backend, or lower --ranks.")
+    too_many = f"at most {_MAX_SHARING} share one" if options.ranks > _MAX_SHARING else ""
+    if reason := why_not_shared(accelerator.name) or too_many:
+        print(f"rankwise demo: {found}, and {reason}, so they train on the CPU.", file=sys.stderr)
+        # torch touches a device that it can see even in a job on the CPU, and loads Gaudi's package unasked.
+        accelerator.set_visible_devices_envs(os.environ, [])
+        os.environ.update({VARIABLES[0]: "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+        set_accelerator("cpu")
+        return False
+    if asked == "torch":
+        from rankwise.comm._names import STAGED_GLOO
+
+        # torch's own gloo takes no XPU tensors, and FSDP's waits for it do not show on the device's streams.
+        options.backend = "gloo" if (accelerator.name, options.strategy) == ("cuda", "ddp") else STAGED_GLOO
+        asked = "gloo"
+    print(
+        f"rankwise demo: {found}, so they share {'it' if count == 1 else 'the first'}, over {asked}.",
+        file=sys.stderr,
     )
+    return True
 
 
 def _check_writable(folder: Path) -> None:

@@ -113,7 +113,11 @@ _CONFLICTS = (
 
 
 def main(argv: list[str]) -> int:
-    return launch(parse(argv), log_reader="rankwise.cli._watch.for_launcher")
+    return start(parse(argv))
+
+
+def start(options: Options) -> int:
+    return launch(options, log_reader="rankwise.cli._watch.for_launcher")
 
 
 def parse(argv: list[str]) -> Options:

@@ -228,6 +228,7 @@ print(sorted({"torch", "numpy"} & set(sys.modules)))
         ("cuda", ["nvidiactl"], "2,3", "cuda"),
         ("cuda", ["nvidiactl"], "", None),
         ("cuda", ["dxg"], None, None),
+        ("cuda", ["libcuda"], None, None),
         ("hip", ["kfd"], None, "cuda"),
         ("xpu", ["dri"], None, None),
     ],
@@ -237,6 +238,7 @@ def test_a_launcher_tells_the_accelerator_from_the_build_and_the_driver(
 ):
     for toolkit in ("cuda", "hip", "xpu"):
         monkeypatch.setattr(torch.version, toolkit, "1" if toolkit == build else None, raising=False)
+    monkeypatch.setattr(installation, "_has_cuda_driver", lambda: "libcuda" in files)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

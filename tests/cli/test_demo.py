@@ -2,12 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from rankwise._demo.text import read_text
 from rankwise._demo.train import train
-from rankwise.cli import main
+from rankwise.cli import _demo, main
+from support import gaudi, vendors
 
 
 def test_the_demo_trains_logs_and_prints_json_alone(tmp_path, capsys):
@@ -49,6 +51,36 @@ def test_bad_options_are_refused_before_any_rank_starts(tmp_path, monkeypatch, c
     (tmp_path / "empty").touch()
     assert main(["demo", *options]) == 1
     assert complaint in capsys.readouterr().err
+
+
+ONE_CARD = {"xpu": "vendors.xpu(1)", "hpu": "gaudi.install(1)"}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "expected"),
+    [("xpu", (True, "rankwise_gloo", "xpu")), ("hpu", (False, None, "cpu"))],
+)
+def test_one_card_is_shared_if_it_can_be_and_otherwise_left_for_the_cpu(fresh_ranks, vendor, expected):
+    def plan():
+        vendors.xpu(1) if vendor == "xpu" else gaudi.install(1)
+        options = _demo._parser().parse_args([])
+        return _demo._fit_to_devices(options), options.backend, os.environ["RANKWISE_ACCELERATOR"]
+
+    assert fresh_ranks(1, RANKWISE_ACCELERATOR=vendor).run(plan) == [expected]
+
+
+@pytest.mark.skipif(not os.environ.get("RANKWISE_THOROUGH"), reason="slow: set RANKWISE_THOROUGH=1")
+@pytest.mark.parametrize(("vendor", "said"), [("xpu", "so they share it"), ("hpu", "they train on the CPU")])
+def test_the_slow_rank_is_found_with_one_card(tmp_path, vendor, said):
+    (tmp_path / "sitecustomize.py").write_text(f"from support import gaudi, vendors; {ONE_CARD[vendor]}")
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1])])
+    env = {**os.environ, "PYTHONPATH": path, "RANKWISE_ACCELERATOR": vendor}
+    command = [sys.executable, "-m", "rankwise", "demo", "--steps", "30", "--slow-rank", "1", "--json"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, said in done.stderr) == (0, True), done.stderr
+    result = json.loads(done.stdout)
+    assert result["losses"][-1] < result["losses"][0] - 1
+    assert ("input", [1]) in [(finding["cause"], finding["ranks"]) for finding in result["findings"]]
 
 
 def test_an_absent_device_is_reported_once():

@@ -37,14 +37,20 @@ def test_a_module_and_another_program_can_be_ranks(shell):
     assert shell.run("--num_gpus", 1, "--no_python", "echo", "x").stdout == "--local_rank=0 x\n"
 
 
-@pytest.mark.parametrize("accelerator", [None, "cuda"])
-def test_the_launcher_loads_neither_torch_nor_the_users_modules(shell, accelerator):
+@pytest.fixture
+def torchless(shell):
+    """A torch that leaves the file `trap` when it is imported, and that hides this host's own devices."""
     (shell.folder / "traps" / "torch").mkdir(parents=True)
     shell.write("traps/torch/__init__.py", "open('trap', 'w')")
     shell.write("traps/torch/version.py", "cuda = hip = xpu = None")
+    shell.env["PYTHONPATH"] = str(shell.folder / "traps")
+
+
+@pytest.mark.usefixtures("torchless")
+@pytest.mark.parametrize("env", [{"DS_ACCELERATOR": None}, CUDA])
+def test_the_launcher_loads_neither_torch_nor_the_users_modules(shell, env):
     shell.write("queue.py", "open('trap', 'w')")
     command = [os.path.join(os.path.dirname(sys.executable), "rankwise"), "run", "--num_gpus", "2"]
-    env = {"PYTHONPATH": str(shell.folder / "traps"), "DS_ACCELERATOR": accelerator}
     done = shell.finish(shell.spawn([*command, "--no_python", "true"], env=env))
     assert done.returncode == 0, done.stderr
     assert not (shell.folder / "trap").exists()
@@ -62,6 +68,7 @@ def test_the_launcher_loads_neither_torch_nor_the_users_modules(shell, accelerat
         (["--num_gpus", 2], {"DS_ACCELERATOR": "hpu", "HABANA_VISIBLE_MODULES": "4,5,6"}, "4,5"),
     ],
 )
+@pytest.mark.usefixtures("torchless")
 def test_ranks_see_only_devices_of_the_inherited_set(shell, flags, env, expected):
     (variable,) = env.keys() - {"DS_ACCELERATOR"}
     ranks = shell.show(*flags, env=env)
@@ -120,6 +127,7 @@ def test_text_arrives_as_its_bytes_in_a_locale_that_cannot_spell_it(shell):
         (["--no_ssh"], {}, "--no_ssh needs --node_rank"),
         (["--no_python"], {}, "'show.py' is not a program on the PATH. Make it executable"),
         (["absent.py"], {}, "absent.py does not exist"),
+        (["--num_gpus", 2], {"DS_ACCELERATOR": "hpu"}, "This host has no hpu device to start a rank on"),
         (["--num_gpus", 5], CUDA, "needs 5 devices, but CUDA_VISIBLE_DEVICES='2,4,5,7' allows 4"),
         (["-i", "localhost:0"], CUDA, "its slots are 2,4,5,7, the devices in CUDA_VISIBLE_DEVICES"),
         (["--bind_cores_to_rank", "--num_gpus", 4000], {}, "needs a core for each of 4000 ranks"),

@@ -1,5 +1,6 @@
 """Guesses a host's devices from its files, because importing torch would cost a launcher seconds."""
 
+import ctypes
 import functools
 import os
 import runpy
@@ -39,6 +40,15 @@ def evident_accelerator(dev: Path = Path("/dev")) -> str | None:
             if own and (dev / own).exists():
                 hidden = any(not entries(os.environ[name]) for name in _GPU_LISTS if name in os.environ)
                 return None if hidden else "cuda"
-            if any((dev / name).exists() for name in vague):
+            if any((dev / name).exists() for name in vague) or (toolkit == "cuda" and _has_cuda_driver()):
                 return None
     return "cpu"
+
+
+def _has_cuda_driver() -> bool:
+    """On a host with no display, NVIDIA's files in /dev may appear only when a GPU is first used."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

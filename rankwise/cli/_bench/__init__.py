@@ -1,6 +1,7 @@
 """`rankwise bench`: latency and bandwidth by message size, or the health of each device and link."""
 
 import os
+import sys
 
 from rankwise._common.errors import InputError
 from rankwise.cli._bench.options import parse
@@ -16,6 +17,11 @@ def main(argv: list[str]) -> int:
 
         return run(options)
     ranks = _default_ranks() if options.ranks is None else options.ranks
+    if options.ranks is None and ranks == 1 and not options.health:
+        alone = "This host has one device, so there is no link to measure"
+        if options.op == "send":
+            raise InputError(f"{alone}. Start `rankwise bench` on several hosts, under a launcher.")
+        print(f"rankwise bench: {alone}: the times are those of calls that move nothing.", file=sys.stderr)
     fewest = 2 if options.op == "send" else 1
     if not fewest <= ranks <= _MAX_RANKS:
         raise InputError(f"--ranks must be from {fewest} to {_MAX_RANKS} for {options.op}, not {ranks}.")

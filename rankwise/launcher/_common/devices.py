@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rankwise._common.errors import InputError, SetupError
 from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator._common.drivers import amd_gpus, nvidia_gpus
+from rankwise.accelerator._common.variable import request
 from rankwise.accelerator._common.visible import entries
 from rankwise.accelerator._selection import accelerator_for_launching
 from rankwise.launcher._common.cores import numa_nodes
@@ -36,26 +38,54 @@ def local_slots(environ: Mapping[str, str]) -> tuple[list[int], str]:
             return list(range(len(devices))), f", places in {variable}"
         if accelerator.name == "cpu":
             return list(range(_cpu_slots(environ))), " (on the CPU, --num_gpus N gives N ranks)"
-        try:
-            accelerator._require()
-        except AcceleratorError as error:
-            raise SetupError(
-                f"This host has no {accelerator.name} device to start a rank on, and no --hostfile names "
-                f"another. {error}"
-            ) from None
+        if accelerator.name == "cuda" and not variable and (count := nvidia_gpus()):
+            return list(range(count)), ""
+        _require(accelerator, ", and no --hostfile names another")
         return list(range(accelerator.device_count())), ""
 
 
 def limit_devices(accelerator: Accelerator, environ: dict[str, str], slots: Sequence[int]) -> dict[str, str]:
     """Narrow `environ` to the devices of these slots, and return the variables that do it."""
+    require_devices(accelerator, environ, slots)
+    accelerator.set_visible_devices_envs(environ, list(dict.fromkeys(slots)))
+    return {name: environ[name] for name in accelerator.visible_devices_envs() if name in environ}
+
+
+def require_devices(accelerator: Accelerator, environ: Mapping[str, str], slots: Sequence[int]) -> None:
+    """Raise unless the inherited list allows each slot's device, and the host has it."""
     variable, devices = _inherited(accelerator, environ)
+    needs = f"The job needs {max(slots) + 1} device{'s' * (max(slots) > 0)}"
     if variable and max(slots) >= len(devices):
         raise InputError(
-            f"The job needs {max(slots) + 1} device{'s' * (max(slots) > 0)}, but {variable}="
-            f"{environ[variable]!r} allows {len(devices)}. Ask for fewer slots, or change {variable}."
+            f"{needs}, but {variable}={environ[variable]!r} allows {len(devices)}. "
+            f"Ask for fewer slots, or change {variable}."
         )
-    accelerator.set_visible_devices_envs(environ, list(slots))
-    return {name: environ[name] for name in accelerator.visible_devices_envs() if name in environ}
+    if not accelerator.visible_devices_envs():
+        return
+    # The driver's count is quick. Only torch's, which takes seconds, is reason enough to refuse a job.
+    on_host = (nvidia_gpus() or amd_gpus()) if accelerator.name == "cuda" else 0
+    wanted = [devices[slot] if variable else str(slot) for slot in slots]
+    if on_host and all(int(device) < on_host for device in wanted if device.isdecimal()):
+        return
+    count = accelerator.device_count() if not variable or accelerator._is_installed() else 0
+    if count > max(slots) or (variable and not count and not on_host):
+        return  # in the second case the list is all there is to go by: the ranks may run another Python
+    if not count:
+        _require(accelerator)
+    among = f" of those in {variable}={environ[variable]!r}" if variable else ""
+    raise InputError(
+        f"{needs}, but this host has {count} {accelerator.name} device{'s' * (count > 1)}{among}. "
+        f"Start at most {count} rank{'s' * (count > 1)} on it, or set {request()[0]}=cpu to run on the CPU."
+    )
+
+
+def _require(accelerator: Accelerator, more: str = "") -> None:
+    try:
+        accelerator._require()
+    except AcceleratorError as error:
+        raise SetupError(
+            f"This host has no {accelerator.name} device to start a rank on{more}. {error}"
+        ) from None
 
 
 def _inherited(accelerator: Accelerator, environ: Mapping[str, str]) -> tuple[str | None, list[str]]:
