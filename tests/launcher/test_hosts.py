@@ -203,10 +203,10 @@ def test_no_rank_starts_and_no_log_stays_if_one_host_is_not_ready(login):
 
 def test_one_host_that_is_not_this_one_is_reached_and_gets_its_chosen_devices(login):
     env = {"DS_ACCELERATOR": "cuda", "NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "7", "SECRET": "x"}
-    login.write(".deepspeed_env", "CUDA_VISIBLE_DEVICES=4,6")
+    login.write(".deepspeed_env", "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b")
     (rank,) = login.show("-H", "hosts", "--include", "beta:1", env=env)
     assert rank["host"] == "beta"
-    assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "6", None]
+    assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "GPU-b", None]
 
 
 def test_a_job_on_one_host_listens_on_loopback_although_the_hosts_name_is_on_the_network(login):
