@@ -5,12 +5,14 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.stalls import workers
+from rankwise._common import process
 from rankwise._common.background import Background
 from rankwise.logging._model.records import Identity
 from rankwise.logging._recording.recorder import Recorder
@@ -80,13 +82,34 @@ class RunLog:
 
 
 def _shared_run_name() -> str:
-    """A name that all ranks of this run share: the first to ask leaves its own in the job's store."""
-    proposal = new_run_name()
-    # torchrun's store outlives a restart, and a script that it starts may run several programs.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
-        store = _torch.store(f"run/{attempt}")
-        turn = store.add(f"opened/{dist.get_rank()}", 1)
-        return store.compare_set(f"name/{turn}", "", proposal).decode() or proposal
+        store = _torch.store(f"run/{dist.get_world_size()}")
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        return agree_on_name(
+            store, dist.get_rank(), process.describe(), int(restarts) if restarts.isdecimal() else 0
+        )
     except RuntimeError:  # the store's host has already gone, or the backend is torch's fake one
-        return proposal
+        return new_run_name()
+
+
+def agree_on_name(store: Any, rank: int, own: dict[str, Any], restarts: int) -> str:
+    """A name that all ranks of this run share: the first to ask leaves its own, and none waits.
+
+    torchrun's store outlives a restart, and its count of restarts differs between hosts, since each counts
+    only its own failures. So a new attempt begins when a process finds its rank taken by another. `own`
+    describes this process.
+    """
+
+    def first(key: str, value: str) -> str:
+        return str(store.compare_set(key, "", value).decode()) or value
+
+    proposal, mark = new_run_name(), repr(own)
+    attempt = first("attempt", proposal)
+    # A rank that failed before it got here last time finds its place free. Only then do clocks matter.
+    store.add(f"seen/{rank}/{restarts}", 1)
+    has_missed_one = restarts and not store.add(f"seen/{rank}/{restarts - 1}", 0)
+    if (has_missed_one and attempt < new_run_name(own["began"])) or first(f"{attempt}/{rank}", mark) != mark:
+        attempt = store.compare_set("attempt", attempt, proposal).decode()
+        first(f"{attempt}/{rank}", mark)
+    turn = store.add(f"{attempt}/{rank}/opened", 1)  # a process may start several groups
+    return first(f"{attempt}/name/{turn}", proposal)

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import struct
+import time
 import zlib
 from datetime import datetime, timezone
 from typing import Any
@@ -70,10 +71,10 @@ def encode_latest(record: bytes, seed: int) -> bytes:
     return record.ljust(SLOT_SIZE - 4, b"\0") + zlib.crc32(record, seed).to_bytes(4, "little")
 
 
-def new_run_name() -> str:
-    """Names sort by the time at which the run began."""
+def new_run_name(began: float | None = None) -> str:
+    """Names sort by the time at which the run began: now, or this many seconds after 1970."""
     mark = job_mark(os.environ.get("RANKWISE_JOB_ID") or secrets.token_hex())
-    return f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{mark}"
+    return f"run-{datetime.fromtimestamp(began or time.time(), timezone.utc):%Y%m%d-%H%M%S-%f}-{mark}"
 
 
 def job_mark(job_id: str) -> str:
