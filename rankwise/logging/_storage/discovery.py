@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
+from rankwise._common import words
 from rankwise._common.errors import InputError
 from rankwise.logging._storage.decoding import Damaged, Newer, State, read_state
 from rankwise.logging._storage.format import RUN_NAME, START_UP_NAME, STATE_NAME
@@ -29,6 +31,8 @@ class Candidate:
     sample: State | None = None
     began: int = 0
     last_heard: int = 0
+    damaged: list[Path] = field(default_factory=list)
+    """The start-up files that cannot be read, and so may be of any run."""
 
     @property
     def folder(self) -> Path:
@@ -86,8 +90,9 @@ def survey(root: Path) -> Contents:
 
 
 _ADVICE = (
-    "Logs are written only if RANKWISE_LOG_DIR names the folder before the program imports torch. "
-    "Where that is too late, as in a notebook, call rankwise.comm.configure(log_dir=...)."
+    "A process opens a log when it joins a process group, trains, or has drawn some batches from a "
+    "DataLoader, if RANKWISE_LOG_DIR named the folder before the program imported torch. Where that is too "
+    "late, as in a notebook, call rankwise.comm.configure(log_dir=...)."
 )
 
 
@@ -114,18 +119,15 @@ def _sample(paths: list[Path]) -> State | None:
 
 
 def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
-    """The newest run that has logs and is no helper of another, and remarks on the rest."""
+    """The newest run that has logs and is no part of another, and remarks on the rest."""
     runs = sorted(_candidates(found), key=lambda run: (run.began, run.name))
     if not runs:
         raise nothing_found(root, found, [f"{path.name} cannot be read." for path in found.start_up_files])
-    sizes = {run.name: run.sample.identity.world_size for run in runs if run.sample}
-    helpers = [
-        run
-        for run in runs
-        if run.sample and sizes.get(run.sample.helper_of, 0) >= run.sample.identity.world_size
-    ]
-    runs = [run for run in runs if run not in helpers] or runs
+    jobs = sorted(runs, key=lambda run: _is_alone(run.sample))
+    owners = {run.name: next((job for job in jobs if _is_part_of(run, job)), None) for run in runs}
+    parts, runs = runs, [run for run in runs if not owners[run.name]] or runs
     chosen = next((run for run in reversed(runs) if run.starting or _has_states(run)), runs[-1])
+    chosen.damaged = [path for path in found.start_up_files if not any(path in run.starting for run in parts)]
     remarks = []
     if (count := runs.index(chosen) + 1) > 1:
         which = _place(root, chosen) if chosen.folders else "a job that is still in start-up or never left it"
@@ -133,21 +135,56 @@ def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
             f"This is {which}, the newest of {count} runs in {root}. To see an earlier one, name its folder."
         )
     remarks += [f"{_place(root, run)} is newer, but holds no logs." for run in runs[count:]]
-    remarks += [
-        f"{_place(root, run)} is the run of helper processes that this job started, as dcp.async_save does. "
-        "To see it, name its folder."
-        for run in helpers
-        if run.folders and run.sample and run.sample.helper_of == chosen.name
-    ]
+    opened_at = (chosen.sample and chosen.sample.opened_at) or math.inf
+    beside = [run for run in runs[: count - 1] if run.last_heard > opened_at]
+    for others, what in (
+        (
+            [run for run in parts if owners[run.name] is chosen],
+            "Its helper processes, and others that ran with it,",
+        ),
+        (beside, "Other jobs that ran at the same time"),
+    ):
+        if names := [_place(root, run) for run in reversed(others) if run.folders]:
+            listed = words.listed(names[:3] + [f"{len(names) - 3:,} more"] * (len(names) > 3))
+            remarks.append(f"{what} have their own logs: {listed}. To see one, name its folder.")
     if any(folder.parent == root for folder in chosen.folders) and RUN_NAME.fullmatch(chosen.folders[0].name):
-        known = {*found.run_folders, *found.start_up_files}
+        ours = {*found.run_folders, *found.start_up_files}
         strays = [
             own.name
             for own in sorted(root.iterdir())
-            if own not in known and own.stem != "report" and own.suffix != ".draft"
+            if own not in ours and own.stem != "report" and own.suffix != ".draft"
         ]
         remarks += [f"Not part of any run, and ignored: {', '.join(strays[:MAX_NAMED])}."] * bool(strays)
     return chosen, capped(remarks)
+
+
+def _is_alone(state: State | None) -> bool:
+    """Whether it is of a process that had no group."""
+    return bool(state and state.identity.world_size == 1 and not state.identity.backend)
+
+
+def _is_part_of(run: Candidate, job: Candidate) -> bool:
+    """Whether `job` is the one that a user means, even if `run` is newer."""
+    own, theirs = run.sample, job.sample
+    if own is None or theirs is None or run is job:
+        return False
+    if own.helper_of == job.name:  # as `dcp.async_save` starts one; but a sweep's children are the jobs
+        if _is_alone(theirs):
+            return _is_alone(own) and own.steps < theirs.steps
+        return own.identity.world_size <= theirs.identity.world_size
+    if not _is_alone(own):
+        return False
+    is_outlived = run.last_heard < job.last_heard + _OVERLAP_NS * (theirs.status == "running")
+    if _is_alone(theirs):
+        return (
+            job.began < run.began and is_outlived and own.status == "exited" and own.script != theirs.script
+        )
+    if run.began < job.began:  # a rank that trained before it joined the group, or the ranks' parent
+        has_joined = (own.status, own.stage) == ("exited", "job") and own.script == theirs.script
+        return has_joined or theirs.helper_of == run.name
+    # The parent may evaluate once its ranks are done. When a process began is known to a second.
+    is_parent = own.script == theirs.script and own.process and (own.process.began + 1) * 1e9 < job.began
+    return bool(is_outlived or is_parent)
 
 
 def _has_states(run: Candidate) -> bool:

@@ -216,7 +216,8 @@ class LogWriter:
 
     def _open(self) -> int:
         self._ring.parent.mkdir(parents=True, exist_ok=True)
-        if self._identity.rank == 0 and self._stacks is None:
+        # Ranks that train before they join their group each have a run of their own.
+        if self._identity.rank == 0 and os.environ.get("RANK", "0") == "0" and self._stacks is None:
             _warn_of_many_runs(self.log_dir)
         self._about |= {"process": process.describe(), "script": process.script()}
         self._stacks = self._stacks or StackFile(self.stacks_path)

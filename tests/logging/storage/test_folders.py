@@ -78,8 +78,10 @@ def test_an_archive_must_be_unpacked(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["absent", "."])
-def test_without_logs_the_error_says_that_the_variable_must_precede_torch(tmp_path, name):
-    with pytest.raises(InputError, match=r"before the program imports torch.*configure\(log_dir="):
+def test_without_logs_the_error_says_what_opens_one(tmp_path, name):
+    with pytest.raises(
+        InputError, match=r"joins a process group, trains, .*DataLoader.*imported torch.*configure\(log_dir="
+    ):
         read_run(tmp_path / name)
 
 
