@@ -1,7 +1,6 @@
 """Facts about a process: where it is in its code, what is ending it, and whether it still lives."""
 
 import contextlib
-import linecache
 import os
 import signal
 import socket
@@ -12,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 
+from rankwise._common import masking
 from rankwise._common.stacks import is_ours, is_users, place
 
 _MAX_FRAMES = 32
@@ -46,10 +46,11 @@ def fatal_exception(error: BaseException | None = None) -> tuple[tuple[str, ...]
         error = error.__context__ if error.code else None
     if error is None:
         return (), ""
-    text = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
-    return _lines(traceback.walk_tb(error.__traceback__)), text[:300].encode(
-        errors="backslashreplace"
-    ).decode()
+    entries = list(traceback.walk_tb(error.__traceback__))
+    # A SyntaxError's source comes before this line, indented, and any exception's notes come after it.
+    text = next(part for part in traceback.format_exception_only(error) if not part.startswith(" "))
+    files = filter(is_users, (frame.f_code.co_filename for frame, _ in entries))
+    return _lines(entries), masking.error_text(text.strip().partition("\n")[0], files)
 
 
 def reraise_if_from_signal(error: BaseException) -> None:
@@ -71,7 +72,7 @@ def _lines(entries: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
     outer = [entry for entry in codes[:-_MAX_FRAMES] if is_users(entry[0].co_filename)]
     lines = []
     for code, line in outer[-_MAX_FRAMES:] + codes[-_MAX_FRAMES:]:
-        source = linecache.getline(code.co_filename, line).strip()[:200] if is_users(code.co_filename) else ""
+        source = masking.source_line(code.co_filename, line)[:200] if is_users(code.co_filename) else ""
         lines.append(place(code.co_filename, line, code.co_name) + (source and f": {source}"))
     return tuple(lines)
 

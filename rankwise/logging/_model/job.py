@@ -49,6 +49,8 @@ class Job:
     """For their names and members. How far each rank has got is in `progress`."""
     progress: tuple[dict[int, Group], ...]
     capabilities: Capabilities
+    unknown: frozenset[int] = frozenset()
+    """Ranks that took part, but whose logs are lost or damaged. What those lack is no evidence."""
 
     @classmethod
     def of(cls, logs: Iterable[RankLog], **lacks: bool) -> "Job":

@@ -248,7 +248,7 @@ def read_state(path: Path) -> State:
             latest = live.read_state(newer, _MAX_STATE_BYTES) if newer.is_file() else None
             stale = "is missing" if latest is None and found.get("has_live") else ""
         except (OSError, ValueError):
-            latest, stale = None, "is damaged"
+            latest, stale = None, "is damaged" * bool(found.get("has_live"))
         if not stale:
             break
     if latest is not None and _time_of(latest) > _time_of(found):

@@ -1,5 +1,6 @@
 """Reads a run from a log folder, while it is being written or after any kind of end."""
 
+import dataclasses
 import os
 import re
 from collections import Counter, deque
@@ -11,11 +12,12 @@ import numpy as np
 from rankwise._common import words
 from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import RECORD, RankLog
+from rankwise.logging._model.operations import PATTERNS, Pattern
+from rankwise.logging._model.records import RECORD, RankLog, Table, placed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
-from rankwise.logging._storage import discovery
+from rankwise.logging._storage import discovery, older
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
-from rankwise.logging._storage.format import STATE_NAME, VERSION
+from rankwise.logging._storage.format import START_UP_NAME, STATE_NAME, VERSION
 from rankwise.logging._storage.liveness import as_of_now, caught_up
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run, capped
@@ -49,7 +51,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
     states, unread = _states(run, folder, faults)
     if not states:
         raise InputError(f"{folder} holds no log that can be read. {' '.join(capped(faults))}".strip())
-    first = states[0][1]
+    first, damaged = states[0][1], set[int]()
     opened = [state.opened_at for _, state in states if state.opened_at]
     started = min(opened, default=discovery.started(run.name))
 
@@ -57,12 +59,13 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
         while states:  # so that no log is in memory twice
             path, state = states.popleft()
             try:
-                yield _read_rank(path, state, rings, stuck_after, faults)
+                log, is_whole = _read_rank(path, state, rings, stuck_after, faults)
+                yield log
             except Damaged as error:
-                faults.append(left_out(str(path.relative_to(folder)), error))
-                unread.add(state.identity.rank)
-            except Newer as newer:
-                raise _too_new(path, newer) from None
+                faults.append(_unknown(path.relative_to(folder), error))
+                is_whole = False
+            if not is_whole:
+                damaged.add(state.identity.rank)
 
     job = Job.of(logs())
     if not job.logs:
@@ -72,6 +75,8 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
     if absent and run.folders:
         files = f"rank{absent[0]}.json{' and others are' if absent[1:] else ' is'}"
         faults.append(f"{files} missing, so {words.ranks(absent)} cannot be ruled out as the cause.")
+    unknown = damaged | (unread - job.positions.keys()) | _seen_by_others(job, absent)
+    job = dataclasses.replace(job, unknown=frozenset(rank for rank in unknown if rank < job.world_size))
     return Run(folder, job, remarks, faults, stuck_after, first.script, started)
 
 
@@ -87,14 +92,19 @@ def _states(
             try:
                 if (state := read_state(path)).identity.rank != int(named[1]):
                     raise Damaged(f"it is the log of rank {state.identity.rank}")
+                if state.stale:  # it is from the rank's start, and would show a rank that did nothing
+                    raise Damaged(f"its newer state, {path.stem}.live, {state.stale}")
                 found.append((path, state))
             except (Damaged, OSError) as error:
-                faults.append(left_out(str(path.relative_to(folder)), error))
+                faults.append(_unknown(path.relative_to(folder), error))
                 unread.add(int(named[1]))
             except Newer as newer:
                 raise _too_new(path, newer) from None
         elif not _COMPANION.fullmatch(path.name):
             faults.append(f"{path.relative_to(folder)} is ignored: it is not a rankwise log.")
+    for path in run.damaged:
+        faults.append(f"{path.name} is left out: it is damaged, or from a newer rankwise.")
+        unread.update(map(int, START_UP_NAME.findall(path.name)))
     jobs = Counter((state.run, state.identity.world_size) for _, state in found)
     job = max(jobs, key=lambda own: (jobs[own], own), default=None)
     by_rank = {state.identity.rank: (path, state) for path, state in run.starting.items()}
@@ -117,6 +127,10 @@ def _states(
     return deque(by_rank[rank] for rank in sorted(by_rank)), unread
 
 
+def _unknown(path: Path, error: Exception) -> str:
+    return f"{left_out(str(path), error)} What that rank did is unknown."
+
+
 def _too_early(found: list[tuple[Path, State]]) -> Iterator[str]:
     """Older logs do not name their run. But a rank cannot have ended before another's process began."""
     births = [(own.process.began * 1e9, own) for _, own in found if own.process and not own.run]
@@ -132,25 +146,36 @@ def _too_new(path: Path, version: Newer) -> InputError:
     )
 
 
-def _read_rank(path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]) -> RankLog:
-    ring_path, calls = path.with_suffix(".calls"), np.empty(0, RECORD)
-    latest: np.ndarray | None = None
+def _read_rank(
+    path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]
+) -> tuple[RankLog, bool]:
+    """The log, and whether its calls are whole."""
+    ring, calls, fault = path.with_suffix(".calls"), np.empty(0, RECORD), ""
     if state.stage == "starting":
-        return as_of_now(state.log(calls), state, stuck_after)
-    if state.stale:
-        faults.append(f"{path.stem}.live {state.stale}, so this rank's log ends early.")
+        return as_of_now(state.log(calls), state, stuck_after), True
+    latest: Table | None = np.zeros(1, RECORD)
     try:
-        calls, latest, lost = rings.read(ring_path, state)
-        if lost:
-            faults.append(f"{ring_path.name} is cut short or damaged: {lost:,} of its calls are left out.")
+        calls, latest, lost = rings.read(ring, state)
+        fault = f"{ring.name} is cut short or damaged: {lost:,} of its calls are left out." * bool(lost)
     except (Damaged, OSError) as error:
-        faults.append(left_out(ring_path.name, error))
+        fault = left_out(ring.name, error)
     log = as_of_now(state.log(calls), state, stuck_after)
-    if (
-        log.status in ("died", "frozen")
-        and latest is not None
-        and len(latest)
-        and latest["start"][0] > log.taken_at
-    ):
-        log = caught_up(log, state, latest)
-    return log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"))
+    if log.version < 3 and not (fault or older.agrees_with_totals(log)):
+        fault = f"{ring.name} or {path.name} is damaged: they disagree, so this rank's figures may be wrong."
+    if log.status in ("died", "frozen"):
+        if latest is None:
+            fault = fault or f"{ring.name} is damaged: the last call that this rank began is unknown."
+        elif latest["start"][0] > log.taken_at:
+            log = caught_up(log, state, latest)
+    faults += filter(None, [fault])
+    log = log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"), faults)
+    return older.masked(log) if log.version < 3 else log, not fault
+
+
+def _seen_by_others(job: Job, ranks: list[int]) -> set[int]:
+    """Those of these ranks without which a call that has finished could not have."""
+    codes = set[int]()
+    for log in job.logs if ranks else ():
+        needs_all = placed(log.calls) & (PATTERNS[log.calls["op"]] == Pattern.ALL)
+        codes.update(np.unique(log.calls["group"][needs_all]).tolist())
+    return set(ranks) & {rank for code in codes if job.groups[code].shared for rank in job.groups[code].ranks}

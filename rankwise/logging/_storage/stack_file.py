@@ -11,6 +11,7 @@ import os
 import re
 import time
 import weakref
+import zlib
 from pathlib import Path
 
 from rankwise.logging._model.frames import of_user, without_ours
@@ -20,7 +21,7 @@ _SLOTS, _SLOT_BYTES = 16, 2048
 _TEXT_AT = _SLOTS * _SLOT_BYTES
 _MAX_BYTES = 2**21
 _FRESH_NS = 4 * 10**9  # a stuck worker renews its slot each second
-_LINE = re.compile(r"^(site|worker) (\d{1,19}) (\[.*\])$", re.MULTILINE)
+_LINE = re.compile(r"^(site|worker) (\d{1,19}) (\[.*\])(.*)$", re.MULTILINE)
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.{1,600})", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -32,7 +33,7 @@ class StackFile:
         self._end = os.lseek(self.descriptor, _TEXT_AT, os.SEEK_SET)
 
     def add_site(self, code: int, site: Frames) -> None:
-        line = f"\nsite {code} {json.dumps(site)}\n".encode()
+        line = _line(f"site {code} {json.dumps(site)}")
         self._end += len(line)  # first, so that another thread does not take the line for faulthandler's
         os.write(self.descriptor, line)
 
@@ -44,15 +45,19 @@ class StackFile:
                 os.lseek(self.descriptor, self._end, os.SEEK_SET)
 
 
+def _line(text: str) -> bytes:
+    return f"\n{text} {zlib.crc32(text.encode()):08x}\n".encode()
+
+
 def note_worker(path: str, worker: int, frames: Frames) -> None:
     """From a worker's own process."""
-    while len(line := f"\nworker {time.time_ns()} {json.dumps(frames)}\n".encode()) > _SLOT_BYTES:
+    while len(line := _line(f"worker {time.time_ns()} {json.dumps(frames)}")) > _SLOT_BYTES:
         frames = own if (own := of_user(frames)) != frames else frames[1:]
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         os.pwrite(file.fileno(), line.ljust(_SLOT_BYTES), worker % _SLOTS * _SLOT_BYTES)
 
 
-def with_stacks(log: RankLog, path: Path) -> RankLog:
+def with_stacks(log: RankLog, path: Path, faults: list[str]) -> RankLog:
     """The log with whatever can be read of its file of stacks."""
     try:
         if not path.is_file():
@@ -62,7 +67,10 @@ def with_stacks(log: RankLog, path: Path) -> RankLog:
     except OSError:
         return log
     sites, workers = dict(enumerate(log.sites)), []
-    for kind, number, listed in _LINE.findall(text):
+    for kind, number, listed, checksum in _LINE.findall(text):
+        if log.version >= 3 and not _line(f"{kind} {number} {listed}").endswith(f"]{checksum}\n".encode()):
+            faults.append(f"{path.name} is damaged: one of its stacks is left out.")
+            continue
         with contextlib.suppress(ValueError, RecursionError):
             frames = tuple(str(frame).encode(errors="replace").decode() for frame in json.loads(listed))
             if kind == "site" and int(number) < MAX_SITES:

@@ -75,13 +75,14 @@ def test_a_follower_reads_what_a_fresh_reading_does(tmp_path, running):
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: path.write_bytes(b"RWLIVE\0\0" + b"x" * 99)])
-def test_a_run_without_its_live_file_is_said_to_end_early(tmp_path, running, damage):
+def test_a_rank_without_its_live_file_is_not_read_as_it_began(tmp_path, running, damage):
     running[0](5)
     (copy := tmp_path / "copy" / RUN).mkdir(parents=True)
     for path in (tmp_path / RUN).iterdir():
         (copy / path.name).write_bytes(path.read_bytes())
     damage(copy / "rank0.live")
-    assert "rank's log ends early" in read_run(copy).faults[0]
+    with pytest.raises(ValueError, match=r"its newer state, rank0.live, is (missing|damaged)"):
+        read_run(copy)
 
 
 def test_a_state_is_no_larger_in_a_larger_mesh():

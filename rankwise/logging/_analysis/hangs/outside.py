@@ -22,7 +22,7 @@ def start_up(job: Job, stuck_after: float) -> StartUp | None:
         return None
     # One that fails at once has not timed out: its port is taken, say, or its arguments are wrong.
     refused = [log.identity.rank for log in starting if has_crashed(log) and log.still_ns < LAG_NS]
-    absent = sorted(set(range(job.world_size)) - job.positions.keys())
+    absent = sorted(set(range(job.world_size)) - job.positions.keys() - job.unknown)
     waiters = tuple(log.identity.rank for log in starting if log.identity.rank not in refused)
     return StartUp(tuple(refused or absent or waiters), waiters, waited, waited < stuck_after * 1e9)
 
@@ -31,7 +31,11 @@ def gone(job: Job) -> Gone | None:
     """A launcher stops the other ranks at once, often before any of them has come to wait."""
     if not job.capabilities.processes and (absent := set(range(job.world_size)) - job.positions.keys()):
         return Gone(tuple(sorted(absent)))
-    if 0 < len(crashed := list(filter(has_crashed, job.logs))) < job.world_size:
+    if (
+        0
+        < len(crashed := list(filter(has_crashed, job.logs)))
+        < job.world_size - len(job.unknown - job.positions.keys())
+    ):
         return Gone((min(crashed, key=lambda log: log.taken_at + log.clock_origin).identity.rank,))
     return None
 

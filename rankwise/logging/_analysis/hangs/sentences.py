@@ -20,7 +20,7 @@ from rankwise.logging._analysis.hangs.facts import (
 from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, SEND
-from rankwise.logging._model.records import Frames, RankLog
+from rankwise.logging._model.records import Frames, RankLog, placed
 from rankwise.logging._model.summary import Problem, Stack
 
 _MAX_CLAUSES = 4
@@ -93,6 +93,8 @@ def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
     )
     if len(largest) == len(others[0]):
         yield "no side has more ranks than the others, so the logs cannot tell which is wrong"
+    if job.logs[0].version < 3 and all(placed(call) for side in fact.sides for call in side.values()):
+        yield "all finished the call, and these older logs have no checksums: damage could look the same"
 
 
 def _crossed(job: Job, fact: CrossedMessage) -> Iterator[str]:
@@ -108,6 +110,11 @@ def _crossed(job: Job, fact: CrossedMessage) -> Iterator[str]:
 
 def _absence(job: Job, fact: Absence) -> Iterator[str]:
     stuck = fact.wait.stuck
+    if not fact.ranks:
+        unknown = words.ranks(job.unknown.intersection(fact.wait.awaited))
+        yield f"{job.name_call(stuck.call)} did not finish; {_fate(job, fact.wait)}"
+        yield f"the log of {unknown} is lost or damaged, so whether the fault lies there is unknown"
+        return
     if stuck.reached(fact.ranks[0]):
         what = "stopped inside"
     elif stuck.is_message:
@@ -228,6 +235,8 @@ def _clause(ranks: list[int], place: str) -> str:
 
 def _place(job: Job, rank: int) -> str:
     if rank not in job.positions:
+        if rank in job.unknown:
+            return "left a log that is lost or damaged"
         return (
             "left no dump, and so may have died or stopped"
             if not job.capabilities.processes
