@@ -136,13 +136,13 @@ def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
         )
     remarks += [f"{_place(root, run)} is newer, but holds no logs." for run in runs[count:]]
     opened_at = (chosen.sample and chosen.sample.opened_at) or math.inf
-    beside = [run for run in runs[: count - 1] if run.last_heard > opened_at]
+    beside = [run for run in runs[: count - 1] if _is_alone(run.sample) and run.last_heard > opened_at]
     for others, what in (
         (
             [run for run in parts if owners[run.name] is chosen],
             "Its helper processes, and others that ran with it,",
         ),
-        (beside, "Other jobs that ran at the same time"),
+        (beside, "Other processes that ran at the same time"),
     ):
         if names := [_place(root, run) for run in reversed(others) if run.folders]:
             listed = words.listed(names[:3] + [f"{len(names) - 3:,} more"] * (len(names) > 3))
