@@ -59,6 +59,15 @@ def has_failed(group: ProcessGroup, device: torch.device) -> bool:
         return False
 
 
+def timeout_of(group: Any) -> float:
+    """The shortest of its backends', in seconds; 0 if none tells. Our own groups keep it in a transport."""
+    options = (getattr(_backend(group, device), "options", None) for device in group._device_types)
+    seconds = [
+        own._timeout.total_seconds() for own in options if own is not None and hasattr(own, "_timeout")
+    ]
+    return float(max(min(seconds, default=getattr(getattr(group, "transport", None), "timeout", 0)), 0))
+
+
 def is_transport_error(error: BaseException) -> bool:
     """gloo has no class for these. Its messages begin with the source file that raised them."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
@@ -176,6 +185,9 @@ def let_gloo_release_calls() -> None:
 
 
 SET_WORLD = c10d, "_update_default_pg"
+SET_TIMEOUT = [(owner, "set_timeout") for owner in (dist, c10d) if hasattr(owner, "set_timeout")] or [
+    (c10d, "_set_pg_timeout")
+]
 CREATE_FETCHER = torch.utils.data.dataloader._DatasetKind, "create_fetcher"
 RUN_SPAWNED = "_wrap"
 """The function of `torch.multiprocessing.spawn` that runs the user's in each new process."""

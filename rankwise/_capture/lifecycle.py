@@ -28,6 +28,20 @@ def on_world_change(listener: Callable[[], None]) -> None:
     wrap((*_torch.SET_WORLD, make))
 
 
+def on_new_timeout(listener: Callable[[Any], object]) -> None:
+    """Call `listener` with each group whose timeout the program has changed."""
+
+    def make(original: Function) -> Function:
+        @functools.wraps(original)
+        def set_timeout(timeout: Any, group: Any = None) -> None:
+            original(timeout, group)
+            listener(group or dist.group.WORLD)
+
+        return set_timeout
+
+    wrap(*((owner, name, make) for owner, name in _torch.SET_TIMEOUT))
+
+
 def around_start_up(context: Callable[[int, int], contextlib.AbstractContextManager[None]]) -> None:
     """Run `init_process_group` inside `context(rank, world_size)`; -1 stands for unknown."""
     original = dist.init_process_group

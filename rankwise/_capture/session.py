@@ -122,6 +122,7 @@ class Session:
                 self.observer.warn_once("ranks are logged only if logging starts after the job has", error)
             try:
                 lifecycle.around_start_up(self.starting)
+                lifecycle.on_new_timeout(self.observer.register)
                 lifecycle.on_loader_worker(workers.watch)
                 lifecycle.on_spawned_failure(self._end_job)
             except Exception as error:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankwise._capture._torch import backward_pass, group_description, is_transport_error
+from rankwise._capture._torch import backward_pass, group_description, is_transport_error, timeout_of
 from rankwise._capture.calls.scopes import Scope, Scopes
 from rankwise._common.process import reraise_if_from_signal
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
@@ -152,6 +152,7 @@ class Observer:
             group = Group("unregistered", (-1,) * process_group.size(), shared=False)
         groups = self._recorder.groups
         code = self._recorder.group_code(group)
+        groups[code].timeout = timeout_of(process_group) if group.shared else 0.0
         if groups[code] is group and self.on_change is not None:
             self.on_change()
         # A strong reference would keep a destroyed group's connections open.

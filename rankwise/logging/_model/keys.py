@@ -69,6 +69,7 @@ class SummaryKey(str, enum.Enum):
 
     PROBLEMS = "problems"
     KIND = "kind"
+    REASON = "reason"
     OP = "op"
     STACKS = "stacks"
     FRAMES = "frames"

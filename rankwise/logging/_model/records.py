@@ -164,6 +164,8 @@ class Group:
     """Its dimension in a device mesh, or torch's `group_desc`."""
     since: int = 0
     """When it took over the code of a destroyed group, if it did."""
+    timeout: float = 0.0
+    """The seconds after which its backend gives a call up; 0 if that is not known."""
 
     def __post_init__(self) -> None:
         self.ranks = compact(self.ranks)
@@ -195,8 +197,12 @@ class Identity:
     backend: str | None = None
 
 
-Status = Literal["running", "exited", "died", "frozen", "dumped"]
-"""`frozen` is alive but silent. `dumped` is known only from torch's flight recorder."""
+Status = Literal["running", "exited", "died", "frozen", "suspended", "unheard", "dumped"]
+"""`frozen` is alive but silent, and `suspended` silent because a signal has stopped it. `unheard` is seen to
+run, though its log is not being written. `dumped` is known only from torch's flight recorder."""
+
+Work = Literal["", "calls", "batches", "files", "python", "native", "children"]
+"""What showed that a rank was making progress."""
 
 Stage = Literal["starting", "job", "ended", "shutdown"]
 """A rank is in `init_process_group`, in its job, past `destroy_process_group`, or past its exit handlers."""
@@ -238,10 +244,25 @@ class RankLog:
     """Its data loader's workers that were stuck."""
     still_ns: int = 0
     """For how long it had been blocked at one place, or in `init_process_group`."""
+    worked_at: int = 0
+    work: Work = ""
+    """When it last made progress, and how."""
+    habit_ns: int = 0
+    """Its longest earlier pause between calls or steps."""
+    pauses: tuple[tuple[int, int], ...] = ()
+    """The last few spans in which its logger did not run, as while it was suspended."""
+    sampled: str = ""
+    """The line that it was on when its stack was last sampled."""
     holds_gil: bool = False
+    """Whether `stack` was read from outside, and is that of a thread that held the GIL."""
     sites: tuple[Frames, ...] = ((),)
     error: str = ""
     """The exception that ended the process."""
     profile: "Profile | None" = None
     version: int = 3
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""
+
+    def ran_since(self, moment: int) -> int:
+        """The nanoseconds from then until the log was taken, without its pauses."""
+        paused = sum(max(min(end, self.taken_at) - max(start, moment), 0) for start, end in self.pauses)
+        return self.taken_at - moment - paused

@@ -127,11 +127,13 @@ class Stack:
 class Problem:
     """One root cause of a hang or a wrong result. `ranks` are those at fault."""
 
-    kind: Literal["missing", "mismatch", "deadlock", "device", "stalled", "start_up"]
+    kind: Literal["missing", "mismatch", "deadlock", "device", "stalled", "start_up", "failed"]
     ranks: tuple[int, ...]
     op: str
     message: str
     stacks: tuple[Stack, ...] = ()
+    reason: Literal["exception", "killed"] | None = None
+    """How the first rank to fail ended."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class Recorder:
         self.groups: list[Group] = []
         self.sites = Sites()
         self.step = 0
+        self.activity = 0
+        """It grows with each batch, backward pass and block of code without gradients."""
         self.resumed_at = 0
         self.finished = 0
         """How many calls have entered the window."""

@@ -28,6 +28,7 @@ from rankwise.logging._model.records import (
     Stage,
     Table,
     Timing,
+    Work,
 )
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import live, older
@@ -78,6 +79,7 @@ class StoredGroup(BaseModel):
     shared: bool = True
     description: str = ""
     since: _Count = 0
+    timeout: Annotated[float, Field(ge=0, lt=1e18)] = 0.0
 
     def decoded(self, world_size: int) -> Group:
         ranks: Sequence[int]
@@ -101,6 +103,7 @@ class StoredGroup(BaseModel):
             self.shared,
             self.description,
             self.since,
+            self.timeout,
         )
 
 
@@ -145,6 +148,11 @@ class State(BaseModel):
     stack: Frames
     threads: tuple[Frames, ...] = ()
     still_ns: _Count = 0
+    worked_at: _Count = 0
+    work: Work = ""
+    habit_ns: _Count = 0
+    pauses: tuple[tuple[_Count, _Count], ...] = ()
+    sampled: str = ""
     sites: Annotated[tuple[Frames, ...], Field(min_length=1, max_length=MAX_SITES)] = ((),)
     error: str
     names: Annotated[tuple[str, ...], Field(min_length=len(OPERATIONS), max_length=2**16)]

@@ -112,6 +112,7 @@ def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
         "stack": log.stack,
         "threads": log.threads,
         "still_ns": log.still_ns,
+        **{name: getattr(log, name) for name in ("worked_at", "work", "habit_ns", "pauses", "sampled")},
         "error": log.error,
         **extra,
         "columns": _COLUMNS,

@@ -12,6 +12,7 @@ from rankwise.logging._model.summary import Summary
 _MAX_LINES = 6
 _MAX_ERROR = 160  # characters; each rank's may differ, and the notes give the first ones whole
 _STATES = {"died": "ended without closing its log", "frozen": "not responding", "dumped": ""}
+_STATES |= {"suspended": "suspended", "unheard": "not writing its log"}
 
 
 def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
