@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankwise.comm as dist
 from rankwise.logging._storage.reader import read_run
@@ -83,3 +84,26 @@ def test_a_stalled_folder_stalls_neither_training_nor_its_exit(fresh_ranks, shar
     job.run(dist.destroy_process_group)
     job.run(lambda: __import__("atexit")._run_exitfuncs())
     (control / "stall").unlink()
+
+
+def test_a_stalled_folder_keeps_no_finished_calls_tensor_alive(fresh_ranks, shared):
+    """The writer shares its thread with the code that lets go of them."""
+
+    def run():
+        time.sleep(1.0)  # the writer is stuck by now, though not yet for long
+        tensor = torch.ones(4)
+        storage = StorageWeakRef(tensor.untyped_storage())
+        torch.distributed.all_reduce(tensor, async_op=True)
+        del tensor
+        deadline = time.monotonic() + 20
+        while not storage.expired() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return storage.expired()
+
+    (mount, _, control), job = shared, fresh_ranks(1)
+    job.run(begin, mount)
+    (control / "stall").touch()
+    try:
+        assert job.run(run) == [True]
+    finally:
+        (control / "stall").unlink()

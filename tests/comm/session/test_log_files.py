@@ -28,6 +28,26 @@ time.sleep(1.5 * dist.get_rank())  # so rank 0 exits with this call in flight
 work = dist.all_reduce(torch.ones(1), async_op=True)
 """
 
+FAMILY = """
+import multiprocessing, torch, torch.distributed as dist
+
+def train():
+    weight = torch.ones(1, requires_grad=True)
+    for _ in range(10):
+        weight.sum().backward()
+
+def rank(number):
+    train()
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=number, world_size=2)
+    dist.barrier()
+    int("sk-SECRET-1")  # SECRET
+
+torch.multiprocessing.start_processes(rank, nprocs=2, join=False, start_method="fork")
+for child in multiprocessing.active_children():
+    child.join()
+train()
+"""
+
 
 def report(folder, stuck_after=10.0):
     run = read_run(folder, stuck_after)
@@ -90,6 +110,17 @@ def test_a_program_that_never_imports_us_is_logged_under_torchrun(tmp_path):
     assert set(load(tmp_path / "logs")["site"]) == {"stranger.py:6 in <module>", "stranger.py:8 in <module>"}
     assert (summary["problems"], summary["metadata"]["notes"]) == ([], [])
     assert summary["straggler_analysis"]["all_reduce"][16]["count"] == 6
+
+
+def test_the_job_is_found_among_logs_of_its_parent_and_of_its_ranks_and_holds_no_secret(tmp_path):
+    (tmp_path / "family.py").write_text(FAMILY)
+    env = {**os.environ, "RANKWISE_LOG_DIR": "logs", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "family.py"], cwd=tmp_path, env=env, check=True, timeout=200)
+    run = read_run(tmp_path / "logs")
+    assert [log.stack[-1] for log in run.job.logs] == ['family.py:13 in rank: int("...")'] * 2
+    [remark] = run.remarks
+    assert remark.count("run-") == 3
+    assert not [path for path in tmp_path.glob("logs/*/*") if b"SECRET" in path.read_bytes()]
 
 
 def test_no_fault_of_ours_can_break_import_torch(monkeypatch, caplog):
