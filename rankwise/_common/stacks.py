@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+import threading
 from types import FrameType
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -17,16 +18,26 @@ def may_sample() -> bool:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame, by the thread's id."""
+    """Each thread's innermost frame, by the thread's id. For this thread, the innermost that is not ours.
+
+    A frame keeps its tensors alive, even after its function has returned. The caller's own frame would form a
+    cycle with the result, and so keep every thread's tensors until the next garbage collection.
+    """
     # Before Python 3.11.9, a collection inside `_current_frames` can deadlock the interpreter.
     pause = sys.version_info < (3, 11, 9) and gc.isenabled()
     if pause:
         gc.disable()
     try:
-        return sys._current_frames()
+        frames = sys._current_frames()
     finally:
         if pause:
             gc.enable()
+    own: FrameType | None = frames.pop(threading.get_ident())
+    while own is not None and is_ours(own.f_code.co_filename):
+        own = own.f_back
+    if own is not None:
+        frames[threading.get_ident()] = own
+    return frames
 
 
 def is_ours(filename: str) -> bool:

@@ -50,11 +50,14 @@ WAYS_TO_WAIT = {
 
 @pytest.mark.parametrize("way", WAYS_TO_WAIT)
 def test_memory_is_reused_while_the_host_runs_ahead(job, way):
+    """In the first round, loading a kernel blocks the host for long enough that its stack is read."""
+
     def program():
         dist.all_reduce(buffer(4), async_op=True).wait()
-        compute(1500)
-        for _ in range(20):
-            WAYS_TO_WAIT[way](buffer(100 * MB))
+        for ahead_ms in (2000, 500):
+            compute(ahead_ms)
+            for _ in range(10):
+                WAYS_TO_WAIT[way](buffer(100 * MB))
         return torch.cuda.max_memory_reserved() // MB
 
     assert job(program)[0] == job(program, logged=False)[0] == [202 if way == "buffers" else 102] * 2

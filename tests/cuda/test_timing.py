@@ -129,6 +129,9 @@ def test_a_blocking_call_behind_an_asynchronous_one_is_timed_without_it(job):
 
 
 def test_a_batch_that_is_opened_in_cpp_gets_no_false_time(job):
+    if not hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
+        pytest.skip("this torch has no batch_p2p_ops")
+
     def program(tensor):
         by_handle(tensor)()
         functional.wait_tensor(cuda_jobs.functional_exchange(tensor)[0])

@@ -49,6 +49,7 @@ def _late_all_reduce(device, group=None):
 def _after_an_fsdp_step(device):
     model = fully_shard(torch.nn.Linear(4, 4, device=device))
     model(torch.ones(4, device=device)).sum().backward()
+    dist.all_reduce(torch.ones(4, device=device))  # NCCL's first one blocks the host until its peers come
     _rank_1_stays_away()
     _kept.append(dist.all_reduce(torch.ones(4, device=device), async_op=True))
 

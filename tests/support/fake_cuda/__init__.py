@@ -3,6 +3,7 @@
 It is a library that is loaded ahead of NVIDIA's. docs/verification.md says what it models and what it lacks.
 """
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -37,5 +38,7 @@ def environment():
         flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-pthread", "-Wno-deprecated-declarations"]
         command = ["g++", *flags, f"-I{headers}", f"-Wl,-soname,{library.name}", *sources, "-o", draft]
         subprocess.run(command, check=True)
+        with contextlib.suppress(FileExistsError):
+            library.with_name("libamdhip64.so").symlink_to(library.name)
         draft.replace(library)
     return {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(library.parent), "DISABLE_ADDMM_CUDA_LT": "1"}

@@ -29,7 +29,7 @@ struct Mailbox {
 
 // What the ranks of a communicator share, in a mapped file.
 struct Shared {
-  std::atomic<long> joined, arrived[MAX_RANKS], left[MAX_RANKS], arrived_at[MAX_RANKS];
+  std::atomic<long> joined, connected[MAX_RANKS], arrived[MAX_RANKS], left[MAX_RANKS], arrived_at[MAX_RANKS];
   char data[MAX_RANKS][MAX_BYTES];
   Mailbox mailboxes[MAX_RANKS][MAX_RANKS];
 };
@@ -225,7 +225,9 @@ int ncclReduce(void* input, void* output, size_t count, int dtype, int op, int r
   });
 }
 
+// NCCL connects an algorithm at its first use, on the host. A small all-reduce is the first to use the tree.
 int ncclAllReduce(void* input, void* output, size_t count, int dtype, int op, Comm* comm, void* stream) {
+  comm->barrier(comm->shared->connected, 1);
   return ncclReduce(input, output, count, dtype, op, -1, comm, stream);
 }
 

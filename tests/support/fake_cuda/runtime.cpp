@@ -31,6 +31,7 @@ auto& all_streams = *new std::vector<Stream*>;
 auto& device_memory = *new Blocks;
 auto& pinned_memory = *new Blocks;
 auto& sleep_kernels = *new std::set<const void*>;
+auto& loaded_kernels = *new std::set<const void*>;
 
 std::atomic<bool> started, forked;
 std::atomic<long> contexts;  // a bit for each device that this process has touched
@@ -87,8 +88,25 @@ int allocate(Blocks& blocks, void** address, size_t size) {
   return cudaSuccess;
 }
 
+void wait_for_every_stream() {
+  std::unique_lock guard(tables_lock);
+  std::vector streams(all_streams);
+  guard.unlock();
+  for (Stream* stream : streams)
+    if (!stream->capturing()) await(stream->stamp());
+}
+
+// CUDA loads a kernel at its first launch, and the host then waits for all that the device is running.
+void load_kernel(const void* kernel) {
+  std::unique_lock guard(tables_lock);
+  bool is_new = loaded_kernels.insert(kernel).second;
+  guard.unlock();
+  if (is_new) wait_for_every_stream();
+}
+
 int run_kernel(const void* kernel, void** arguments, void* stream) {
   NEEDS_CONTEXT;
+  load_kernel(kernel);
   if (sleep_kernels.count(kernel)) stream_of(stream)->push([ns = *(long*)arguments[0]](long& clock) { clock += ns; });
   return cudaSuccess;
 }
@@ -171,10 +189,7 @@ int cudaDeviceSynchronize() {
   NEEDS_CONTEXT;
   CHECK(check_capture());
   ++host_waits;
-  std::unique_lock guard(tables_lock);
-  std::vector streams(all_streams);
-  guard.unlock();
-  for (Stream* stream : streams) await(stream->stamp());
+  wait_for_every_stream();
   return 0;
 }
 
@@ -286,6 +301,7 @@ int cudaEventElapsedTime(float* ms, Event* start, Event* end) {
 
 int cudaThreadExchangeStreamCaptureMode(int* mode) { std::swap(*mode, capture_mode); return 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
+DOES_NOTHING(hipThreadExchangeStreamCaptureMode)  // until February 2026, HIP's queries ignored the thread's mode
 
 int cudaStreamBeginCapture(void* stream, int mode) {
   NEEDS_CONTEXT;
