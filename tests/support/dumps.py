@@ -67,6 +67,20 @@ class Dump:
         }
 
 
+def as_xccl(dumps):
+    """XCCL retires an entry as it queues the call, before it can have ended, and never looks at it again."""
+    for dump in dumps:
+        for entry, following in zip(dump.entries, [*dump.entries[1:], None], strict=True):
+            in_batch = following and all(
+                entry[key] == following[key] for key in ("pg_id", "collective_seq_id", "p2p_seq_id")
+            )
+            entry["profiling_name"] = entry["profiling_name"].replace("nccl", "xccl")
+            entry.update(state="scheduled", retired=not in_batch, time_discovered_completed_ns=None)
+        for status in dump.status.values():
+            status.update(completed=status["enqueued"], started=-1)
+    return dumps
+
+
 def write(folder, dumps, pattern="trace_{}", only_unfinished=False):
     folder.mkdir(parents=True, exist_ok=True)
     for dump in dumps:

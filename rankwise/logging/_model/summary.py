@@ -156,7 +156,7 @@ class RunMetadata(Metadata):
     started: str | None = None
 
 
-JobStatus = Literal["running", "finished", "hung", "failed"]
+JobStatus = Literal["running", "finished", "hung", "failed", "unknown"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,9 @@ def notes(found: Comparison) -> Iterator[str]:
     before, after = found.before, found.after
     for name, run in _runs(found).items():
         if run.summary.status != "finished":
-            standing = {"running": "is still running", "hung": "hung", "failed": "failed"}[run.summary.status]
+            standing = {"running": "is still running", "hung": "hung", "failed": "failed"}.get(
+                run.summary.status, "may have hung"
+            )
             yield f"The run {name} {standing}, so its figures are those of its steps so far."
         yield from (f"{name.capitalize()}: {problem.message}" for problem in run.summary.problems)
         yield from (f"{name.capitalize()}: {note}" for note in run.summary.notes)

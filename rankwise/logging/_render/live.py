@@ -14,7 +14,13 @@ from rankwise.logging._render.problems import heading, stack_lines
 from rankwise.logging._render.terminal import lead
 from rankwise.logging._render.trend import Trend
 
-_STATUS_STYLES = {"running": "bold", "finished": "bold", "hung": "bold red", "failed": "bold red"}
+_STATUS_STYLES = {
+    "running": "bold",
+    "finished": "bold",
+    "hung": "bold red",
+    "failed": "bold red",
+    "unknown": "bold",
+}
 _LEAD_STYLES = {"title": "bold", "finding": "yellow", "straggler": "yellow", "imbalance": "yellow"}
 _PHASE_COLOURS = ("yellow", "blue", "cyan", "green", "magenta", "white")
 _MAX_BAR = 72

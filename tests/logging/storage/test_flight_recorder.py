@@ -117,6 +117,37 @@ def test_a_start_that_is_noted_only_at_the_end_is_not_taken_for_timing(tmp_path,
     assert causes(write(tmp_path, job)) == [("missing", [1])]
 
 
+@pytest.mark.parametrize("op", ["all_reduce", "broadcast"])
+def test_on_xccl_a_retired_call_that_a_member_never_made_is_stuck(job, tmp_path, op):
+    job[2].stuck(op, "tp_b").stuck()
+    for rank in (0, 1):
+        job[rank].stuck()
+    [problem] = report(write(tmp_path, dumps.as_xccl(job)))["problems"]
+    assert (problem["kind"], problem["ranks"]) == ("missing", [3])
+    assert "train.py:30" in problem["message"]
+
+
+def test_on_xccl_a_retired_receive_that_nobody_sent_is_stuck(job, tmp_path):
+    job[0].stuck("recv", "pp_a", peer=2)
+    assert causes(write(tmp_path, dumps.as_xccl(job))) == [("missing", [2])]
+
+
+def test_on_xccl_the_first_call_of_a_group_can_be_the_stuck_one(tmp_path):
+    job = [Dump(rank, {"default_pg": range(2), "experts": range(2)}).add() for rank in range(2)]
+    job[0].stuck(group="experts")
+    job[1].status["1"] = {"enqueued": -1, "started": -1, "completed": -1}  # so that its dump lists the group
+    assert causes(write(tmp_path, dumps.as_xccl(job))) == [("missing", [1])]
+
+
+def test_on_xccl_a_job_in_which_all_made_the_same_calls_is_not_said_to_run(job, tmp_path, capsys):
+    for dump in job:
+        dump.stuck("_broadcast_oop").add("ALLGATHER_coalesced", counts=False).stuck()
+    found = report(write(tmp_path, dumps.as_xccl(job)))
+    assert (found["status"], found["problems"]) == ("unknown", [])
+    main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")])
+    assert "cannot tell whether the job hung" in " ".join(capsys.readouterr().out.split())
+
+
 @FORMS
 def test_a_mismatch_is_the_one_cause_though_hosts_went_on(job, tmp_path, form):
     for dump in job:

@@ -16,7 +16,7 @@ _MAX_ERRORS = 3
 def status_of(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> JobStatus:
     """A job that was killed as it hung is `hung`. One that an exception or a timeout ended has `failed`."""
     if not job.capabilities.processes:
-        return "hung" if problems else "running"
+        return "hung" if problems else "unknown" if _lacks_ends(job) else "running"
     alive = [log for log in job.logs if log.status in ("running", "frozen")]
     crashed = any(map(has_crashed, job.logs))
     waiting = [log for log in (alive if crashed else job.logs) if _waits(log, stuck_after)]
@@ -27,6 +27,11 @@ def status_of(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Jo
     if any(log.stage in ("starting", "job") for log in alive) or 0 < len(alive) < len(job.logs):
         return "running"
     return "failed" if any(problem.kind != "mismatch" for problem in problems) else "finished"
+
+
+def _lacks_ends(job: Job) -> bool:
+    """XCCL's dumps say when a call was queued, and never whether it ended."""
+    return job.logs[0].identity.backend == "xccl"
 
 
 def _waits(log: RankLog, stuck_after: float) -> bool:
@@ -40,7 +45,12 @@ def _waits(log: RankLog, stuck_after: float) -> bool:
 
 def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Iterator[str]:
     if not job.capabilities.processes:
-        if not problems:
+        if not problems and _lacks_ends(job):
+            yield (
+                "XCCL's dumps do not record whether a call ended, and these show no rank that is behind, so "
+                "they cannot tell whether the job hung. Run it with RANKWISE_LOG_DIR set to find out."
+            )
+        elif not problems:
             yield "The dumps hold no unfinished call. If the job hung, it was outside those recorded."
         return
     errors: dict[str, list[int]] = {}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, PATTERNS, RECV, SEND, Pattern
@@ -14,6 +15,7 @@ from rankwise.logging._storage.flight_recorder.dump import Dump
 
 _AFTERWARDS_NS = 2 * 10**9  # a dump has no time of its own, so it is dated just after the job's last call
 _WORLD = "default_pg"
+_RETIRE_UNFINISHED = ("gloo", "xccl")  # gloo retires a call that timed out, and XCCL one that it has queued
 
 
 def job_of(dumps: dict[int, Dump], world_size: int) -> Job:
@@ -27,10 +29,7 @@ def job_of(dumps: dict[int, Dump], world_size: int) -> Job:
     def logs() -> Iterator[RankLog]:
         for rank, dump in sorted(dumps.items()):
             calls, totals = dump.calls, Totals()
-            _number_messages(calls, groups[rank], whole if rank in whole else set())
             calls["queued"] = dump.unstarted & is_timed
-            if backend == "gloo":
-                _reopen_failures(calls, groups[rank], least)
             names = tuple(dict.fromkeys([*(operation.name for operation in OPERATIONS), *dump.names]))
             calls["name"] = np.array([names.index(name) for name in dump.names], np.uint16)[calls["name"]]
             totals.add(bins_of(calls[calls["end"] != 0], groups[rank]))
@@ -39,11 +38,17 @@ def job_of(dumps: dict[int, Dump], world_size: int) -> Job:
                 tuple(groups[rank]), taken_at, clock_origin=0, status="dumped", sites=dump.sites,
             )  # fmt: skip
 
-    least = _least_issued(dumps, groups) if backend == "gloo" else {}
+    for rank, dump in dumps.items():
+        _number_messages(dump.calls, groups[rank], whole if rank in whole else set())
+    if backend in _RETIRE_UNFINISHED:
+        least = _least_issued(dumps, groups)
+        for rank, dump in dumps.items():
+            _reopen_collectives(dump.calls, groups[rank], least, rooted=backend == "xccl")
+            _reopen_messages(dump.calls, rank, groups)
     job = Job.of(
         logs(), times=False, exposure=False, processes=False, queues=False, messages=False, labels=False
     )
-    return job if backend == "gloo" else _with_stopped_devices(job, whole)
+    return job if backend in _RETIRE_UNFINISHED else _with_stopped_devices(job, whole)
 
 
 def _groups(dumps: dict[int, Dump], world_size: int, backend: str | None) -> dict[int, list[Group]]:
@@ -95,16 +100,31 @@ def _least_issued(dumps: dict[int, Dump], groups: dict[int, list[Group]]) -> dic
     least: dict[str, int] = {}
     for rank, own in groups.items():
         for group in own:
-            if group.name in dumps[rank].collectives:
+            if group.name in dumps[rank].collectives or dumps[rank].is_whole:
                 least[group.name] = min(least.get(group.name, group.collectives), group.collectives)
     return least
 
 
-def _reopen_failures(calls: Table, groups: list[Group], least: dict[str, int]) -> None:
-    """gloo retires a call that timed out like any other. But one that a member never made has not ended."""
+def _reopen_collectives(calls: Table, groups: list[Group], least: dict[str, int], rooted: bool) -> None:
+    """A retired call that a member never made has not ended. On gloo, one with a root may have."""
     first_absent = np.array([least.get(group.name, 0) for group in groups], np.int64)[calls["group"]]
-    failed = (calls["number"] >= first_absent) & (PATTERNS[calls["op"]] == Pattern.ALL)
-    calls["end"][failed], calls["timing"][failed] = 0, Timing.UNFINISHED
+    patterns = PATTERNS[calls["op"]]
+    needs_all = patterns != Pattern.PAIR if rooted else patterns == Pattern.ALL
+    _reopen(calls, (calls["number"] >= first_absent) & needs_all)
+
+
+def _reopen_messages(calls: Table, rank: int, groups: dict[int, list[Group]]) -> None:
+    """Nor has a message whose peer never made its side of it. Only those that have a number can be told."""
+    numbered = np.isin(calls["op"], (SEND, RECV)) & (calls["number"] >= 0)
+    for code, op, peer in set(calls[["group", "op", "peer"]][numbered].tolist()):
+        theirs = (own for own in groups.get(peer, ()) if own.name == groups[rank][code].name)
+        answered = sum(own.issued(SEND + RECV - op, rank) for own in theirs)
+        same = (calls["group"] == code) & (calls["op"] == op) & (calls["peer"] == peer)
+        _reopen(calls, same & (calls["number"] >= answered))
+
+
+def _reopen(calls: Table, which: NDArray[np.bool_]) -> None:
+    calls["end"][which], calls["timing"][which] = 0, Timing.UNFINISHED
 
 
 def _with_stopped_devices(job: Job, whole: set[int]) -> Job:

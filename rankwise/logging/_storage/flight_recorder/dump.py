@@ -38,7 +38,7 @@ _OPERATIONS = CODES | {
     "reduce_scatter_tensor_coalesced": CODES["reduce_scatter_tensor"],
 }
 _UNEVEN = [CODES[name] for name in ("scatter", "all_to_all", "all_to_all_single", "send", "recv")]
-_END_OF_BATCH = "coalesced"
+_END_OF_BATCH = re.compile(r"([A-Z_]+_)?coalesced")  # XCCL may put the kind of call in front, in capitals
 _DTYPES = {
     "Float": ("float32", 4), "Double": ("float64", 8), "Half": ("float16", 2), "BFloat16": ("bfloat16", 2),
     "Long": ("int64", 8), "Int": ("int32", 4), "Short": ("int16", 2), "Char": ("int8", 1),
@@ -141,7 +141,7 @@ def _decode(path: Path, found: dict[str, Any], size: int) -> Dump:
     )
     backend, kept = next(iter(backends), ""), np.ones(len(entries), bool)
     if backend not in ("gloo", "nccl2") and not finished.all():
-        ends = np.array([name == _END_OF_BATCH for name in names], bool)[title]
+        ends = np.array([_END_OF_BATCH.fullmatch(name) is not None for name in names], bool)[title]
         numbers = np.where(is_pair, message, sequence)
         for batch in _batches(np.stack([group, sequence, message]), ends, finished):
             last = batch.stop - 1
@@ -152,6 +152,8 @@ def _decode(path: Path, found: dict[str, Any], size: int) -> Dump:
             elif not completed.any() and (last + 1 == len(entries) or record[last + 1] > record[last] + 1):
                 finished[batch] = _has_finished(int(numbers[last]), counts.get(group_names[group[last]]))
             kept[batch.start + 1 : batch.stop] &= is_pair[batch.start + 1 : batch.stop]
+    if backend == "xccl":  # it retires a call as it queues it, so only the other dumps can show one stuck
+        finished[:] = True
     calls["end"] = np.where(finished, calls["start"], 0)
     calls["timing"] = np.where(finished, Timing.UNTIMED, Timing.UNFINISHED)
     sites = _locate(entries, calls)
