@@ -62,7 +62,7 @@ def cuda_stream_finder(index: int) -> Callable[[], Any]:
 def nvml_identity(index: int | None) -> str | int:
     """A GPU's UUID or, if asking for that would start the driver, its likely index in NVML's order."""
     if torch.cuda.is_initialized():
-        return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+        return str(torch.cuda.get_device_properties(index).uuid)
     return torch.cuda._get_nvml_device_index(index or 0)
 
 

@@ -229,7 +229,7 @@ class _Nvidia(Card):
 
     def get_device_properties(self, device=None):
         self._check(device)
-        return types.SimpleNamespace(total_memory=16 * GIB)
+        return types.SimpleNamespace(total_memory=16 * GIB, uuid=f"5e1f-{device}")
 
     def get_device_capability(self, device=None):
         return 8, 0

@@ -114,7 +114,10 @@ class CudaAccelerator(Accelerator):
         from rankwise.accelerator._torch import nvml_identity
 
         try:
-            return {} if built_for("hip") else nvml.health(nvml_identity(device_index))
+            if built_for("hip"):
+                return {}
+            instances = _mig_instances()
+            return nvml.health(instances[device_index or 0] if instances else nvml_identity(device_index))
         except Exception:
             return {}
 

@@ -25,13 +25,22 @@ def _library() -> Any:
     return None
 
 
+def _handle(nvml: Any, gpu: str | int) -> Any:
+    """A MIG instance has no clock or temperature of its own, so it is replaced by the GPU that holds it."""
+    if isinstance(gpu, int):
+        return nvml.nvmlDeviceGetHandleByIndex(gpu)
+    uuid = gpu.removeprefix("MIG-")
+    if uuid == gpu:  # CUDA leaves out the prefix by which NVML tells a GPU from an instance
+        with contextlib.suppress(nvml.NVMLError):
+            return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}"))
+
+
 def health(gpu: str | int) -> dict[str, float | str]:
     """The figures that the GPU with this UUID, or this index in NVML's order, can give."""
     if (nvml := _library()) is None:
         return {}
-    handle = (nvml.nvmlDeviceGetHandleByUUID if isinstance(gpu, str) else nvml.nvmlDeviceGetHandleByIndex)(
-        gpu
-    )
+    handle = _handle(nvml, gpu)
     found: dict[str, float | str] = {}
     for key, read, sensor in (
         ("clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),

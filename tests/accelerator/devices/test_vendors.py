@@ -302,3 +302,25 @@ def test_health_is_read_from_the_visible_gpu_without_starting_the_driver(alone):
 
     figures = {"clock_mhz": 1003, "max_clock_mhz": 1980, "throttled": "the power cap, temperature"}
     assert alone(read, CUDA_VISIBLE_DEVICES="2,3") == (figures, {}, False)
+
+
+@pytest.mark.parametrize(
+    ("known_as", "env"),
+    [("GPU-5e1f-0", {}), ("MIG-5e1f-0", {}), ("MIG-77c2", {"CUDA_VISIBLE_DEVICES": "MIG-77c2"})],
+    ids=["a GPU", "an instance that a container was given", "a listed instance"],
+)
+def test_a_mig_instance_has_the_health_of_its_gpu(alone, known_as, env):
+    def read():
+        card, nvml = vendors.cuda(), mock.Mock(NVMLError=LookupError)
+        sys.modules["pynvml"] = nvml
+        nvml.nvmlDeviceGetHandleByUUID.side_effect = {known_as: known_as[:3]}.__getitem__
+        nvml.nvmlDeviceGetHandleByIndex.side_effect = LookupError
+        nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle.side_effect = {"MIG": "GPU"}.__getitem__
+        for query in ("ClockInfo", "MaxClockInfo", "Temperature", "CurrentClocksThrottleReasons"):
+            getattr(nvml, f"nvmlDeviceGet{query}").side_effect = lambda handle, *_: {"GPU": 4}[handle]
+        if not env:
+            card.init()
+        return get_accelerator()._health(0), card.started
+
+    figures = {"clock_mhz": 4, "max_clock_mhz": 4, "temperature_c": 4, "throttled": "the power cap"}
+    assert alone(read, **env) == (figures, not env)
