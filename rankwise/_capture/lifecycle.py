@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -44,21 +45,26 @@ def on_new_timeout(listener: Callable[[Any], object]) -> None:
 
 def around_start_up(context: Callable[[int, int], contextlib.AbstractContextManager[None]]) -> None:
     """Run `init_process_group` inside `context(rank, world_size)`; -1 stands for unknown."""
-    original = dist.init_process_group
+    is_starting = ContextVar("rankwise_is_starting", default=False)
 
-    @functools.wraps(original)
-    def init_process_group(*args: Any, **options: Any) -> Any:
-        given = (
-            dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False))
-            | options
-        )
-        with context(_given(given, "rank"), _given(given, "world_size")):
-            return original(*args, **options)
+    def make(original: Function) -> Function:
+        @functools.wraps(original)
+        def init_process_group(*args: Any, **options: Any) -> Any:
+            if is_starting.get():  # one of the references leads to another
+                return original(*args, **options)
+            names = "backend", "init_method", "timeout", "world_size", "rank"
+            given, token = dict(zip(names, args, strict=False)) | options, is_starting.set(True)
+            try:
+                with context(_given(given, "rank"), _given(given, "world_size")):
+                    return original(*args, **options)
+            finally:
+                is_starting.reset(token)
 
-    # `init_device_mesh` has its own reference.
-    for module in (dist, c10d, dist.device_mesh):
-        if getattr(module, "init_process_group", None) is original:
-            wrap((module, "init_process_group", lambda _: init_process_group))
+        return init_process_group
+
+    # `init_device_mesh` has its own reference, and a library may have replaced any of them, as Gaudi's does.
+    modules = [own for own in (dist, c10d, dist.device_mesh) if hasattr(own, "init_process_group")]
+    wrap(*((module, "init_process_group", make) for module in modules))
 
 
 def _given(arguments: dict[str, Any], name: str) -> int:

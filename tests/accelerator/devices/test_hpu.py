@@ -10,6 +10,7 @@ import torch
 import rankwise.comm as dist
 from rankwise.accelerator import AcceleratorError, _selection, get_accelerator
 from support import gaudi, vendors
+from support.cuda import report
 
 pytestmark = vendors.needs_sim
 
@@ -131,3 +132,21 @@ def test_under_gpu_migration_the_accelerator_is_hpu_and_the_card_is_bound(alone)
 
 def test_the_migration_variable_means_nothing_without_gaudi(alone):
     assert alone(lambda: vendors.cuda() and get_accelerator().name, PT_HPU_GPU_MIGRATION=1) == "cuda"
+
+
+def test_a_start_through_a_device_mesh_is_logged_although_the_bridge_replaces_torchs_function(
+    alone, tmp_path
+):
+    def start():
+        gaudi.install()
+        importlib.import_module(gaudi.PACKAGE)  # as torch's own import does, before ours
+        dist.configure(log_dir=tmp_path)
+        os.environ.update(RANK="1", WORLD_SIZE="2")  # and no master, so that it fails at once
+        del os.environ["MASTER_ADDR"]
+        with pytest.raises(ValueError, match="MASTER_ADDR"):
+            torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+
+    alone(start)
+    [problem] = report(tmp_path)["problems"]
+    assert problem["kind"] == "start_up"
+    assert "MASTER_ADDR" in problem["message"]
