@@ -115,6 +115,11 @@ def group_named(name: Any) -> Any:
     return c10d._resolve_process_group(name) if isinstance(name, str) else name  # type: ignore
 
 
+def symmetric_memory_class() -> Any:
+    """The handle to memory that a group's ranks share. None in a build without it."""
+    return getattr(torch._C._distributed_c10d, "_SymmetricMemory", None)
+
+
 def source_rank(work: Work) -> int:
     return int(work._source_rank())
 

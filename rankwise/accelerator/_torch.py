@@ -59,6 +59,13 @@ def cuda_stream_finder(index: int) -> Callable[[], Any]:
     return current
 
 
+def graph_classes() -> list[type]:
+    """The classes with which this torch captures and replays a device's work."""
+    places = (torch.cuda, "CUDAGraph"), (torch.xpu, "XPUGraph"), (torch.accelerator, "Graph")
+    found = [getattr(module, name, None) for module, name in places]
+    return [kind for kind in found if isinstance(kind, type) and hasattr(kind, "capture_begin")]
+
+
 def nvml_identity(index: int | None) -> str | int:
     """A GPU's UUID or, if asking for that would start the driver, its likely index in NVML's order."""
     if torch.cuda.is_initialized():

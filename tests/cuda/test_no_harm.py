@@ -154,7 +154,7 @@ def test_a_graph_is_captured_as_it_is_without_logging(job):
     results, logs = job(program)
     assert results == job(program, logged=False)[0]
     assert results[0][0] == [4] * 4
-    assert calls_of(logs, 0)["timing"].tolist() == ["device", "untimed", "untimed", "device"]
+    assert calls_of(logs, 0)["timing"].tolist() == ["device", "untimed", "untimed", "device"]  # one replay
 
 
 @own_cards(2)

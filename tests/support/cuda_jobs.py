@@ -84,6 +84,12 @@ def wait_tensors(tensors):
     return torch.ops._c10d_functional.wait_tensors(tensors)
 
 
+def symmetric_ops():
+    from torch.distributed import _symmetric_memory  # noqa: F401 (it defines some of them)
+
+    return torch.ops.symm_mem
+
+
 class _Busy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, ms):

@@ -55,6 +55,7 @@ class Gaudi(Card):
         self.random = types.SimpleNamespace(default_generators=[torch.default_generator])
         self.queues = queues = Queues(lazy)
         self.Event, self.Stream, self.stream = queues.Event, queues.Stream, queues.stream
+        self.set_stream = queues.set_stream
         queues.install()
 
     def current_stream(self, device=None):

@@ -22,11 +22,12 @@ from rankwise.testing._sim import kernels
 from support import vendor_backends
 
 KERNEL_SECONDS = 5e-6
-_COMPUTE, _COPY = 0, 1  # two of the four hardware streams behind the default stream
+_COMPUTE, _COPY, _TO_HOST = 0, 1, 3  # of the four hardware queues in a set
+_SETS = 3
 
 
 class Queue:
-    """A hardware stream."""
+    """A hardware queue. It runs the work of all of its streams in the order of issue, waits included."""
 
     free_at = 0.0
 
@@ -47,13 +48,16 @@ class Queues:
         """Makes each call from now on wait on the card for ever."""
         self.stalls = 0
         """Joins of the eager pipeline or, in lazy mode, step markers, beyond those that hccl makes itself."""
+        self.frozen_seconds = self.event_lock_until = 0.0
+        """For how long queries have held the GIL, because `Event.synchronize()` had the lock on events."""
+        self.sets, self.users = [[Queue() for _ in range(4)] for _ in range(_SETS)], [0] * _SETS
         self.host_time, self.lazy, self.released = time.perf_counter(), lazy, False
         self.Event, self.Stream = _classes(self)
         self._skipped = self._paused_until = 0.0
         self.streams, self._has_waited = [], False
         self.default = self.Stream()
         self._thread, self._graph, self._acquired = threading.local(), [], False
-        self._communicators = collections.defaultdict(Queue)
+        self._communicators = collections.defaultdict(lambda: self.Stream() and Queue())
         self._works, self._in_batch = collections.OrderedDict(), False
 
     def install(self):
@@ -101,22 +105,25 @@ class Queues:
             self.wait_until(_ready_at(read))
             return
         seconds = self.matmul_seconds if name in ("mm", "addmm") else KERNEL_SECONDS
-        queue = self.current.queues[_COPY if name in ("copy_", "_to_copy") else _COMPUTE]
-        self._graph.append((queue, seconds, read, list(map(weakref.ref, written))))
+        kind = _COPY if name in ("copy_", "_to_copy") else _COMPUTE
+        self._graph.append((self.current, kind, seconds, read, list(map(weakref.ref, written))))
         if not self.lazy:
             self.flush()
 
     def flush(self):
         """Launch the graph. Lazy mode leaves out an operation whose result nobody holds."""
         graph, self._graph = self._graph, []
-        for queue, seconds, read, written in graph:
+        for stream, kind, seconds, read, written in graph:
             if alive := [storage for reference in written if (storage := reference()) is not None]:
+                queue = stream._move_to(kind)
                 queue.free_at = max(queue.free_at, self.host_time, _ready_at(read)) + seconds
                 for storage in alive:
                     storage.ready_at = queue.free_at
 
     def stall(self):
         self.stalls += 1
+        if error := self.__dict__.pop("pipeline_error", None):  # an earlier operation's, raised only once
+            raise error
         self.flush()
         if self.stall_seconds:
             time.sleep(self.stall_seconds)
@@ -137,7 +144,7 @@ class Queues:
 
     def synchronize(self):
         self.flush()
-        queues = [*self._communicators.values(), *(q for stream in self.streams for q in stream.queues)]
+        queues = [*self._communicators.values(), *itertools.chain(*self.sets)]
         self.wait_until(max(queue.free_at for queue in queues))
 
     def set_stream(self, stream):
@@ -150,11 +157,11 @@ class Queues:
     @contextlib.contextmanager
     def stream(self, stream):
         before = self.current
-        self.set_stream(stream)
+        torch.hpu.set_stream(stream)
         try:
             yield
         finally:
-            self.set_stream(before)
+            torch.hpu.set_stream(before)
 
     # Communication
 
@@ -193,7 +200,7 @@ class Queues:
         for storage in _storages(tensors):  # in a batch, the events are recorded before anything is sent
             storage.ready_at = start if self._in_batch else queue.free_at
         work = dist.Work.unbox(result[1] if isinstance(result, tuple) else result)
-        self._works[id(work)] = work, queue.free_at
+        self._works[id(work)] = work, queue.free_at if _storages(tensors) else 0.0
         while len(self._works) > 64:
             self._works.popitem(last=False)
         return result
@@ -230,10 +237,15 @@ def _classes(card):
 
         def query(self):
             card.use()
-            return max(self.times or [0]) <= card.now()
+            card.frozen_seconds += max(0, card.event_lock_until - card.now())
+            has_fired = (fires_at := max(self.times or [0])) <= card.now()
+            if has_fired and threading.current_thread() is threading.main_thread():
+                card.host_time = max(card.host_time, fires_at)  # what it issues next comes after that
+            return has_fired
 
         def synchronize(self):
-            card.wait_until(max(self.times or [0]))
+            card.event_lock_until = max(self.times or [0])
+            card.wait_until(card.event_lock_until)
 
         def elapsed_time(self, end_event):
             """The largest of the four differences, each an unsigned number of nanoseconds."""
@@ -242,16 +254,32 @@ def _classes(card):
             return max(round((end - start) * 1e9) % 2**64 for start, end in pairs) / 1e6
 
     class Stream:
+        """It gets the set of queues with the fewest users. The default stream is four users, one a queue.
+
+        Any other is on one queue at a time, which takes its waits along with its next operation or event.
+        """
+
         def __init__(self, device=None, priority=0):
-            self.stream_id = next(ids)
-            self.queues = [Queue()] * 4 if self.stream_id else [Queue() for _ in range(4)]
+            self.stream_id, chosen = next(ids), card.users.index(min(card.users))
+            card.users[chosen] += 1 if self.stream_id else 4
+            self.queues, self.kind, self.held_until = card.sets[chosen], None, 0.0
             card.streams.append(self)
 
+        def _move_to(self, kind):
+            queue = self.queues[kind]
+            if self.stream_id:
+                earlier = 0.0 if self.kind is None else self.queues[self.kind].free_at
+                queue.free_at, self.kind = max(queue.free_at, earlier, self.held_until), kind
+            return queue
+
         def _times(self):
-            return [max(queue.free_at, card.host_time) for queue in self.queues]
+            last = _TO_HOST if self.kind is None else self.kind
+            queues = [self._move_to(last)] * 4 if self.stream_id else self.queues
+            return [max(queue.free_at, card.host_time) for queue in queues]
 
         def _hold_until(self, moment, which=range(4)):
-            for index in which:
+            self.held_until = max(self.held_until, moment)
+            for index in () if self.stream_id else which:
                 self.queues[index].free_at = max(self.queues[index].free_at, moment)
 
         def record_event(self, event=None):

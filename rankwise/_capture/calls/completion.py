@@ -16,6 +16,7 @@ import torch
 from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
+from rankwise._capture.calls.device.graphs import Graphs
 from rankwise._capture.calls.device.sampled_timer import SampledTimer
 from rankwise._capture.calls.device.timer import DeviceCall, DeviceTimer
 from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, HostTimer
@@ -83,6 +84,7 @@ class CompletionTracker:
         """By the id of their group."""
         self.host = HostTimer(observer, self.unwaited)
         self.devices: list[DeviceTimer] = []
+        self.graphs = Graphs(observer, self.devices)
         self.on_new_device: Callable[[Accelerator], None] = lambda _: None
         self._timers: dict[torch.device, DeviceTimer | None] = {}
         # A future's callback would be more exact than polling, but it needs the GIL. It deadlocks against a
@@ -101,7 +103,9 @@ class CompletionTracker:
         if accelerator.use_host_timers():
             return self._timers.setdefault(device, None)
         kind = DeviceTimer if accelerator._handles_track_calls else SampledTimer
-        timer = self._timers[device] = kind(accelerator, device, self.observer, self.unwaited)
+        timer = self._timers[device] = kind(
+            accelerator, device, self.observer, self.unwaited, self.graphs.capturing
+        )
         self.devices.append(timer)
         self.on_new_device(accelerator)
         if kind is SampledTimer:

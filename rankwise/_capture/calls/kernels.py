@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
-from rankwise._capture.calls import hooks
+from rankwise._capture.calls import hooks, symmetric_memory
 from rankwise._capture.calls.completion import NOT_TIMED, CompletionTracker
+from rankwise._capture.calls.device.sampled_timer import SampledTimer
 from rankwise._capture.calls.observer import timing_after
 from rankwise._capture.calls.operators import MEANINGS, NOT_COMMUNICATION, PEER_ARGUMENTS, Meaning
 from rankwise._capture.calls.pending import flatten
@@ -42,16 +43,18 @@ class CallProbe(Probe):
     def start(self) -> None:
         if self._removals:
             return
-        tracker, steps = self._tracker, {}
+        tracker, steps = self._tracker, dict[str, Callable[[], Undo]]()
         try:
             for name in sorted(_torch.operator_names("c10d") - NOT_COMMUNICATION):
                 steps[f"c10d::{name}"] = partial(self._intercept, name)
             for name in sorted(_torch.operator_names("_c10d_functional") & hooks.FUNCTIONAL.keys()):
                 steps[name] = partial(hooks.FUNCTIONAL[name], tracker, name)
+            steps |= symmetric_memory.installers(tracker)
         except Exception as error:
             self._warn({"any call through torch's own backends": error})
         steps["waits for asynchronous calls"] = partial(hooks.wrap_handles, tracker)
         steps["the end of a batch of calls"] = partial(hooks.wrap_batches, tracker)
+        steps["replays of captured graphs"] = tracker.graphs.wrap
         self._run(steps)
         for accelerator in self._accelerators.values():
             self._wrap_streams(accelerator)
@@ -64,6 +67,9 @@ class CallProbe(Probe):
     def _wrap_streams(self, accelerator: Accelerator) -> None:
         what = f"waits between {accelerator.name} streams"
         self._run({what: partial(hooks.wrap_streams, self._tracker, accelerator)})
+        for timer in self._tracker.devices:
+            if isinstance(timer, SampledTimer) and not accelerator._handles_track_calls:
+                self._run({f"the use of {accelerator.name} streams": timer.wrap})
 
     def _run(self, steps: Mapping[str, Callable[[], Undo]]) -> None:
         missed = {}
@@ -112,7 +118,7 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
     redispatch, below = operator.redispatch, operator.below
     open_group, open_work, is_fake = ProcessGroup.unbox, Work.unbox, _torch.is_fake
     observer, batches = tracker.observer, tracker.batches
-    start, finish = observer.start, observer.finish
+    start, finish, defer = observer.start, observer.finish, tracker.graphs.defer
 
     def kernel(keyset: Any, *args: Any, **options: Any) -> Any:
         call: Call | None = None
@@ -133,7 +139,8 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
                     # The dispatcher leaves out trailing defaults, and async_op defaults to true.
                     blocking = not args[async_at] if len(args) > async_at else not results
                     group = open_group(args[group_at])
-                    call = start(
+                    timer = None if on_host else tracker.timer_for(tensor.device)
+                    call = (defer if timer and timer.is_capturing() else start)(
                         op,
                         group,
                         nbytes if has_payload else 0,
@@ -144,7 +151,7 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
                         blocking,
                         on_host,
                     )
-                    if not on_host and call is not None and (timer := tracker.timer_for(tensor.device)):
+                    if timer and call is not None:
                         on_device = timer.prepare(call, group, blocking, id(group) in batches)
                         if on_device is None:
                             finish(call, Timing.UNTIMED)

@@ -22,6 +22,7 @@ from rankwise.logging._model.settings import Settings
 from rankwise.logging._recording.recorder import Recorder
 
 _FAILED = int(Timing.FAILED)
+_PROGRAMS_OWN = "_rankwise_passes_on"
 _ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError)
 _COMMON_DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool")
 
@@ -57,6 +58,8 @@ class Observer:
     def warn_once(self, what: str, error: BaseException) -> None:
         """A fault of the logger's costs one warning and never reaches the caller."""
         reraise_if_from_signal(error)
+        if getattr(error, _PROGRAMS_OWN, False):
+            raise error
         if what not in self._warned:
             self._warned.add(what)
             logging.getLogger("rankwise").warning("rankwise: %s (%r). Training goes on.", what, error)
@@ -173,6 +176,11 @@ class Observer:
     def _dtype_code(self, dtype: torch.dtype | None) -> int:
         code = self._dtypes[dtype] = self._recorder.dtype_code(str(dtype).removeprefix("torch."))
         return code
+
+
+def belongs_to_program(error: BaseException) -> None:
+    """Mark an error that only surfaced in the logger's code, so that `warn_once` lets it through."""
+    setattr(error, _PROGRAMS_OWN, True)
 
 
 def timing_after(error: BaseException) -> Timing:

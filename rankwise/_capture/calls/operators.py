@@ -37,3 +37,18 @@ MEANINGS = {
 }
 NOT_COMMUNICATION = {"check_for_nan"}
 PEER_ARGUMENTS = ("root_rank", "dst", "src")
+
+_SYMMETRIC_ALL_REDUCES = (
+    "one_shot_all_reduce", "one_shot_all_reduce_out", "one_shot_all_reduce_copy",
+    "one_shot_all_reduce_copy_out", "two_shot_all_reduce_", "two_shot_all_reduce_out", "multimem_all_reduce_",
+    "multimem_one_shot_all_reduce", "multimem_one_shot_all_reduce_out",
+)  # fmt: skip
+SYMMETRIC = dict.fromkeys(_SYMMETRIC_ALL_REDUCES, "all_reduce") | {
+    "multimem_all_gather_out": "all_gather_into_tensor",
+    "reduce_scatter_out": "reduce_scatter_tensor",
+    "nvshmem_all_to_all": "all_to_all_single",
+    "all_to_all_vdev": "all_to_all_single",
+    "all_to_all_vdev_2d": "all_to_all_single",
+    "all_to_all_vdev_2d_offset": "all_to_all_single",
+}
+"""The operators of `symm_mem` in which a whole group meets. The fused ones make barriers instead."""

@@ -151,3 +151,6 @@ class CudaAccelerator(Accelerator):
         except (OSError, AttributeError):
             return False
         return bool(exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))) == 0)
+
+    def _queries_ruin_captures(self) -> bool:
+        return built_for("hip")  # until February 2026, HIP's queries ignored the thread's capture mode

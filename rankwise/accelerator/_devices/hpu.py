@@ -125,4 +125,14 @@ class HpuAccelerator(Accelerator):
         return context
 
     def _allow_background_queries(self, device_index: int | None) -> bool:
-        return True  # a query only takes a mutex
+        return True
+
+    def _has_queues_apart(self, stream: Any) -> bool:
+        """Streams are numbered as they are made, and each gets the set of hardware queues with fewest users.
+
+        The default stream counts as four users of the first set, so each other set takes four streams first.
+        """
+        if self._module.get_device_name() == "GAUDI":  # all of its streams share the queues for copies
+            return False
+        other_sets = 1 if "GAUDI3_SINGLE_DIE_CHIP" in os.environ else 2
+        return bool(stream.stream_id <= 4 * other_sets)

@@ -142,6 +142,14 @@ class Accelerator(Device):
         """Prepare this thread to query events. False if that could disturb another thread's graph capture."""
         return not self.is_graph_capture_supported()
 
+    def _queries_ruin_captures(self) -> bool:
+        """Whether no thread, however it was prepared, may query an event while a graph is being captured."""
+        return False
+
+    def _has_queues_apart(self, stream: Any) -> bool:
+        """Whether this new stream can wait without holding up the default one."""
+        return False
+
     def _pooled_streams(self, device_index: int | None) -> list[Any]:
         """The streams that torch hands out in turn, at normal and at high priority."""
         streams = []

@@ -129,43 +129,119 @@ def test_a_rank_whose_card_is_slow_is_named(on_gaudi, slow, views):
     assert (found["stragglers"]["ranks"], found["problems"]) == (slow, [])
 
 
-def test_a_slow_card_is_named_when_calls_are_on_a_side_stream_as_in_fsdp(on_gaudi):
-    def job(card, group):
-        accelerator = get_accelerator()
-        main, side = accelerator.current_stream(), accelerator.Stream()
+def ready_at(tensor):
+    get_accelerator().mark_step()
+    return tensor.untyped_storage().ready_at
+
+
+def is_overlapped(card, stream, group=None):
+    """Whether work on that stream ends before an asynchronous call does that it does not depend on."""
+    get_accelerator().synchronize()
+    summary()
+    with mock.patch.object(card, "transfer_seconds", 0.1):
+        tensor = ones(2)
+        card.pause()
+        handle = dist.all_reduce(tensor, group=group, async_op=True)
+        with get_accelerator().stream(stream):
+            results = computed(card, 0.001), ones(2).copy_(ones(2))
+    overlapped = max(map(ready_at, results)) < ready_at(tensor)
+    handle.wait()
+    return overlapped
+
+
+def test_a_program_with_streams_of_its_own_is_not_held_up_and_its_slow_card_is_named(fresh_ranks):
+    """Its streams share hardware queues with any that the logger makes. It uses them as FSDP does."""
+
+    def job():
+        start(lazy=False)
+        card, accelerator = torch.fake_card, get_accelerator()
+        main, sides = accelerator.current_stream(), [accelerator.Stream() for _ in range(2)]
+        dist.all_reduce(ones(2))
+        with accelerator.stream(sides[0]):
+            ones(2)
+        overlapped = [is_overlapped(card, side) for side in sides]
+        accelerator.synchronize()
+        dist.reset_log()
         card.pause()
         for _ in range(20):
             result = computed(card, 0.015 if dist.get_rank() else 0.005)
-            side.wait_stream(main)
-            with accelerator.stream(side):
-                dist.all_reduce(result, group=group)
-            main.wait_stream(side)
+            sides[0].wait_stream(main)
+            with accelerator.stream(sides[0]):
+                dist.all_reduce(result)
+            main.wait_stream(sides[0])
             dist.step()
-        return summary(show_straggler=True)["stragglers"]["ranks"]
+        return overlapped, summary(show_straggler=True)["stragglers"]["ranks"]
 
-    assert on_gaudi(job) == [[1], [1]]
+    assert fresh_ranks(2, DS_ACCELERATOR="hpu").run(job) == [([True, True], [1])] * 2
+
+
+@pytest.mark.parametrize("others", [pytest.param(6, marks=thorough), 7, 8])
+def test_no_stream_of_the_loggers_waits_on_the_default_streams_queues(alone, others):
+    """The ninth stream after the default one is the first to share its queues. Each group has a stream."""
+
+    def job():
+        start(lazy=False)
+        card, accelerator = torch.fake_card, get_accelerator()
+        _ = [accelerator.Stream() for _ in range(others + 1 - len(card.streams))]
+        return [is_overlapped(card, accelerator.default_stream()) for _ in range(2)]
+
+    assert alone(job, DS_ACCELERATOR="hpu") == [True, True]
+
+
+def test_python_is_not_stopped_while_the_program_waits_for_an_event(on_gaudi):
+    def job(card, group):
+        card.frozen_seconds = 0.0
+        dist.all_reduce(computed(card, 0.3), group=group)
+        event = get_accelerator().current_stream().record_event()
+        event.synchronize()
+        return event.query(), card.frozen_seconds
+
+    assert on_gaudi(job) == [(True, 0)] * 2
+
+
+def test_an_operations_late_error_reaches_the_program_if_the_logger_meets_it_first(on_gaudi):
+    def job(card, group):
+        card.pipeline_error = RuntimeError("the graph does not compile")
+        with pytest.raises(RuntimeError, match="does not compile"):
+            dist.all_reduce(ones(1), group=group)
+
+    on_gaudi(job)
+
+
+def test_a_message_that_is_posted_ahead_gives_no_false_time(on_gaudi):
+    def job(card, group):
+        rank, tensor = dist.get_rank(), ones(2)
+        handle = (dist.irecv if rank else dist.isend)(tensor, 1 - rank, group, log_name="ahead")
+        dist.all_reduce(ones(2), group=group, log_name="next")
+        handle.wait()
+        dist.all_reduce(ones(2), group=group, log_name="later")
+        return latencies()
+
+    assert on_gaudi(job) == [{"ahead": None, "next": None, "later": pytest.approx(TRANSFER_MS, abs=0.1)}] * 2
 
 
 def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
     def job(card, group):
         tensor, stalled = ones(1), []
-        card.matmul_seconds, waits = 0, torch.sim.timeline.synchronizations
+        align(card, group)
+        summary()
+        card.matmul_seconds, waits, streams = 0, torch.sim.timeline.synchronizations, len(card.streams)
         with mock.patch.object(card, "transfer_seconds", 0.0005):
             for _ in range(300):
                 before = card.stalls
                 dist.all_reduce(tensor, dist.ReduceOp.MAX, group, async_op=True).wait()
                 stalled.append(card.stalls - before)
         waits = torch.sim.timeline.synchronizations - waits
-        return stalled, waits, len(card.streams), summary()["summary"]["all_reduce"][4]
+        return stalled, waits, len(card.streams) - streams, summary()["summary"]["all_reduce"][4]
 
     (stalled, waits, streams, row), (theirs, *_) = on_gaudi(job)
     assert list(map(bool, stalled)) == list(map(bool, theirs))
-    assert sum(map(bool, stalled)) == 32 + 16 + 16
+    assert sum(map(bool, stalled)) == 31 + 16 + 16
     assert max(stalled) <= 10
     assert waits == 0
-    assert streams <= 2 + 8  # the default one, a test's own, and the logger's
+    assert streams == 0
     # Nothing says when the call before a burst ended, so the burst's first has no time either.
-    assert (row["count"], row["count"] - row["untimed"]) == (300, 32 + 15 + 15)
+    assert (row["count"], row["count"] - row["untimed"]) == (300, 31 + 15 + 15)
     assert row["avg_latency_ms"] == pytest.approx(0.5, abs=0.05)
 
 
@@ -252,7 +328,8 @@ def test_the_doctors_checks_pass(on_gaudi):
 def test_the_doctors_checks_find_the_faults_that_they_are_for(fresh_ranks):
     def job():
         start(lazy=False)
-        torch.hpu.Stream.wait_stream = lambda self, stream: None  # a start event then fires too early
+        card = torch.fake_card
+        card.default._times = lambda: [card.host_time] * 4  # its events then fire too early
         sampled_timer.is_sampled, torch.fake_card.stall_seconds = lambda number: True, 0.002
         os.register_at_fork(after_in_child=lambda: os._exit(1))
         return doctor(torch.fake_card)

@@ -38,7 +38,8 @@ def environment():
         flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-pthread", "-Wno-deprecated-declarations"]
         command = ["g++", *flags, f"-I{headers}", f"-Wl,-soname,{library.name}", *sources, "-o", draft]
         subprocess.run(command, check=True)
-        with contextlib.suppress(FileExistsError):
-            library.with_name("libamdhip64.so").symlink_to(library.name)
+        for alias in ("libamdhip64.so", "libnvidia-ml.so.1"):
+            with contextlib.suppress(FileExistsError):
+                library.with_name(alias).symlink_to(library.name)
         draft.replace(library)
     return {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(library.parent), "DISABLE_ADDMM_CUDA_LT": "1"}

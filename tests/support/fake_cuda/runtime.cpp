@@ -31,6 +31,7 @@ auto& all_streams = *new std::vector<Stream*>;
 auto& device_memory = *new Blocks;
 auto& pinned_memory = *new Blocks;
 auto& sleep_kernels = *new std::set<const void*>;
+auto& barrier_kernels = *new std::set<const void*>;
 auto& loaded_kernels = *new std::set<const void*>;
 
 std::atomic<bool> started, forked;
@@ -104,10 +105,30 @@ void load_kernel(const void* kernel) {
   if (is_new) wait_for_every_stream();
 }
 
+// Symmetric memory's barrier. A rank's signal is the time of its arrival, in microseconds, and never 0.
+Task barrier(std::atomic<uint32_t>** pads, int channel, int rank, int size) {
+  return [=](long& clock) {
+    uint32_t arrived = clock / 1000 | 1;
+    int32_t waited = 0;
+    for (int peer = 0; peer < size; peer++) {
+      while (pads[peer][size * channel + rank]) sleep_ns(100'000);
+      pads[peer][size * channel + rank] = arrived;
+    }
+    for (int peer = 0; peer < size; peer++) {
+      while (!pads[rank][size * channel + peer]) sleep_ns(100'000);
+      waited = std::max(waited, int32_t(pads[rank][size * channel + peer].exchange(0) - arrived));
+    }
+    clock += waited * 1000l + 5'000;
+  };
+}
+
 int run_kernel(const void* kernel, void** arguments, void* stream) {
   NEEDS_CONTEXT;
   load_kernel(kernel);
   if (sleep_kernels.count(kernel)) stream_of(stream)->push([ns = *(long*)arguments[0]](long& clock) { clock += ns; });
+  auto number = [=](int at) { return *(int*)arguments[at]; };
+  if (barrier_kernels.count(kernel))
+    stream_of(stream)->push(barrier(*(std::atomic<uint32_t>***)arguments[0], number(1), number(2), number(3)));
   return cudaSuccess;
 }
 
@@ -223,6 +244,9 @@ int cudaMemsetAsync(void* to, int value, size_t size, void* stream) {
   stream_of(stream)->push([=](long&) { memset(to, value, size); });
   return 0;
 }
+
+int cudaMemcpy(void* to, const void* from, size_t size, int kind) { return cudaMemcpyAsync(to, from, size, kind, nullptr); }
+int cudaMemset(void* to, int value, size_t size) { memset(to, value, size); return 0; }
 
 // Streams
 
@@ -355,6 +379,7 @@ DOES_NOTHING(__cudaRegisterVar)
 
 void __cudaRegisterFunction(void*, const void* kernel, char*, const char* name) {
   if (strstr(name, "spin_kernel")) sleep_kernels.insert(kernel);
+  if (strstr(name, "symmetric_memory") && strstr(name, "14barrier_kernel")) barrier_kernels.insert(kernel);
 }
 
 int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void* stream) {

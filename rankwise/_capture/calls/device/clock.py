@@ -32,16 +32,13 @@ class DeviceClock:
 
     def stamp(self, stream: Any) -> Timestamp:
         """The moment at which `stream` will have done all that is queued on it now."""
-        return self._record(stream, id(stream))
-
-    def _record(self, stream: Any, key: int) -> Timestamp:
         try:
             event = self._spare.pop()
         except IndexError:
             event = self._make_event()
         stamp = Timestamp(event, now())
         event.record(stream)
-        self.unread[key].append(stamp)
+        self.unread[id(stream)].append(stamp)
         return stamp
 
     def has_unread(self) -> bool:

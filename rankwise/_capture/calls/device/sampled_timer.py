@@ -13,22 +13,35 @@ from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.device.clock import Timestamp
-from rankwise._capture.calls.device.side_clock import SideClock
+from rankwise._capture.calls.device.side_clock import SideClock, joining
 from rankwise._capture.calls.device.stalls import BLOCKED_NS, StreamWait
-from rankwise._capture.calls.device.timer import MAX_PENDING, POLL_SECONDS, DeviceCall, DeviceTimer
+from rankwise._capture.calls.device.timer import (
+    MAX_PENDING,
+    POLL_SECONDS,
+    WAIT_EXPECTED_NS,
+    DeviceCall,
+    DeviceTimer,
+)
 from rankwise._capture.calls.pending import flatten
-from rankwise.logging._model.operations import CODES
+from rankwise._capture.patching import Function, Undo, wrap
+from rankwise.logging._model.operations import CODES, RECV, SEND
 from rankwise.logging._model.records import Call, Timing
 
 _FIRST_BURST, _BURST = 32, 16
 _PERIOD = 127  # a prime, so that the bursts move through the calls of a step
 _ON_HOST = {CODES["barrier"], CODES["monitored_barrier"]}
-_SENDING = {CODES["send"], CODES["gather"], CODES["scatter"]}
+_SENDING = {CODES["gather"], CODES["scatter"]}
+_QUERIES_PER_AGE, _MAX_QUERY_SECONDS = 64, 0.0005
 _NO_TIME = Timestamp(None, 0)
 
 
 def is_sampled(number: int) -> bool:
     return 0 <= number < _FIRST_BURST or number % _PERIOD < _BURST
+
+
+def _ends_at_wait(pending: DeviceCall) -> bool:
+    """Whether its caller's stream is about to wait for all of it. A sender may wait only for its own part."""
+    return pending.blocking and pending.calls[0].op not in _SENDING
 
 
 class SampledTimer(DeviceTimer):
@@ -40,6 +53,7 @@ class SampledTimer(DeviceTimer):
         self._unfollowed: set[int] = set()
         """The groups whose last call may still be running, with no event behind it."""
         self._in_backward: list[DeviceCall] = []
+        self._message: DeviceCall | None = None
         self._closed = False
 
     def _make_clock(self) -> SideClock:
@@ -47,28 +61,45 @@ class SampledTimer(DeviceTimer):
 
     def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall:
         """A call that is not to be timed gets its outcome here, and is finished once it has been issued."""
+        self._give_up_message()
         channel = self._channel((call.group, 0), group)  # the backend has one queue for each group
         pending = DeviceCall(self, channel, [call], None, _NO_TIME, blocking, outcome=Timing.UNTIMED)
         if call.op in _ON_HOST:
             pending.outcome = Timing.HOST
         # In a batch, the device marks a tensor as ready before it has been sent or received.
         elif is_sampled(call.number) and not batched and self._can_time():
-            self._renew_origin()
-            if self.clock.reserve_reader(channel):
-                pending.stream, pending.outcome = self.current_stream(), None
-                pending.ready = self.clock.stamp(pending.stream)
+            self.clock.note_stream(stream := self.current_stream())
+            if self._can_find_end(pending) and self._has_origin():
+                pending.stream, pending.outcome = stream, None
+                pending.ready = self.clock.stamp(stream)
                 pending.may_be_queued = call.group in self._unfollowed
         return pending
 
     def _can_time(self) -> bool:
-        return not self._closed and self.pending < MAX_PENDING and not self._is_capturing()
+        return not self._closed and self.pending < MAX_PENDING
 
-    def _renew_origin(self) -> None:
+    def _can_find_end(self, pending: DeviceCall) -> bool:
+        is_message = pending.calls[0].op in (SEND, RECV)
+        return is_message or _ends_at_wait(pending) or self.clock.reserve_reader(pending.channel)
+
+    def _give_up_message(self) -> None:
+        """A message is timed only by a wait that follows it at once, as in `send()` and `recv()`.
+
+        One that is posted long before its peer comes would block the reader's hardware queue until then.
+        """
+        message, self._message = self._message, None
+        if message is not None and (message.wait is None or message.outcome is not None):
+            message.outcome = Timing.UNTIMED
+            self._unfollowed.add(message.calls[0].group)
+            self._release(message)
+
+    def _has_origin(self) -> bool:
         if not self.pending and self._polling.acquire(timeout=POLL_SECONDS):
             try:
                 self.clock.renew_origin()
             finally:
                 self._polling.release()
+        return self.clock.has_origin
 
     def follow(self, pending: DeviceCall, work: Work | None, outputs: Any) -> float:
         call, tensors = pending.calls[0], []
@@ -83,9 +114,17 @@ class SampledTimer(DeviceTimer):
             pending.outcome = Timing.UNTIMED if pending.outcome is None else pending.outcome
             self._observer.finish(call, pending.outcome)
             return math.inf
-        pending.done = self.clock.stamp_after(tensors, pending.channel, pending.stream)
+        if call.op in (SEND, RECV):
+            self._message = pending
+        elif _ends_at_wait(pending):
+            if work is not None:
+                with joining():
+                    work.wait()  # as the caller is about to. It makes the stream wait, and not the host.
+            pending.done = self.clock.stamp(pending.stream)
+        else:
+            pending.done = self.clock.stamp_after(tensors)
         self._track(pending, work, outputs)
-        if not pending.blocking and _torch.backward_pass() >= 0:
+        if not pending.blocking and pending.done is not None and _torch.backward_pass() >= 0:
             self._in_backward.append(pending)
         return POLL_SECONDS
 
@@ -104,13 +143,42 @@ class SampledTimer(DeviceTimer):
 
     def _try_to_finish(self, pending: DeviceCall) -> bool:
         ready, end = pending.ready.at, pending.done.at if pending.done else None
-        if ready is not None and end is not None:
+        if pending.done is None:  # a message
+            wait, age = pending.wait, time.perf_counter_ns() - pending.calls[0].issued
+            if age > WAIT_EXPECTED_NS if wait is None else wait.ended is not None and not wait.blocked:
+                pending.outcome = Timing.UNTIMED
+        elif ready is not None and end is not None:
             # A call waits only for its own tensors, so it may end before the computing ahead of it does.
-            # A send may go from a copy, and then the read of its tensor has not waited at all.
-            least = BLOCKED_NS if pending.calls[0].op in _SENDING else 0
+            # A sender's part may go from a copy, and then the read of its tensor has not waited at all.
+            least = BLOCKED_NS if pending.blocking or pending.calls[0].op in _SENDING else 0
             if end - max(ready, pending.channel.free_from) <= least:
                 pending.outcome = Timing.UNTIMED
         return super()._try_to_finish(pending)
+
+    def wrap(self) -> Undo:
+        """Follow the program's use of streams and events, so that ours never get in its way."""
+
+        def entering(original: Function) -> Function:
+            def set_stream(stream: Any) -> Any:
+                if stream is not None:
+                    self.clock.note_stream(stream)
+                return original(stream)
+
+            return set_stream
+
+        # The bridge holds its lock on all events for the whole of this wait, and a query keeps the GIL while
+        # it waits for that lock. Our next poll would stop every Python thread, so queries do the waiting.
+        def waiting(original: Function) -> Function:
+            def synchronize(event: Any) -> Any:
+                began = time.monotonic()
+                while not self._closed and not event.query():
+                    time.sleep(min((time.monotonic() - began) / _QUERIES_PER_AGE, _MAX_QUERY_SECONDS))
+                return original(event)
+
+            return synchronize
+
+        device = self._accelerator
+        return wrap((device._module, "set_stream", entering), (device.Event, "synchronize", waiting))
 
     def poll(self, *, background: bool) -> float:
         return math.inf if self._closed else super().poll(background=background)

@@ -14,7 +14,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from time import perf_counter_ns as now
 from typing import Any
@@ -37,7 +37,7 @@ from rankwise.logging._model.records import Call, Timing
 MAX_PENDING = 8192
 POLL_SECONDS = 0.05
 _LOCK_SECONDS = 1.0
-_WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
+WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
 _LONG_AGO = -(2**62)
 
 
@@ -114,15 +114,23 @@ class DeviceTimer:
     """How long after a call's true end its event may fire."""
 
     def __init__(
-        self, accelerator: Accelerator, device: Device, observer: Observer, unwaited: Unwaited
+        self,
+        accelerator: Accelerator,
+        device: Device,
+        observer: Observer,
+        unwaited: Unwaited,
+        captures: Sized,
     ) -> None:
+        """`captures` are the graphs that any thread is capturing."""
         self._accelerator, self._device, self._observer = accelerator, device, observer
         self.clock = self._make_clock()
         self.current_stream = accelerator._stream_finder(device.index)
         self.stalls = Stalls(accelerator, device.index, self.clock, self.current_stream())
         self.trusts_handles = accelerator._handles_track_calls
         self.pending = 0
-        self._is_capturing = accelerator._capture_probe()
+        self.is_capturing = accelerator._capture_probe()
+        self._pauses_for_captures = accelerator._queries_ruin_captures()
+        self._pausing_captures = captures if self._pauses_for_captures else ()
         self._unwaited = unwaited
         self._channels: dict[tuple[int, int], _Channel] = {}
         self._pool = StreamPool(lambda: accelerator._pooled_streams(device.index))
@@ -139,15 +147,23 @@ class DeviceTimer:
     # On the program's threads
 
     def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall | None:
-        """Just before a call is issued. None if it cannot be timed."""
-        if self._is_capturing():
-            return None
+        """Just before a call is issued, outside a capture. None if it cannot be timed."""
+        lane = call.peer + 1 if call.op in (SEND, RECV) and not batched else 0
+        return self._prepare(call, group, blocking, lane, self.current_stream())
+
+    def prepare_kernel(self, call: Call, group: ProcessGroup) -> DeviceCall | None:
+        """The same for a collective that is a kernel on the current stream, and runs in its order."""
+        stream = self.current_stream()
+        return self._prepare(call, group, True, -id(stream), stream)
+
+    def _prepare(
+        self, call: Call, group: ProcessGroup, blocking: bool, lane: int, stream: Any
+    ) -> DeviceCall | None:
         if self._polls_in_background is False:
             self.poll(background=False)
         if self.pending >= MAX_PENDING:
             return None
-        key = call.group, call.peer + 1 if call.op in (SEND, RECV) and not batched else 0
-        channel, stream = self._channel(key, group), self.current_stream()
+        channel = self._channel((call.group, lane), group)
         return DeviceCall(self, channel, [call], stream, self.clock.stamp(stream), blocking)
 
     def _channel(self, key: tuple[int, int], group: ProcessGroup) -> _Channel:
@@ -198,7 +214,7 @@ class DeviceTimer:
     def begin_wait(self, pending: DeviceCall, alone: bool) -> None:
         if pending.blocking:
             pending.wait = StreamWait(pending.stream, pending.ready)
-        elif not self._is_capturing():
+        elif not self.is_capturing():
             stream = self.current_stream()
             pending.wait = StreamWait(stream, self.clock.stamp(stream), pending.done)
         elif pending.done is None:
@@ -216,7 +232,7 @@ class DeviceTimer:
                 self._pool.users.setdefault(stream.stream_id, None)
                 return None
             self.stalls.note_join(computing)
-        if not self.pending or self._is_capturing():
+        if not self.pending or self.is_capturing():
             return None
         self.stalls.open.append(wait := StreamWait(computing, self.clock.stamp(computing)))
         return wait
@@ -229,13 +245,13 @@ class DeviceTimer:
 
     def mark(self) -> Timestamp | None:
         """A timestamp on the current stream. None if it cannot be recorded, or nothing would read it."""
-        if self._is_capturing() or self._polls_in_background is False:
+        if self.is_capturing() or self._polls_in_background is False:
             return None
         return self.clock.stamp(self.current_stream())
 
     def note_backward_end(self) -> None:
         """Autograd has just joined all streams to the one on which `backward()` was called."""
-        if not self._is_capturing():
+        if not self.is_capturing():
             self.stalls.note_join(self.current_stream())
 
     # On any thread
@@ -249,10 +265,12 @@ class DeviceTimer:
         if not self._polling.acquire(timeout=_LOCK_SECONDS):
             return POLL_SECONDS
         try:
+            if self._pausing_captures:
+                return POLL_SECONDS
             if background:
                 return self._poll(background)
             with self._accelerator.device(self._device.index):
-                return POLL_SECONDS if self._is_capturing() else self._poll(background)
+                return POLL_SECONDS if self.is_capturing() else self._poll(background)
         except Exception as error:
             self._observer.warn_once("some calls on the device are not timed", error)
             for channel in self._channels.copy().values():
@@ -264,7 +282,24 @@ class DeviceTimer:
     def is_idle(self) -> bool:
         """On a background thread: whether the computing stream is known to have nothing left to run."""
         # Querying a stream that is being captured ruins the capture. The default stream never is.
-        return self.stalls.computes_on_default and self._may_query() and bool(self.stalls.computing.query())
+        if not (
+            self.stalls.computes_on_default and self._may_query() and self._polling.acquire(blocking=False)
+        ):
+            return False
+        try:
+            return not self._pausing_captures and bool(self.stalls.computing.query())
+        finally:
+            self._polling.release()
+
+    def before_capture(self) -> None:
+        """The last look at the calls until the capture ends, on a device where a query would ruin it."""
+        if self._pauses_for_captures:
+            self.poll(background=False)
+
+    def await_queries(self) -> None:
+        """Once a capture is marked as begun, this waits for another thread's last queries."""
+        if self._pauses_for_captures and self._polling.acquire(timeout=_LOCK_SECONDS):
+            self._polling.release()
 
     def health(self) -> dict[str, float | str]:
         return self._accelerator._health(self._device.index)
@@ -317,7 +352,7 @@ class DeviceTimer:
     def _probe(self, pending: DeviceCall) -> bool | None:
         """Whether the backend says that the call is complete; None if it can no longer be asked."""
         is_complete, group = pending.is_complete, pending.channel.group()
-        if is_complete is None or (pending.blocking and now() - pending.calls[0].issued < _WAIT_EXPECTED_NS):
+        if is_complete is None or (pending.blocking and now() - pending.calls[0].issued < WAIT_EXPECTED_NS):
             return None
         if group is None:  # a `Work` must not be used once its backend has gone
             pending.outcome = Timing.UNTIMED if pending.done is None else None
