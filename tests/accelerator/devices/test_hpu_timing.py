@@ -237,7 +237,7 @@ def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
     (stalled, waits, streams, row), (theirs, *_) = on_gaudi(job)
     assert list(map(bool, stalled)) == list(map(bool, theirs))
     assert sum(map(bool, stalled)) == 31 + 16 + 16
-    assert max(stalled) <= 10
+    assert max(stalled) <= 8
     assert waits == 0
     assert streams == 0
     # Nothing says when the call before a burst ended, so the burst's first has no time either.

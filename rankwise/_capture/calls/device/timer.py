@@ -130,7 +130,7 @@ class DeviceTimer:
         self.pending = 0
         self.is_capturing = accelerator._capture_probe()
         self._pauses_for_captures = accelerator._queries_ruin_captures()
-        self._pausing_captures = captures if self._pauses_for_captures else ()
+        self._captures = captures
         self._unwaited = unwaited
         self._channels: dict[tuple[int, int], _Channel] = {}
         self._pool = StreamPool(lambda: accelerator._pooled_streams(device.index))
@@ -265,7 +265,7 @@ class DeviceTimer:
         if not self._polling.acquire(timeout=_LOCK_SECONDS):
             return POLL_SECONDS
         try:
-            if self._pausing_captures:
+            if self._pauses_for_captures and self._captures:
                 return POLL_SECONDS
             if background:
                 return self._poll(background)
@@ -287,7 +287,7 @@ class DeviceTimer:
         ):
             return False
         try:
-            return not self._pausing_captures and bool(self.stalls.computing.query())
+            return not self._captures and bool(self.stalls.computing.query())
         finally:
             self._polling.release()
 
