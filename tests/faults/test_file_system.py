@@ -87,8 +87,6 @@ def test_a_stalled_folder_stalls_neither_training_nor_its_exit(fresh_ranks, shar
 
 
 def test_a_stalled_folder_keeps_no_finished_calls_tensor_alive(fresh_ranks, shared):
-    """The writer shares its thread with the code that lets go of them."""
-
     def run():
         time.sleep(1.0)  # the writer is stuck by now, though not yet for long
         tensor = torch.ones(4)

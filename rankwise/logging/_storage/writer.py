@@ -97,8 +97,10 @@ class LogWriter:
         self._final: RankLog | None = None
         self._background, self._locate = background or Background(), locate
         self._flushed_at, self._first_flush = 0.0, threading.Event()
+        self._apart = Background()
         self.flush_now()
-        self._first_flush.wait(TIMEOUT_SECONDS)
+        if not self._first_flush.wait(TIMEOUT_SECONDS):
+            self.flush_now()  # which has a new thread take over the other tasks
 
     def note_start(self, call: Call) -> None:
         """Write a call's start at once. gloo answers a size mismatch by aborting, with no time for a flush.
@@ -141,10 +143,25 @@ class LogWriter:
             ending.written.wait(TIMEOUT_SECONDS)
         if earlier is None:
             self._recorder.close_accumulator(self._accumulator)
+        if self._is_done():
+            self._apart.stop()
+
+    def _is_done(self) -> bool:
+        return (ending := self._ending) is not None and ending.is_last and ending.written.is_set()
 
     def _poll(self) -> float:
+        """A network's disk gets a thread of its own. The shared one must stay free to release tensors."""
+        if self._is_done():
+            return math.inf
+        if self._descriptor is None or self._on_local_disk:
+            self._write()
+        else:
+            self._apart.schedule(self._write)
+        return PERIOD_SECONDS
+
+    def _write(self) -> float:
         ending = self._ending
-        if ending is not None and ending.is_last and ending.written.is_set():
+        if self._is_done():
             return math.inf
         try:
             self._flush() if ending is None else self._flush_end(ending)
@@ -155,7 +172,7 @@ class LogWriter:
         self._first_flush.set()
         if ending is not None:
             ending.written.set()
-        return PERIOD_SECONDS
+        return math.inf
 
     def _warn_once(self, error: Exception) -> None:
         """Once. Writing is tried again each period, since a disk that is full now may not stay so."""
