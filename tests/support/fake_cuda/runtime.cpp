@@ -162,10 +162,17 @@ long fake_calls_after_fork() { return calls_after_fork; }
 // Devices
 
 // The host has FAKE_CUDA_DEVICES, by default 8. A list of visible ones ends at the first that the host lacks.
+int nvmlDeviceGetCount_v2(int* count) {
+  const char* present = getenv("FAKE_CUDA_DEVICES");
+  *count = present ? atoi(present) : 8;
+  return 0;
+}
+
 int cudaGetDeviceCount(int* count) {
   NEEDS_DRIVER;
-  const char *present = getenv("FAKE_CUDA_DEVICES"), *list = getenv("CUDA_VISIBLE_DEVICES");
-  int on_host = present ? atoi(present) : 8, id, used;
+  const char* list = getenv("CUDA_VISIBLE_DEVICES");
+  int on_host, id, used;
+  nvmlDeviceGetCount_v2(&on_host);
   *count = list ? 0 : on_host;
   for (; list && sscanf(list, "%d%n", &id, &used) == 1 && 0 <= id && id < on_host; ++*count) list += used + (list[used] == ',');
   return *count ? cudaSuccess : cudaErrorNoDevice;
