@@ -49,7 +49,8 @@ slow)
     run "$main" mpi MPICH -k "not ccl and ($slow)"
     ;;
 *)
-    run "$second" ccl oneCCL -k "ccl and restarts"
+    run "$second" ccl oneCCL -k "ccl and (restarts or 64_mib or new_size)"
+    "$second/bin/python" -m pytest -q tests/comm/backends/test_one_result.py -k ccl
     "$second/bin/python" -m pytest -q tests/analyzer/test_every_backend.py tests/faults/test_soak.py -k 'ccl and not simulated'
     run "$second" mpi Intel -k "mpi and ($core or rankwise_run)"
     MPI4PY_LIBMPI=libmpi.so.40 run "$main" mpi "Open MPI" -k "mpi and ($core)"

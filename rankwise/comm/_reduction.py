@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ _BYTE_FLOATS = frozenset(
     {torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
 )
 _NARROW_FLOATS = _BYTE_FLOATS | {torch.float16, torch.bfloat16}
-_FLOATS = _NARROW_FLOATS | {torch.float32, torch.float64}
+_WIDE_FLOATS = frozenset({torch.float32, torch.float64})
+_FLOATS = _NARROW_FLOATS | _WIDE_FLOATS
+_UNSIGNED = frozenset({torch.uint16, torch.uint32})  # torch has no arithmetic on these, but int64 holds them
 _BITS = _INTEGERS | {torch.bool}
 
-# torch has no arithmetic on these. Wrapping sums, products and bit operations are those of the signed type.
+# Wrapping sums, products and bit operations are those of the signed type.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 # Only sums of these are left to MPI, oneCCL or gloo. Otherwise they disagree: they lack bf16, round at each
@@ -61,22 +64,65 @@ class Reduction:
         count, dtype = len(parts), out.dtype
         if count == 1:
             out.copy_(parts[0])
-        elif dtype in _NARROW_FLOATS and (count > 2 or self.average or dtype in _BYTE_FLOATS):
-            total = parts[0].float()  # rounded once, at the end
+        elif self.average:
+            _float_mean(parts, out) if dtype in _WIDE_FLOATS else out.copy_(_mean(parts))
+        elif dtype in _UNSIGNED or dtype in _BYTE_FLOATS or (dtype in _NARROW_FLOATS and count > 2):
+            wide = torch.int64 if dtype in _UNSIGNED else torch.float32  # rounded once, at the end
+            total = parts[0].to(wide)
             for part in parts[1:]:
-                self.binary_op(total, part.float(), out=total)
-            out.copy_(total.div_(count) if self.average else total)
+                self.binary_op(total, part.to(wide), out=total)
+            out.copy_(total)
         else:
             self.binary_op(parts[0], parts[1], out=out)
             for index in range(2, count):
                 self.binary_op(out, parts[index], out=out)
-            if self.average:
-                self.divide(out, count, out)
 
-    def divide(self, total: Tensor, count: int, out: Tensor | None = None) -> Tensor:
-        """The result, given the sum over `count` ranks. A mean of integers is truncated, as NCCL's is."""
-        rounding = None if total.is_floating_point() else "trunc"
-        return torch.div(total, count, rounding_mode=rounding, out=out) if self.average else total
+    def is_library_sum(self, dtype: torch.dtype) -> bool:
+        """Whether MPI, oneCCL or gloo may add up the parts. A sum of integers could wrap before its mean."""
+        return self.sums and dtype in (_WIDE_FLOATS if self.average else NATIVE_SUM_DTYPES)
+
+
+def mean_scale(count: int) -> float:
+    """What `count` floats are multiplied by so that their sum is finite. A power of two adds no rounding."""
+    return 0.5 ** (count - 1).bit_length()
+
+
+def finish_mean(total: Tensor, count: int) -> Tensor:
+    """Turn a sum of scaled floats into their mean, in place."""
+    return total if (rest := count * mean_scale(count)) == 1 else total.div_(rest)
+
+
+def split_for_mean(values: Tensor, count: int) -> Tensor:
+    """Each int64's quotient and remainder by `count`, in a new last dimension. Their sums lose nothing."""
+    quotients = values.div(count, rounding_mode="trunc")
+    return torch.stack([quotients, values - quotients * count], dim=-1)
+
+
+def join_mean(sums: Tensor, count: int) -> Tensor:
+    """The mean, given the sums of `split_for_mean`. It is truncated toward zero, as NCCL's is."""
+    quotients, remainders = sums.unbind(-1)
+    carried = remainders.div(count, rounding_mode="floor")
+    floor = quotients + carried
+    return floor + ((floor < 0) & (remainders != carried * count))
+
+
+def _float_mean(parts: Sequence[Tensor], out: Tensor) -> Tensor:
+    scale = mean_scale(len(parts))
+    # `out` may be the second part. The order of the two is kept, so that all ranks round alike.
+    torch.add(parts[0].to(out.dtype) * scale, parts[1].to(out.dtype), alpha=scale, out=out)
+    for part in parts[2:]:
+        out.add_(part.to(out.dtype), alpha=scale)
+    return finish_mean(out, len(parts))
+
+
+def _mean(parts: Sequence[Tensor]) -> Tensor:
+    """The mean of integers or of narrow floats, in a wider type."""
+    count, first = len(parts), parts[0]
+    if first.is_floating_point():
+        return _float_mean(parts, torch.empty_like(first, dtype=torch.float32))
+    if first.dtype is torch.int64:
+        return join_mean(reduce(torch.add, (split_for_mean(part, count) for part in parts)), count)
+    return reduce(torch.add, (part.long() for part in parts)).div_(count, rounding_mode="trunc")
 
 
 SUM = Reduction("SUM", torch.add, _FLOATS | _BITS)
@@ -85,10 +131,10 @@ BY_NAME = {
     for reduction in (
         SUM,
         Reduction("PREMUL_SUM", torch.add, _FLOATS),
-        Reduction("AVG", torch.add, _FLOATS | _INTEGERS, average=True),
+        Reduction("AVG", torch.add, _FLOATS | _INTEGERS | _UNSIGNED, average=True),
         Reduction("PRODUCT", torch.mul, _FLOATS | _BITS),
-        Reduction("MIN", torch.minimum, _FLOATS | _BITS),
-        Reduction("MAX", torch.maximum, _FLOATS | _BITS),
+        Reduction("MIN", torch.minimum, _FLOATS | _BITS | _UNSIGNED),
+        Reduction("MAX", torch.maximum, _FLOATS | _BITS | _UNSIGNED),
         Reduction("BAND", torch.bitwise_and, _BITS),
         Reduction("BOR", torch.bitwise_or, _BITS),
         Reduction("BXOR", torch.bitwise_xor, _BITS),

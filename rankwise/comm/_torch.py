@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
 from rankwise._capture._torch import let_gloo_release_calls as let_gloo_release_calls
+from rankwise._capture._torch import source_rank as source_rank
 from rankwise._capture._torch import store as store
 
 # The older names warn from torch 2.13 on.
@@ -19,6 +20,11 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 def device_types(group: Any) -> set[str]:
     """The kinds of device that a group has a library for. A group written in Python lists none."""
     return {device.type for device in group._device_types}
+
+
+def is_coalescing(group: Any) -> bool:
+    """Whether torch is collecting the group's calls, to make them when its coalescing manager exits."""
+    return group in c10d._world.pg_coalesce_state
 
 
 @contextlib.contextmanager

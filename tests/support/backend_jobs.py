@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -112,6 +113,18 @@ def check_briefly():
 
     with mock.patch("rankwise.testing._backend_checks._MILLION", 5000):
         check_backend()
+
+
+def with_small_shm(mebibytes, command):
+    """Run `command` with a /dev/shm of its own, and return what it printed."""
+    mount = f'mount -t tmpfs -o size={mebibytes}m tmpfs /dev/shm && exec "$@"'
+    private = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("Mounting a private /dev/shm needs root.")
+    done = subprocess.run(
+        [*private, *command], env=environment(), capture_output=True, text=True, timeout=120
+    )
+    return done.stdout + done.stderr
 
 
 def run_script(backend, size, source, folder):

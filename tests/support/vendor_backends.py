@@ -117,9 +117,11 @@ def behaving_like(name):
     library = route(kernel)
     get_accelerator()._limits = limits
     routing._native.clear()
+    routing._on_gloo.clear()
     try:
         yield
     finally:
         del get_accelerator()._limits
         routing._native.clear()
+        routing._on_gloo.clear()
         library._destroy()

@@ -1,7 +1,8 @@
 """Ranks and groups of a running job."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -74,7 +75,17 @@ def get_world_group() -> ProcessGroup:
     return world
 
 
-def new_group(ranks: Iterable[int] | None = None, *args: object, **options: object) -> ProcessGroup:
+def new_group(
+    ranks: Iterable[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Any = None,
+    use_local_synchronization: bool = False,
+    group_desc: str | None = None,
+    device_id: torch.device | None = None,
+    sort_ranks: bool = True,
+    **options: Any,
+) -> ProcessGroup:
     """A group of the given ranks. Every rank of the job must call this, in the same order.
 
     Further arguments are those of `torch.distributed.new_group`.
@@ -86,9 +97,12 @@ def new_group(ranks: Iterable[int] | None = None, *args: object, **options: obje
             check_peer("new_group", "rank", rank, None)
         if len(set(ranks)) < len(ranks):
             raise InputError(f"new_group() got {ranks}, which names a rank twice: name each once.")
-    if isinstance(backend := options.get("backend"), str):
-        options["backend"] = TORCH_NAMES.get(backend, backend)
-    group: ProcessGroup = dist.new_group(ranks, *args, **options)  # type: ignore[arg-type]
+    if not sort_ranks:
+        options["sort_ranks"] = False  # older versions of torch lack it
+    name = None if backend is None else TORCH_NAMES.get(backend, backend)
+    group: ProcessGroup = dist.new_group(
+        ranks, timeout, name, pg_options, use_local_synchronization, group_desc, device_id, **options
+    )
     return group
 
 

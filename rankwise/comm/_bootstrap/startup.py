@@ -74,6 +74,11 @@ def init_distributed(
     options: dict[str, Any] = {"rank": placement.rank, "world_size": placement.world_size, "timeout": timeout}
     if backend == accelerator.communication_backend_name():
         options |= accelerator.process_group_options()
+    if ":" not in backend and backend.lower() not in dist.Backend.backend_list:
+        raise SetupError(
+            f"The {accelerator.name} accelerator's communication_backend_name() is {backend!r}, which torch "
+            "does not know. Register it with Backend.register_backend(), or name gloo, mpi, ccl or shm."
+        )
     with starting(placement.rank, placement.world_size):
         if init_method is not None:
             options["init_method"] = init_method
@@ -84,6 +89,8 @@ def init_distributed(
             os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
             options["store"] = job_store(address, port, placement, timeout, wait=backend not in OUR_NAMES)
         dist.init_process_group(backend, **options)
+        if backend == "gloo" and init_method is None and 1 < placement.world_size == placement.local_size:
+            backends.check_gloo_calls(options["store"], timeout.total_seconds())
     # Scripts read these after start-up, whichever launcher there was.
     os.environ.update(
         RANK=str(placement.rank), WORLD_SIZE=str(placement.world_size), LOCAL_RANK=str(placement.local_rank)
@@ -136,6 +143,8 @@ def torch_name(dist_backend: str | None) -> str:
     accelerator = get_accelerator()
     own = accelerator.communication_backend_name()
     if name in ("torch", own, ALIASES.get(own)):
+        if own in TORCH_NAMES and not torch_availability(own).available:
+            return TORCH_NAMES[own]  # a plugin may name one of ours
         on_device = own == "gloo" and accelerator.name != "cpu"
         return STAGED_GLOO if on_device and accelerator.communication_device_name() == "cpu" else own
     choices = {"torch", *REGISTERED_BY_VENDORS, *TORCH_NAMES, *dist.Backend.backend_list}

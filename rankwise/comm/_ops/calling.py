@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from rankwise._capture.calls.scopes import Scope
 from rankwise._common.errors import InputError, RankwiseError
 from rankwise.comm._bootstrap.groups import check_peer, require_membership, require_start
+from rankwise.comm._ops.agreement import checked
 from rankwise.comm._session.logger import observer
+from rankwise.comm.backends import gloo_checks
 from rankwise.logging._model.operations import CODES
 
 Debug = bool | str | None
@@ -24,7 +27,11 @@ def call(
 ) -> Any:
     """`function(*args)`, logged as `log_name` or else `name`. A compiled graph keeps no names."""
     try:
-        if is_dynamo_compiling() or not observer.active:
+        if is_dynamo_compiling():
+            return function(*args)
+        if gloo_checks and (check := gloo_checks.get(id(dist.group.WORLD))) is not None:
+            function = partial(checked, check, name, function)
+        if not observer.active:
             return function(*args)
         if name in CODES and not (prof or log_name or debug):
             return function(*args)  # the logger's own choice of name is already right
@@ -36,12 +43,14 @@ def call(
         raise
 
 
-def check_rank(function: str, role: str, rank: int, group: Any, other: bool = False) -> None:
+def check_rank(function: str, role: str, rank: Any, group: Any, other: bool = False) -> None:
     """Refuse a root or peer outside the group, and with `other`, this process itself. A pass is cached."""
     compiling = is_dynamo_compiling()
     whole = dist.group.WORLD if group is None and not compiling else group
     if not compiling and type(rank) is int and (id(whole), rank, other) in _passed:
         return
+    if rank is None:
+        raise InputError(f"{function}() needs {role}=, a rank of the whole job, or group_{role}=.")
     check_peer(function, role, rank, group)
     if other and rank == dist.get_rank():
         raise InputError(f"{function}() got {role}={rank}, this process's own rank, and would wait for ever.")

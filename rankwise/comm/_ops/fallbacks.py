@@ -4,7 +4,6 @@ Each takes the backend's limits, then the arguments of the torch function that i
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +15,10 @@ from torch.distributed import ProcessGroup, ReduceOp
 from rankwise._common.errors import InputError
 from rankwise.accelerator._common.backends import Limits
 from rankwise.comm import _torch
-from rankwise.comm._reduction import BY_NAME
+from rankwise.comm._ops.handle import Handle, conclude, writable
+from rankwise.comm._reduction import BY_NAME, finish_mean, join_mean, mean_scale, split_for_mean
 
 Group = ProcessGroup | None
-Finish = Callable[[], object]
 
 GATHERED_BYTES = 256 << 20
 """The most that is gathered at once in order to be reduced. A larger tensor goes in several calls."""
@@ -36,53 +35,12 @@ def op_name(op: Any) -> str | None:
     return getattr(kind, "name", None)
 
 
-class Handle(dist.Work):
-    """An asynchronous call whose result is copied to its output when the caller waits for it or polls it."""
-
-    def __init__(self, works: Sequence[Any], finish: Finish, results: list[Tensor]) -> None:
-        super().__init__()
-        self._works, self._results = works, results
-        self._finish: Finish | None = finish
-        self._lock = threading.Lock()
-
-    def wait(self, timeout: Any = None) -> bool:
-        for work in self._works:
-            work.wait(*(() if timeout is None else (timeout,)))
-        self._deliver()
-        return True
-
-    def _deliver(self) -> list[Tensor]:
-        with self._lock, torch.no_grad():
-            if self._finish is not None:
-                self._finish()
-                self._finish = None
-        return self._results
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works) and self.wait()
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._results
-
-    def get_future(self) -> Any:
-        futures = [work.get_future() for work in self._works]
-        ended = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
-
-        def deliver(_: object) -> list[Tensor]:
-            for future in futures:
-                future.wait()  # not the work: gloo finishes that only after its future's callbacks
-            return self._deliver()
-
-        return ended.then(deliver)
-
-
-def conclude(works: Sequence[Any], finish: Finish, results: list[Tensor], async_op: bool) -> Handle | None:
-    handle = Handle([work for work in works if work is not None], finish, results)
-    if async_op:
-        return handle
-    handle.wait()
-    return None
+def refuse_if_coalescing(group: Group) -> None:
+    if _torch.is_coalescing(group or dist.group.WORLD):
+        raise InputError(
+            "This call must copy its result back, for its dtype, reduction or strides, and so cannot be made "
+            "inside torch's coalescing manager. Make it outside, or call torch.distributed's function."
+        )
 
 
 def as_bytes(limits: Limits, tensor: Tensor) -> Tensor:
@@ -112,14 +70,14 @@ def move(limits: Limits, function: Callable[..., Any], writes: int | None, *args
         if not isinstance(value, Tensor):
             return value
         dtypes.add(value.dtype)
-        data = as_bytes(limits, value if written else value.resolve_conj())
+        data = as_bytes(limits, value)
         if written and dtype_name(value.dtype) in limits.host_only:
             copies.append((value, data))
         return data
 
     def finish() -> None:
         for tensor, data in copies:
-            tensor.detach().copy_(_from_bytes(data, tensor.dtype))
+            writable(tensor).copy_(_from_bytes(data, tensor.dtype))
 
     converted = [convert(value, place == writes) for place, value in enumerate(args)]
     _require_one_dtype(dtypes)  # as bytes, the backend could no longer tell
@@ -157,7 +115,7 @@ def all_to_all(
     def finish() -> None:
         for output, part in zip(outputs, received.split(sizes), strict=True):
             if output.numel():
-                output.detach().copy_(part.view(output.shape))
+                writable(output).copy_(part.view(output.shape))
 
     return conclude([work], finish, list(outputs), async_op)
 
@@ -191,28 +149,59 @@ def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
     return ""
 
 
-class _Reduction:
-    """Converts the input to a dtype that the backend can reduce, and the result back to the caller's."""
+def _flipped(bits: Tensor) -> Tensor:
+    """Turns the bits of floats into integers that have the same order, and back."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
-    def __init__(self, limits: Limits, source: Tensor, op: Any, group: Group) -> None:
-        name, dtype = str(op_name(op)), source.dtype
+
+class Encoding:
+    """Converts the input to values that the backend reduces rightly, and the result back to the caller's."""
+
+    def __init__(self, limits: Limits, source: Tensor, name: str, group: Group) -> None:
+        dtype = source.dtype
         if reason := _refusal(name, dtype, limits):
             raise InputError(f"ReduceOp.{name} cannot be used on a {dtype_name(dtype)} tensor: {reason}.")
         self._limits, self._group, self._size = limits, group, dist.get_world_size(group)
-        self._rule = BY_NAME[name]
+        self._average = name == "AVG"
         self._name = _ON_BOOLS.get(name, name) if dtype == torch.bool else "SUM" if name == "AVG" else name
-        source = torch.view_as_real(source.resolve_conj()) if dtype.is_complex else source
-        self.data = source.detach().to(self._working_dtype(source.dtype)).reshape(-1)
+        source = torch.view_as_real(source) if dtype.is_complex else source
+        self._dtype, self._working = source.dtype, self._working_dtype(source.dtype)
+        # A library's maximum of floats may drop a NaN, so it compares integers, of which a NaN is the last.
+        self._as_integers = dtype.is_floating_point and name in ("MIN", "MAX")
+        self.data = self._encode(source.detach().to(self._working).reshape(-1))
         self.op = getattr(ReduceOp, self._name)
         self.is_native = self._name in limits.ops and dtype_name(self.data.dtype) in limits.reduces
+
+    def _encode(self, values: Tensor) -> Tensor:
+        if self._as_integers:
+            bits = values.view(torch.int64 if values.dtype == torch.float64 else torch.int32)
+            ends = torch.iinfo(bits.dtype)
+            return _flipped(bits).masked_fill(values.isnan(), ends.max if self._name == "MAX" else ends.min)
+        if self._average and values.is_floating_point():
+            return values * mean_scale(self._size)
+        if self._average and self._dtype == torch.int64:
+            return split_for_mean(values, self._size).view(-1)
+        return values
+
+    def decode(self, reduced: Tensor) -> Tensor:
+        if self._as_integers:
+            return _flipped(reduced).view(self._working)
+        if not self._average:
+            return reduced
+        if reduced.is_floating_point():
+            return finish_mean(reduced, self._size)
+        if self._dtype == torch.int64:
+            return join_mean(reduced.view(-1, 2), self._size)
+        return reduced.div(self._size, rounding_mode="trunc")
 
     def _working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """A dtype that holds every value, and for an average their sum. Integers wrap when narrowed."""
         if dtype.is_floating_point:
-            return torch.float32 if dtype.itemsize == 1 or dtype == torch.float16 else dtype
+            keeps = dtype == torch.float64 or (dtype == torch.bfloat16 and self._name not in ("MIN", "MAX"))
+            return dtype if keeps else torch.float32
         if dtype == torch.bool and self._name in self._limits.ops and "uint8" in self._limits.reduces:
             return torch.uint8
-        needs_64_bits = self._rule.average or dtype.itemsize == 8 or dtype == torch.uint32
+        needs_64_bits = self._average or dtype.itemsize == 8 or dtype == torch.uint32
         return torch.int64 if needs_64_bits else torch.int32
 
     def gather(self, async_op: bool) -> tuple[list[Any], Callable[[], Tensor]]:
@@ -236,12 +225,29 @@ class _Reduction:
         return work, combine
 
     def deliver(self, reduced: Tensor, target: Tensor) -> None:
-        target = torch.view_as_real(target.detach()) if target.is_complex() else target.detach()
-        target.copy_(self._rule.divide(reduced, self._size).view(target.shape))
+        target = torch.view_as_real(writable(target)) if target.is_complex() else writable(target)
+        target.copy_(self.decode(reduced).view(target.shape))
+
+
+def traced_all_reduce(limits: Limits, name: str, tensor: Tensor, _op: Any, group: Group, _: bool) -> None:
+    """A blocking all-reduce of floats, in a form that the compiler can trace."""
+    reduction = Encoding(limits, tensor, name, group)
+    dist.all_reduce(reduction.data, reduction.op, group)
+    tensor.copy_(reduction.decode(reduction.data).view(tensor.shape))
+
+
+def traced_reduce_scatter(
+    limits: Limits, name: str, output: Tensor, tensor: Tensor, _op: Any, group: Group, _: bool
+) -> None:
+    reduction = Encoding(limits, tensor, name, group)
+    _torch.reduce_scatter_single(
+        part := reduction.data.new_empty(output.numel()), reduction.data, reduction.op, group
+    )
+    output.copy_(reduction.decode(part).view(output.shape))
 
 
 def _reduce(limits: Limits, tensor: Tensor, dst: int | None, op: Any, group: Group, async_op: bool) -> Any:
-    reduction = _Reduction(limits, tensor, op, group)
+    reduction = Encoding(limits, tensor, str(op_name(op)), group)
     if not reduction.is_native:
         works, reduced = reduction.gather(async_op)
     elif dst is None:
@@ -268,7 +274,7 @@ def _reduce_scatter_single(
             f"A reduce-scatter over {size} ranks into {output.numel()} elements of {output.dtype} needs "
             f"{output.numel() * size} of that dtype as its input, not {tensor.numel()} of {tensor.dtype}."
         )
-    reduction = _Reduction(limits, tensor, op, group)
+    reduction = Encoding(limits, tensor, str(op_name(op)), group)
     length = reduction.data.numel() // size
     if reduction.is_native:
         part = reduction.data.new_empty(length)
@@ -297,7 +303,7 @@ def _reduce_scatter(
         _reduce(limits, part, dst, op, group, async_op) for part, dst in zip(parts, members, strict=True)
     ]
     own = parts[dist.get_rank(group)]
-    return conclude(works, lambda: output.detach().copy_(own.view_as(output)), [output], async_op)
+    return conclude(works, lambda: writable(output).copy_(own.view_as(output)), [output], async_op)
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {

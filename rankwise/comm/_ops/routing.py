@@ -28,54 +28,83 @@ from rankwise.comm._session.logger import observer
 
 Function = Callable[..., Any]
 
-_SUM, _MIN, _MAX = ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX
+_SUM = ReduceOp.SUM
 _REDUCED_BY_ALL = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _MOVED_BY_ALL = _REDUCED_BY_ALL | {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 _OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__members__)
 _CONSTANT_OPS = {id(kind) for _, kind in _OPS} | {id(None)}
 _TORCH_OPS = (ReduceOp.RedOpType, ReduceOp)
 _WORLD = dist.group
+_WRONG_ON_GLOO = ("AVG", "MIN", "MAX")  # of floats: its sum overflows before the division, and it drops a NaN
 
 _native: set[tuple[int, int, object, object]] = set()
 """(group, operation, dtype, on the CPU) of the calls that are known to need no fallback."""
 
+_on_gloo: dict[tuple[int, object], bool] = {}
+"""By (group, on the CPU)."""
 
-def reducing(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
-    """`function`, one of torch's reductions, or what must be called with its arguments instead."""
+
+def whole_group(group: ProcessGroup | None) -> Any:
+    return _WORLD.WORLD if group is None else group
+
+
+def is_gloo(group: ProcessGroup | None, tensors: Any) -> bool:
+    """Whether torch's gloo carries the group's calls on a tensor, or on a list of them."""
+    whole = _WORLD.WORLD if group is None else group
+    tensor = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+    key = id(whole), getattr(tensor, "is_cpu", None)
+    if (known := _on_gloo.get(key)) is not None:
+        return known
+    if not (isinstance(whole, ProcessGroup) and isinstance(tensor, torch.Tensor)):
+        return False
+    found = _on_gloo[key] = backend_limits(whole, tensor.device.type) == GLOO
+    weakref.finalize(whole, _on_gloo.pop, key, None)  # the next group may get its id
+    return found
+
+
+def reducing(
+    function: Function, tensor: Any, op: Any, group: ProcessGroup | None, traced: Function | None = None
+) -> Function:
+    """`function`, one of torch's reductions, or what must be called with its arguments instead.
+
+    gloo's AVG, MIN and MAX of floats need a fallback, but are too common to break a compiled graph. `traced`
+    is the form of that fallback which the compiler can follow, if the call has one.
+    """
     dtype = getattr(tensor, "dtype", None)
-    if dtype in _REDUCED_BY_ALL and (op is _SUM or op is _MAX or op is _MIN):
+    if dtype in _REDUCED_BY_ALL and op is _SUM:
         return function
     if not is_dynamo_compiling():
         whole = _WORLD.WORLD if group is None else group
         if (id(whole), id(op), dtype, getattr(tensor, "is_cpu", None)) in _native:
             return function
-    if not isinstance(op, _TORCH_OPS):
-        return _translating(reducing, function, tensor, op, group)
+    elif traced is not None and isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+        names = [name for name, kind in _OPS if op is kind and name in _WRONG_ON_GLOO]
+        if names and _is_gloo_in_the_job(tensor.device.type):
+            return functools.partial(traced, GLOO, names[0])
     return _choose(function, tensor, op, group, 0)
 
 
-def scattering(function: Function, tensor: Any, op: Any, group: ProcessGroup | None) -> Function:
+def scattering(
+    function: Function, tensor: Any, op: Any, group: ProcessGroup | None, traced: Function | None = None
+) -> Function:
     """The same for a reduce-scatter."""
     if op is _SUM or not GLOO_SCATTERS_SUMS_ONLY:
-        return reducing(function, tensor, op, group)
-    if not isinstance(op, _TORCH_OPS):
-        return _translating(scattering, function, tensor, op, group)
+        return reducing(function, tensor, op, group, traced)
     return _choose(function, tensor, op, group, 0, True)
 
 
 def torch_op(op: Any) -> Any:
     """torch's `ReduceOp` for a member of another package's enum of that name, such as DeepSpeed's."""
-    if isinstance(op, _TORCH_OPS):
+    if op is _SUM or isinstance(op, _TORCH_OPS):
         return op
     if isinstance(op, enum.Enum) and op.name in BY_NAME.keys() | {"AVG"}:
         return getattr(ReduceOp, op.name)
     raise InputError(f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM.")
 
 
-def _translating(choose: Function, function: Function, tensor: Any, op: Any, group: Any) -> Function:
-    own = torch_op(op)
-    chosen = choose(function, tensor, own, group)
-    return lambda *args: chosen(*(own if argument is op else argument for argument in args))
+@constant_when_compiled
+def _is_gloo_in_the_job(device_type: str) -> bool:
+    return _WORLD.WORLD is not None and backend_limits(_WORLD.WORLD, device_type) == GLOO
 
 
 def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
@@ -88,7 +117,7 @@ def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: 
 def exchanging(inputs: list[torch.Tensor], group: ProcessGroup | None) -> Function:
     """The same for `all_to_all` of lists. No rank knows whether the others' parts are equal too."""
     if is_dynamo_compiling():
-        return _outside_the_graph(exchanging, inputs, group)
+        return outside_the_graph(exchanging, inputs, group)
     first = inputs[0] if inputs else None
     if not _lacks_uneven_all_to_all(first, group):
         return moving(dist.all_to_all, first, group)
@@ -117,9 +146,9 @@ def _lacks_uneven_all_to_all(tensor: Any, group: ProcessGroup | None) -> bool:
 def flattened(output: Any, tensor: Any) -> tuple[Any, Any]:
     """Both as vectors if their numbers of dimensions differ, which NCCL accepts and gloo does not."""
     try:
-        if output.ndim == tensor.ndim or not output.is_contiguous():
+        if output.ndim == tensor.ndim or not (output.is_contiguous() and tensor.is_contiguous()):
             return output, tensor
-        return output.view(-1), tensor.reshape(-1)
+        return output.view(-1), tensor.view(-1)
     except AttributeError:
         return output, tensor  # not tensors: torch will raise a clear error
 
@@ -143,7 +172,7 @@ def _choose(
         names = [name for name, kind in _OPS if op is kind] + [None]  # the compiler hands on plain values
         if _is_native_in_the_job(tensor.device.type, tensor.dtype, names[0], gloo_only_sums):
             return function
-        return _outside_the_graph(_choose, function, tensor, op, group, writes, gloo_only_sums)
+        return outside_the_graph(_choose, function, tensor, op, group, writes, gloo_only_sums)
     if group is None:
         group = _WORLD.WORLD
     key = id(group), id(op), tensor.dtype, tensor.is_cpu
@@ -163,10 +192,11 @@ def _choose(
 
 def _reduce_as(name: str, limits: Limits, *args: Any) -> Any:
     """It is logged as `name`, whichever collective the fallback makes."""
+    fallbacks.refuse_if_coalescing(args[-2])
     return observer.scopes.run(Scope(name), fallbacks.REDUCTIONS[name], limits, *args)
 
 
-def _outside_the_graph(choose: Function, *arguments: Any) -> Function:
+def outside_the_graph(choose: Function, *arguments: Any) -> Function:
     """A fallback cannot be traced, so the compiled graph is broken around it."""
     function: Function = torch.compiler.disable(lambda *args: choose(*arguments)(*args))
     return function
@@ -176,6 +206,8 @@ def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
     if name is None:
         return dtype_name(dtype) in limits.moves
     if (name == "AVG" and not dtype.is_floating_point) or (name.startswith("B") and dtype.is_floating_point):
+        return False
+    if limits == GLOO and dtype.is_floating_point and name in _WRONG_ON_GLOO:
         return False
     return name in limits.ops and dtype_name(dtype) in limits.reduces
 

@@ -1,6 +1,7 @@
 """The mpi, ccl and shm backends: process groups written in Python, for the stock torch wheel."""
 
 import importlib
+import weakref
 from functools import cache, partial
 from typing import Any
 
@@ -9,9 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.comm._names import OUR_NAMES
+from rankwise.comm._store import Store
 from rankwise.comm.backends._torch import exempt_from_flight_recorder
 
 __all__: list[str] = []
+
+gloo_checks: dict[int, Any] = {}
+"""The `GlooCheck` of a job that has one, by the id of its group of all ranks."""
 
 
 def register() -> None:
@@ -26,6 +31,13 @@ def require(torch_name: str) -> None:
     """Raise SetupError, with the remedy, if this is one of our backends and its library is missing."""
     if torch_name in OUR_NAMES:
         _module(f"_transports.{OUR_NAMES[torch_name]}").require()
+
+
+def check_gloo_calls(store: Store, timeout: float) -> None:
+    """Begin to compare the ranks' arguments on gloo. Every rank of a job on one host calls this."""
+    if (check := _module("_process_group.gloo_check").connect(store, timeout)) is not None:
+        gloo_checks[key := id(dist.group.WORLD)] = check
+        weakref.finalize(dist.group.WORLD, gloo_checks.pop, key)  # the next group may get its id
 
 
 def fast_all_reduce(tensor: Tensor, op: object, group: dist.ProcessGroup | None) -> bool:

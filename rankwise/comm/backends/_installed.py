@@ -70,7 +70,7 @@ def torch_availability(name: str) -> Availability:
     """The same for a backend that is built into torch, or that a vendor's package registers with it."""
     import torch.distributed as dist
 
-    if name in ("gloo", "nccl", "xccl", "ucc"):
+    if name in ("gloo", "nccl", "xccl", "ucc", "mpi"):
         found = getattr(dist, f"is_{name}_available")()
         return Availability(name, found, "built into torch" if found else "torch was built without it")
     found = name in dist.Backend.backend_list
@@ -161,6 +161,10 @@ def require_shm() -> None:
         )
     if not os.access(SHM_FOLDER, os.W_OK):
         raise SetupError(f"The shm backend needs to write in {SHM_FOLDER}. Mount a tmpfs there, or use gloo.")
+
+
+def shm_free() -> int:
+    return shutil.disk_usage(SHM_FOLDER).free if os.access(SHM_FOLDER, os.W_OK) else 0
 
 
 def _describe_mpi() -> str:

@@ -41,10 +41,22 @@ def new_gloo(store: Store, rank: int, size: int, timeout: float, *, loopback: bo
     return gloo(store, rank, size, settings)
 
 
+def host_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cpu"))
+
+
+def calls_made(group: dist.ProcessGroup) -> int | None:
+    """How many calls the group's gloo has been given, by any caller. None if it has no gloo."""
+    try:
+        return int(host_backend(group)._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
 def gloo_timeout(group: dist.ProcessGroup) -> float | None:
     """The time-out of the gloo backend that carries this group's CPU tensors, or None if there is none."""
     try:
-        backend: Any = group._get_backend(torch.device("cpu"))
+        backend = host_backend(group)
     except RuntimeError:
         return None
     backend = getattr(backend, "wrapped_pg", backend)

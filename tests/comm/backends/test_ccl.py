@@ -1,6 +1,7 @@
 """What is particular to oneCCL: its settings, and that it is the library which does the work."""
 
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,7 @@ import rankwise.comm as dist
 from rankwise.comm.backends._transports.ccl_library import settings
 from support import backend_jobs
 
-ROOMY = {"loopback": False, "one_host": True, "local_ranks": 2, "cores": [0, 1], "shm_free": 1 << 30}
+ROOMY = {"loopback": False, "one_host": True, "local_ranks": 2, "cores": [0, 1], "shm_free": 1 << 40}
 NAMES = sorted({*settings({}, **ROOMY | {"loopback": True}), *settings({}, **ROOMY | {"local_ranks": 3})})
 
 
@@ -29,7 +30,7 @@ def test_a_variable_that_the_user_set_is_never_replaced(names, loopback, one_hos
     [
         ({}, {}, "shm"),
         ({}, {"one_host": False}, None),  # libfabric picks the best network
-        ({}, {"shm_free": 1 << 20, "loopback": True}, "tcp"),
+        ({}, {"shm_free": 64 << 20, "loopback": True}, "tcp"),
         ({"CCL_ATL_SHM": "0"}, {"loopback": True}, "tcp"),
     ],
 )
@@ -63,3 +64,26 @@ def test_oneccl_works_over_tcp(fresh_ranks):
 
     backend_jobs.need("ccl")
     assert fresh_ranks(2, FI_PROVIDER="tcp").run(exercise) == [(2, "tcp", None)] * 2
+
+
+def test_it_starts_with_dockers_64_mib_of_shared_memory_and_says_what_that_costs(tmp_path):
+    backend_jobs.need("ccl")
+    (script := tmp_path / "sum.py").write_text(
+        "import torch, rankwise.comm as dist\n"
+        "dist.init_distributed('ccl'); dist.all_reduce(x := torch.ones(1)); print(f'sum {x.item()}')"
+    )
+    said = backend_jobs.with_small_shm(64, [sys.executable, "-m", "rankwise", "run", "--num_gpus=2", script])
+    assert said.count("sum 2.0") == 2, said
+    assert said.count("and 64 MiB is free. Enlarge it") == 1
+
+
+def test_memory_does_not_grow_with_each_new_size(job):
+    def exercise():
+        data, resident = torch.zeros(600_000), []
+        for start in (0, 100):
+            for extra in range(start, start + 100):
+                dist.all_reduce(data[: 500_000 + extra])
+            resident.append(psutil.Process().memory_info().rss >> 20)
+        return resident[1] - resident[0]
+
+    assert max(job("ccl", 2).run(exercise)) < 20  # with oneCCL's cache it is 100 MiB

@@ -1,5 +1,6 @@
 """What is particular to MPI: how it is started, and long messages."""
 
+import re
 import sys
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 import rankwise.comm as dist
 from rankwise._common.errors import SetupError
+from rankwise.comm.backends._transports.mpi_library import shm_needed
 from support import backend_jobs
 
 
@@ -106,3 +108,30 @@ def test_rankwise_run_starts_it(tmp_path):
         "run", "--launcher", mpi_library().family, "--force_multi", "--hostfile", hostfile, script, PATH=path
     )
     assert (done.returncode, done.stdout.count("total 2.0")) == (0, 2), done.stderr
+
+
+@backend_jobs.thorough
+def test_a_small_dev_shm_is_explained_before_mpi_dies_of_it():
+    backend_jobs.need("mpi")
+    program = [sys.executable, "-c", "import rankwise.comm as dist; dist.init_distributed('mpi')"]
+    said = backend_jobs.with_small_shm(1, [backend_jobs.mpiexec(), "-n", "2", *program])
+    assert re.search(
+        r"/dev/shm is too small for rank 0: .* for 2 on its host, and [01]\.\d MiB is free", said
+    ), said
+
+
+@pytest.mark.parametrize(
+    ("banner", "environ", "fits"),
+    [
+        ("MPICH Version: 5.0.2\nMPICH Device: ch4:ucx ofi", {}, False),
+        ("Open MPI v4.1.4", {}, False),
+        ("Open MPI v4.1.4", {"OMPI_MCA_btl": "self,vader"}, False),
+        ("Open MPI v4.1.4", {"OMPI_MCA_btl": "self,tcp"}, True),
+        ("Open MPI v5.0.7", {"OMPI_MCA_btl": "^sm"}, True),
+        ("Intel(R) MPI Library 2021.18", {}, False),
+        ("Intel(R) MPI Library 2021.18", {"I_MPI_FABRICS": "ofi"}, True),
+    ],
+)
+def test_one_mib_of_shared_memory_serves_only_an_mpi_that_is_told_to_use_none(banner, environ, fits):
+    assert (shm_needed(banner, 2, environ) <= 1 << 20) == fits
+    assert shm_needed(banner, 8, environ) <= 64 << 20  # Docker's default

@@ -3,9 +3,7 @@
 import logging
 import os
 import platform
-import shutil
 import stat
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -152,16 +150,6 @@ def test_another_processor_is_declined_and_inference_all_reduce_goes_round_it(fr
 
 
 def test_a_small_dev_shm_is_explained():
-    private = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"',
-        "sh",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("Mounting a private /dev/shm needs root.")
     program = [sys.executable, "-c", "import rankwise.comm as dist; dist.init_distributed('shm')"]
-    done = subprocess.run([*private, *program], capture_output=True, text=True, timeout=90)
-    assert "/dev/shm is too small: a group of 1 needs 2.0 MiB, and 1.0 MiB is free. Enlarge it" in done.stderr
+    said = backend_jobs.with_small_shm(1, program)
+    assert "/dev/shm is too small: a group of 1 needs 2.0 MiB, and 1.0 MiB is free. Enlarge it" in said

@@ -28,8 +28,24 @@ def test_a_misspelt_backend_gets_the_nearest_name():
 
 @pytest.mark.parametrize(("own", "chosen"), [("xccl", "xccl"), ("ccl", "ccl"), ("nccl", "rankwise_ccl")])
 def test_ccl_is_the_devices_own_oneccl_where_it_has_one(own, chosen):
-    with mock.patch.object(get_accelerator(), "communication_backend_name", return_value=own):
+    with (
+        mock.patch.object(get_accelerator(), "communication_backend_name", return_value=own),
+        mock.patch.object(torch_dist.Backend, "backend_list", [*torch_dist.Backend.backend_list, own]),
+    ):
         assert torch_name(" CCL ") == chosen
+
+
+def test_a_plugin_may_name_one_of_our_backends_but_no_unknown_one(fresh_ranks, backend):
+    def exercise():
+        with mock.patch.object(get_accelerator(), "communication_backend_name") as name:
+            name.return_value = "smoke"
+            with pytest.raises(RuntimeError, match=r"communication_backend_name\(\) is 'smoke'"):
+                dist.init_distributed()
+            name.return_value = backend
+            dist.init_distributed()
+            return dist.get_backend(), total()
+
+    assert fresh_ranks(1, **backend_jobs.MPI_ENV).run(exercise) == [(backend, 1)]
 
 
 def test_a_job_of_one_rank_works(fresh_ranks, backend):

@@ -302,6 +302,29 @@ def test_the_wrappers_compile_whole_and_a_fallback_breaks_the_graph(ranks):
     assert ranks(SIZE, DS_ACCELERATOR="cpu").run(check) == [[12, 4, 12]] * SIZE
 
 
+def test_compiled_calls_on_views_and_extreme_floats_are_right_and_whole(ranks):
+    def check():
+        def step(matrix, half, part):
+            dist.all_reduce(matrix[:, 0])
+            dist.all_reduce(matrix[:, 1], ReduceOp.MAX)
+            dist.all_reduce(half, ReduceOp.AVG)
+            dist.reduce_scatter_tensor(part, half, ReduceOp.AVG)
+
+        rank = dist.get_rank()
+        matrix, half = (
+            torch.tensor([[1.0, torch.nan if rank == 1 else 0], [2, -rank]]),
+            torch.full((3,), 6e4).half(),
+        )
+        torch.compile(step, backend="aot_eager", fullgraph=True)(matrix, half, part := half.new_zeros(1))
+        table = torch.full((2, 2), float(rank))
+        torch.compile(lambda: dist.broadcast(table[:, 0], 2, async_op=True).wait(), backend="eager")()
+        return str(matrix.tolist()), half.tolist(), part.item(), table.tolist()
+
+    assert ranks(SIZE, DS_ACCELERATOR="cpu").run(check) == [
+        ("[[3.0, nan], [6.0, 0.0]]", [6e4] * 3, 6e4, [[2, rank]] * 2) for rank in range(SIZE)
+    ]
+
+
 def test_another_packages_reduce_op_works_by_its_name(ranks):
     def check():
         theirs = enum.Enum("ReduceOp", ["MAX", "AVG", "UNUSED"])  # numbered unlike torch's, as DeepSpeed's is

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rankwise._common.errors import InputError
 from rankwise.accelerator._selection import accelerator_for
+from rankwise.comm._memory import require_writable
 from rankwise.comm._reduction import Reduction
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
@@ -23,18 +24,30 @@ def as_bytes(data: Tensor) -> Tensor:
     return data.view(torch.uint8)
 
 
+def await_device(device: torch.device) -> None:
+    """Kernels still queued by the caller may use the memory that another thread is about to read or fill."""
+    if device.type != "cpu":
+        accelerator_for(device.type).current_stream(device.index).synchronize()
+
+
 class Staging:
     """The buffers of one call. Contiguous host tensors are used in place, and others are copied.
 
-    Take the buffers on the caller's thread, so that copies follow its stream's work. Any thread may `run`.
+    Take the buffers on the caller's thread, so that they follow its stream's work. Any thread may `run`.
+    The copies are made only then, since until then an earlier call may still be writing the tensors.
     """
 
     def __init__(self) -> None:
+        self._reads: list[tuple[Tensor, Tensor]] = []
         self._write_backs: list[tuple[Tensor, Tensor]] = []
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
         """The tensors' elements, concatenated."""
         return self._buffer(tensors, read=True, write=False)
+
+    def copy(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Like `read`, but the buffer may be changed without changing the tensors."""
+        return self._buffer(tensors, read=True, write=False, in_place=False)
 
     def update(self, tensors: Sequence[Tensor]) -> Tensor:
         """Like `read`, but changes to the buffer are written back to the tensors."""
@@ -44,17 +57,30 @@ class Staging:
         """An output buffer for the tensors that does not overlap `apart_from`."""
         return self._buffer(tensors, read=False, write=True, apart_from=apart_from)
 
+    def fill(self) -> None:
+        """Copy the inputs to their buffers, if that has not been done."""
+        while self._reads:
+            tensor, buffer = self._reads.pop()
+            buffer.copy_(tensor if tensor.is_cpu else tensor.cpu())
+
     def run(self, step: Callable[[], _Result]) -> _Result:
-        """Communicate, then copy the output buffers back to their tensors."""
+        """Fill the buffers, communicate, then copy the output buffers back to their tensors."""
         # Inference tensors can be written only in inference mode, which is local to a thread.
         with torch.inference_mode():
+            self.fill()
             result = step()
             for tensor, buffer in self._write_backs:
                 tensor.copy_(buffer)
         return result
 
     def _buffer(
-        self, tensors: Sequence[Tensor], *, read: bool, write: bool, apart_from: Tensor | None = None
+        self,
+        tensors: Sequence[Tensor],
+        *,
+        read: bool,
+        write: bool,
+        apart_from: Tensor | None = None,
+        in_place: bool = True,
     ) -> Tensor:
         for tensor in tensors:
             if tensor.layout is not torch.strided or tensor.is_meta:
@@ -65,10 +91,10 @@ class Staging:
                 raise InputError(
                     f"The tensors must share a dtype: found {tensors[0].dtype} and {tensor.dtype}."
                 )
-        if len(tensors) == 1 and _is_flat_host_tensor(tensors[0]):
+        if in_place and len(tensors) == 1 and _is_flat_host_tensor(tensors[0]):
             # `.data` hides the write from autograd, as torch's own backends do.
             flat = tensors[0].data.as_strided((tensors[0].numel(),), (1,))
-            if apart_from is None or not overlap(flat, apart_from):
+            if apart_from is None or not share_memory(flat, apart_from):
                 return flat
         counts = [tensor.numel() for tensor in tensors]
         whole = host_empty(sum(counts), tensors[0].dtype if tensors else torch.uint8)
@@ -76,12 +102,12 @@ class Staging:
             tensor = tensor.data if type(tensor) in ORDINARY_TYPES else tensor.detach()
             buffer = piece.view(tensor.shape)
             if read:
-                buffer.copy_(tensor if tensor.is_cpu else tensor.cpu())
-            elif not tensor.is_cpu:
-                # Kernels still queued may use the memory that another thread is about to fill.
-                accelerator_for(tensor.device.type).current_stream(tensor.device.index).synchronize()
+                self._reads.append((tensor, buffer))
             if write:
+                require_writable(tensor)
                 self._write_backs.append((tensor, buffer))
+        for device in {tensor.device for tensor in tensors}:
+            await_device(device)
         return whole
 
 
@@ -94,11 +120,12 @@ def usable_in_place(tensor: Tensor, reduction: Reduction) -> bool:
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
+        and not tensor.is_neg()
         and (not tensor.is_inference() or torch.is_inference_mode_enabled())
     )
 
 
-def overlap(first: Tensor, second: Tensor) -> bool:
+def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two contiguous tensors share memory."""
     one, other = first.data_ptr(), second.data_ptr()
     return one < other + second.nbytes and other < one + first.nbytes

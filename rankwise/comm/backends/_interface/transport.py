@@ -1,16 +1,19 @@
 """What a backend supplies: a few primitives on contiguous host memory. The rest is composed from them."""
 
 import ctypes
+import hashlib
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._common import words
-from rankwise.comm._reduction import Reduction
+from rankwise.comm._reduction import SUM, Reduction, finish_mean, mean_scale
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import as_bytes, host_empty
 
@@ -34,6 +37,12 @@ _CHECK_SECONDS = 0.02
 
 class PeerLostError(DistBackendError):
     """A transfer cannot end, because its peer has died or left the group."""
+
+
+@lru_cache(maxsize=1024)
+def signature(*call: object) -> int:
+    """A number that is equal on ranks which make the same call. Millions of them add up within an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=5).digest(), "little")
 
 
 def pieces(data: Tensor, nbytes: int) -> Iterator[Tensor]:
@@ -93,6 +102,10 @@ class Transport(ABC):
     def disconnect(self) -> None:  # noqa: B027
         """Undoes `connect`, as the last collective of a group in which no call has failed."""
 
+    def dtype_check(self, op: str, peer: int | None, tag: int, dtype: torch.dtype) -> Callable[[], None]:
+        """Called before a transfer is posted. The result raises, once it has ended, if the dtypes differ."""
+        return lambda: None
+
     def exited_peers(self, *, collective: bool) -> list[int]:
         """Peers known to have exited or closed the group."""
         return []
@@ -105,11 +118,40 @@ class Transport(ABC):
         """Peers known to have exited without reaching the running collective."""
         return []
 
+    def agree(self, call: int, balance: int = 0) -> None:
+        """Begin a collective. It fails unless all ranks pass one signature, and balances that add up to 0."""
+        if self.total(call + balance) != call * self.size:
+            raise DistBackendError(self.disagreed("a peer"))
+
+    def total(self, number: int) -> int:
+        """The sum of every rank's `number`."""
+        numbers = host_empty(self.size, torch.int64).fill_(number)
+        self.all_gather(as_bytes(numbers))
+        return int(numbers.sum())
+
     def barrier(self) -> None:
-        self.all_gather(host_empty(self.size))
+        self.agree(signature("barrier"))
+
+    def agree_and_reduce(self, data: Tensor, reduction: Reduction) -> None:
+        """A whole all-reduce of a tensor that needs no staging."""
+        self.agree(signature("all_reduce", data.numel(), data.dtype, reduction.name))
+        self.all_reduce(data, reduction)
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
         """Reduce `data`, which is contiguous and of any shape, in place."""
+        if not reduction.is_library_sum(data.dtype):
+            self._reduce_with_torch(data, reduction)
+        elif reduction.average:
+            self.library_sum(data.mul_(mean_scale(self.size)))
+            finish_mean(data, self.size)
+        else:
+            self.library_sum(data)
+
+    def library_sum(self, data: Tensor) -> None:
+        """Add up `data`, of one of `NATIVE_SUM_DTYPES`, in place."""
+        self._reduce_with_torch(data, SUM)
+
+    def _reduce_with_torch(self, data: Tensor, reduction: Reduction) -> None:
         for piece in pieces(data, PIECE_BYTES):
             share = len(piece) // self.size if piece.nbytes * self.size > _ONE_STEP_BYTES else 0
             even, rest = piece[: share * self.size], piece[share * self.size :]
@@ -165,6 +207,9 @@ class Transport(ABC):
         awaited = self.absent() if peers is None else peers
         whom = self.name_peers(awaited) if awaited else "a peer, which has died, hangs or made another call"
         return f"timed out after {self.timeout_for(peers):g} s waiting for {whom}"
+
+    def disagreed(self, who: str) -> str:
+        return f"{who} made another call, or passed another size, dtype, root or reduction"
 
     def lost(self, peers: Sequence[int]) -> str:
         return f"{self.name_peers(peers)} died or left the group"

@@ -9,8 +9,14 @@ from torch import Tensor
 
 from rankwise._common.errors import InputError
 from rankwise.comm._reduction import Reduction
-from rankwise.comm.backends._interface.staging import Staging, as_bytes, host_empty, overlap
-from rankwise.comm.backends._interface.transport import Transport
+from rankwise.comm.backends._interface.staging import (
+    Staging,
+    as_bytes,
+    await_device,
+    host_empty,
+    share_memory,
+)
+from rankwise.comm.backends._interface.transport import Transport, signature
 
 Tensors = Sequence[Tensor]
 
@@ -19,6 +25,7 @@ class Collective:
     """One call, which may coalesce several operations. `run` does the communication.
 
     The other methods check the arguments and stage the tensors first, so a mistake leaves the group usable.
+    Each operation begins by comparing what the ranks have passed, so that none gets a value nobody sent.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -36,16 +43,20 @@ class Collective:
                 self._steps += [_sparse_sum(self._transport, tensor, reduction) for tensor in run]
             else:
                 working = reduction.working_dtype(dtype)
-                self._reduce_in_place(self._staging.update(list(run)).view(working), reduction)
+                data = self._staging.update(list(run))
+                self._agree("all_reduce", len(data), dtype, reduction.name)
+                self._reduce_in_place(data.view(working), reduction)
         return self
 
     def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> "Collective":
         working = reduction.working_dtype(tensor.dtype)
-        data = self._staging.update([tensor]) if self._rank == root else self._staging.read([tensor]).clone()
+        data = self._staging.update([tensor]) if self._rank == root else self._staging.copy([tensor])
+        self._agree("reduce", len(data), tensor.dtype, reduction.name, root)
         return self._reduce_in_place(data.view(working), reduction)
 
     def broadcast(self, tensor: Tensor, root: int) -> "Collective":
         data = as_bytes(self._staging.read([tensor]) if self._rank == root else self._staging.write([tensor]))
+        self._agree("broadcast", len(data), tensor.dtype, root)
         return self.add(partial(self._transport.broadcast, data, root))
 
     def all_gather(self, outputs: Tensors, tensor: Tensor) -> "Collective":
@@ -55,12 +66,14 @@ class Collective:
         if len(outputs) == size:
             _expect(outputs[rank].numel(), tensor.numel(), "This rank's own output")
             if any(output.numel() != tensor.numel() for output in outputs):
-                return self.all_to_all(outputs, _counts(outputs), [tensor] * size, [tensor.numel()] * size)
+                inputs = [tensor] * size
+                return self.all_to_all(outputs, _counts(outputs), inputs, _counts(inputs), "all_gather")
         _expect(sum(_counts(outputs)), size * tensor.numel(), f"The output of a gather over {size} ranks")
         data, out = as_bytes(self._staging.read([tensor])), as_bytes(self._staging.write(outputs))
+        self._agree("all_gather", len(data), tensor.dtype)
         own = out[rank * len(data) : (rank + 1) * len(data)]
         if own.data_ptr() != data.data_ptr():  # FSDP gathers in place
-            self.add(lambda: own.copy_(data.clone() if overlap(own, data) else data))
+            self.add(lambda: own.copy_(data.clone() if share_memory(own, data) else data))
         return self.add(partial(self._transport.all_gather, out))
 
     def reduce_scatter(self, output: Tensor, inputs: Tensors, reduction: Reduction) -> "Collective":
@@ -73,19 +86,25 @@ class Collective:
         working = reduction.working_dtype(output.dtype)
         data = self._staging.read(inputs).view(working)
         out = self._staging.write([output], apart_from=data).view(working)
+        self._agree("reduce_scatter", *counts, output.dtype, reduction.name)
         counts = [count * output.element_size() // working.itemsize for count in counts]
         return self.add(lambda: transport.reduce_scatter(out, reduction.scaled(data), counts, reduction))
 
     def all_to_all(
-        self, outputs: Tensors, out_counts: list[int], inputs: Tensors, counts: list[int]
+        self, outputs: Tensors, out_counts: list[int], inputs: Tensors, counts: list[int], *call: object
     ) -> "Collective":
-        """Send the next `counts[r]` elements of `inputs` to each rank r, and receive `out_counts[r]`."""
+        """Send the next `counts[r]` elements of `inputs` to each rank r, and receive `out_counts[r]`.
+
+        `call` is the name and root of the collective that this stands for, if it is another.
+        """
         _same_dtype(outputs, inputs)
         _expect(out_counts[self._rank], counts[self._rank], "The part that this rank receives from itself")
-        item = [*outputs, *inputs][0].element_size()
+        dtype = [*outputs, *inputs][0].dtype
+        item, balance = dtype.itemsize, _balance(self._rank, counts, out_counts, dtype)
         data = self._staging.read(inputs)
         out = self._staging.write(outputs, apart_from=data)
         out_sizes, sizes = [count * item for count in out_counts], [count * item for count in counts]
+        self.add(partial(self._transport.agree, signature("all_to_all", *call), balance))
         return self.add(partial(self._transport.all_to_all, as_bytes(out), out_sizes, as_bytes(data), sizes))
 
     def gather(self, outputs: Tensors, tensor: Tensor, root: int) -> "Collective":
@@ -93,16 +112,19 @@ class Collective:
         size = self._size
         out_counts = _counts(outputs) if len(outputs) == size else [tensor.numel() * len(outputs)] * size
         _expect(sum(_counts(outputs)), sum(out_counts), f"The output of a gather over {size} ranks")
-        return self.all_to_all(outputs, out_counts, [tensor], _only(root, tensor, size))
+        return self.all_to_all(outputs, out_counts, [tensor], _only(root, tensor, size), "gather", root)
 
     def scatter(self, tensor: Tensor, inputs: Tensors, root: int) -> "Collective":
         counts = _counts(inputs) or [0] * self._size
-        return self.all_to_all([tensor], _only(root, tensor, self._size), inputs, counts)
+        return self.all_to_all([tensor], _only(root, tensor, self._size), inputs, counts, "scatter", root)
 
     def add(self, step: Callable[[], object]) -> "Collective":
         """A step must not refer to this object, or its tensors would live until a garbage collection."""
         self._steps.append(step)
         return self
+
+    def _agree(self, *call: object) -> None:
+        self.add(partial(self._transport.agree, signature(*call)))
 
     def _reduce_in_place(self, data: Tensor, reduction: Reduction) -> "Collective":
         if reduction.factor is not None:
@@ -128,8 +150,8 @@ def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> C
         raise InputError(
             f"A sparse tensor can be summed, but not reduced with {reduction.name}. Use to_dense()."
         )
-    own = tensor.detach().coalesce().cpu()
-    indices, values, size = own.indices().t(), own.values(), transport.size
+    size = transport.size
+    await_device(tensor.device)
 
     def collect(rows: Tensor, counts: list[int]) -> Tensor:
         width = rows.shape[1:].numel()
@@ -139,6 +161,9 @@ def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> C
         return out.view(sum(counts), *rows.shape[1:])
 
     def step() -> None:
+        own = tensor.detach().coalesce().cpu()
+        indices, values = own.indices().t(), own.values()
+        transport.agree(signature("sparse all_reduce", own.shape, own.sparse_dim(), own.dtype))
         lengths = host_empty(size, torch.int64).fill_(len(values))
         transport.all_gather(as_bytes(lengths))
         entries = collect(indices, lengths.tolist()).t(), collect(values, lengths.tolist())
@@ -147,6 +172,12 @@ def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> C
             tensor.copy_(torch.sparse_coo_tensor(*entries, own.shape, check_invariants=False).coalesce())
 
     return step
+
+
+def _balance(rank: int, sent: list[int], received: list[int], dtype: torch.dtype) -> int:
+    """A part's sender adds a hash of it, and its receiver subtracts one. The total is 0 if they all agree."""
+    added = sum(signature(rank, peer, count, dtype) for peer, count in enumerate(sent) if count)
+    return added - sum(signature(peer, rank, count, dtype) for peer, count in enumerate(received) if count)
 
 
 def _counts(tensors: Tensors) -> list[int]:

@@ -38,10 +38,12 @@ def all_reduce(tensor: Tensor, op: Any, group: dist.ProcessGroup) -> bool:
         scheduler = _SCHEDULERS[group] = _connect(group)
     if scheduler is None:
         return False
+    if isinstance(group, HostGroup):
+        group.scheduler.await_writers([tensor])
     reduction = reduction_for(op)
     task: Any
     if usable_in_place(tensor, reduction):
-        task = scheduler.transport.all_reduce, tensor.data, reduction
+        task = scheduler.transport.agree_and_reduce, tensor.data, reduction
     else:
         task = (Collective(scheduler.transport).all_reduce([tensor], reduction).run,)
     scheduler.executor.lock.acquire()

@@ -62,7 +62,8 @@ class HostGroup(GroupBase):
         if is_simple and usable_in_place(tensor, reduction) and scheduler.acquire_inline():
             active = observer.active
             record = tracker.begin("all_reduce", self, tensor.nbytes, tensor.dtype) if active else None
-            scheduler.run_inline("all_reduce", record, self.transport.all_reduce, tensor.data, reduction)
+            task = self.transport.agree_and_reduce
+            scheduler.run_inline("all_reduce", record, task, tensor.data, reduction)
             return _FINISHED
         return self.allreduce_coalesced(tensors, opts)
 
@@ -213,7 +214,10 @@ class HostGroup(GroupBase):
     def _transfer(self, op: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
         point_to_point.check(self.transport, op, peer, tag)
         staging = Staging()
-        data = as_bytes(staging.read(tensors) if op == "send" else staging.write(tensors))
+        # A receive's buffer is filled too, so that a short message leaves the rest of the tensor as it was.
+        data = as_bytes(staging.read(tensors) if op == "send" else staging.update(tensors))
+        self.scheduler.await_writers(tensors)
+        staging.fill()
         logged_peer = -1 if peer is None else peer
         record = self._begin(op, tensors, logged_peer, tag, False) if observer.active else None
         work = point_to_point.post(self.scheduler, op, data, peer, tag, staging, list(tensors), record)

@@ -42,6 +42,7 @@ def post(
         if transport.failure is not None:
             raise DistBackendError(transport.failure)
         start: Any = transport.send if op == "send" else transport.recv
+        compare = transport.dtype_check(op, peer, tag, results[0].dtype if results else data.dtype)
         transfer = start(data, peer, FIRST_USER_TAG + tag)
     except Exception as error:
         scheduler.fail(op, error)
@@ -49,8 +50,13 @@ def post(
             tracker.end(record, failed=True)
         raise DistBackendError(transport.failure) from None
 
+    def finish() -> int:
+        source: int = transfer()
+        compare()
+        return source
+
     peers = [other for other in range(transport.size) if other != transport.rank] if peer is None else [peer]
-    return scheduler.submit(op, lambda: staging.run(transfer), results, record, peers)
+    return scheduler.submit(op, lambda: staging.run(finish), results, record, peers)
 
 
 def monitored_barrier(scheduler: Scheduler, seconds: float, name_all: bool) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
+_MOST_IDLE = 4  # a polled receive takes a thread while it waits, and there may be thousands at once
+
 
 class Executable(Protocol):
     done: bool
@@ -21,13 +23,15 @@ class ThreadPool:
         self._name, self._ordered = name, ordered
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._idle = threading.Semaphore(0)
+        self._idle = 0
         self._spawn_lock = threading.Lock()
 
     def run(self, task: Callable[[], object]) -> None:
         with self._spawn_lock:
             self._tasks.put(task)
-            if not (self._threads if self._ordered else self._idle.acquire(blocking=False)):
+            if self._idle:
+                self._idle -= 1
+            elif not (self._ordered and self._threads):
                 self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
                 self._threads[-1].start()
 
@@ -37,7 +41,7 @@ class ThreadPool:
     def stop(self) -> None:
         """Let the threads finish their tasks and end. One that is stuck is left behind after a second."""
         with self._spawn_lock:
-            threads, self._threads, self._idle = self._threads, [], threading.Semaphore(0)
+            threads, self._threads, self._idle = self._threads, [], 0
             for _ in threads:
                 self._tasks.put(None)
         deadline = time.monotonic() + 1
@@ -49,8 +53,19 @@ class ThreadPool:
         while (task := self._tasks.get()) is not None:
             task()
             del task  # or its tensors would live until the next one
-            if not self._ordered:
-                self._idle.release()
+            if not self._ordered and self._retires():
+                return
+
+    def _retires(self) -> bool:
+        """Whether this thread, which has finished a task, should end instead of waiting for another."""
+        with self._spawn_lock:
+            if not self.is_current():
+                return False  # `stop` has queued its end
+            if self._idle < _MOST_IDLE:
+                self._idle += 1
+                return False
+            self._threads.remove(threading.current_thread())
+            return True
 
 
 class SerialExecutor:

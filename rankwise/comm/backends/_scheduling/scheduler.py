@@ -1,13 +1,14 @@
 """One group's calls in flight: their order, their time-outs, and what a failure does to the rest."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.comm._memory import overlap, spans
 from rankwise.comm._session.logger import tracker
 from rankwise.comm.backends._interface.transport import Transport
 from rankwise.comm.backends._scheduling.executors import SerialExecutor, ThreadPool
@@ -81,6 +82,14 @@ class Scheduler:
                 work.execute()
             else:
                 self._transfer_pool.run(work.execute)
+
+    def await_writers(self, tensors: Sequence[Tensor]) -> None:
+        """Wait for the collectives that write `tensors`, before a call that does not go through the queue."""
+        if works := [work for work in list(self.pending) if work.peers is None]:
+            used = spans(tensors)
+            for work in works:
+                if overlap(used, spans(work.result())):
+                    work.wait()
 
     def fail(self, op: str, cause: BaseException | str) -> None:
         transport = self.transport

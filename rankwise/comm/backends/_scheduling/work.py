@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,20 +12,31 @@ from torch import Tensor
 
 from rankwise.comm._session.logger import tracker
 from rankwise.comm.backends._interface.transport import PeerLostError
-
-if TYPE_CHECKING:
-    from rankwise.comm.backends._scheduling.scheduler import Scheduler
+from rankwise.comm.backends._scheduling.executors import ThreadPool
 
 # Does the call's communication. A receive returns its sender.
 Task = Callable[[], Any]
 Peers = list[int] | None  # the ranks that could complete a transfer; None for a collective
 
 
+class Owner(Protocol):
+    """What a call needs from its group's scheduler."""
+
+    pending: dict["Work", None]
+    callback_thread: ThreadPool
+
+    def advance(self, work: "Work", *, here: bool) -> None: ...
+
+    def fail(self, op: str, cause: BaseException | str) -> None: ...
+
+    def lose_peer(self, work: "Work", reason: str) -> None: ...
+
+
 class Work(dist.Work):
     """A call that has been made. It ends once: by running, or by being failed from another thread."""
 
     def __init__(
-        self, owner: "Scheduler", op: str, task: Task, results: list[Tensor], record: Any, peers: Peers
+        self, owner: Owner, op: str, task: Task, results: list[Tensor], record: Any, peers: Peers
     ) -> None:
         super().__init__()
         self.op = op

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from rankwise._common.errors import SetupError
 from rankwise._common.process import pid_space
-from rankwise.comm._reduction import Reduction
-from rankwise.comm.backends._installed import ccl_folder
+from rankwise.comm.backends._installed import SHM_FOLDER, ccl_folder, shm_free
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty
 from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport
@@ -31,24 +30,33 @@ require = ccl_folder
 
 def connect(rendezvous: Rendezvous) -> Transport:
     host = pid_space()
-    members = rendezvous.exchange([host, sorted(os.sched_getaffinity(0)), ccl_library.shm_free()])
+    members = rendezvous.exchange([host, sorted(os.sched_getaffinity(0)), shm_free()])
     local = [(cores, free) for where, cores, free in members if where == host]
     if not ccl_library.library.cache_info().currsize:  # oneCCL reads its variables once
-        os.environ.update(
-            ccl_library.settings(
-                os.environ,
-                loopback=rendezvous.on_loopback,
-                one_host=rendezvous.whole_job and len(local) == rendezvous.size,
-                local_ranks=len(local),
-                cores=sorted({core for cores, _ in local for core in cores}),
-                shm_free=min(free for _, free in local),
-            )
-        )
+        _configure(rendezvous, local)
     if os.environ.get("CCL_ATL_TRANSPORT") == "mpi" and "PMI_RANK" not in os.environ and rendezvous.size > 1:
         raise SetupError(
             "CCL_ATL_TRANSPORT=mpi aborts unless Intel's mpiexec starts the job. Unset it, or use that."
         )
     return CclTransport(rendezvous)
+
+
+def _configure(rendezvous: Rendezvous, local: list[tuple[list[int], int]]) -> None:
+    """`local` has the cores and the free shared memory that each rank of this host sees."""
+    one_host = rendezvous.whole_job and len(local) == rendezvous.size
+    free, needed = min(free for _, free in local), ccl_library.shm_needed(len(local))
+    is_ours_to_choose = "FI_PROVIDER" not in os.environ and os.environ.get("CCL_ATL_SHM") != "0"
+    if one_host and is_ours_to_choose and free < needed and rendezvous.rank == 0 and rendezvous.size > 1:
+        logging.getLogger("rankwise").warning(
+            "rankwise: oneCCL runs over the network stack, which is slower, since its shared memory needs "
+            "%d MiB of %s and %d MiB is free. Enlarge it (in Docker, with --shm-size), or choose shm.",
+            *(needed >> 20, SHM_FOLDER, free >> 20),
+        )
+    cores = sorted({core for cores, _ in local for core in cores})
+    facts = {"loopback": rendezvous.on_loopback, "one_host": one_host}
+    os.environ.update(
+        ccl_library.settings(os.environ, **facts, local_ranks=len(local), cores=cores, shm_free=free)
+    )
 
 
 @cache
@@ -85,22 +93,16 @@ class CclTransport(GlooTransport):
     def disconnect(self) -> None:
         self._library.call("CommDestroy", self._comm)
 
-    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
-        dtype = _DTYPES.get(data.dtype)
-        if dtype is None or not reduction.sums:
-            Transport.all_reduce(self, data, reduction)
-            return
+    def library_sum(self, data: Tensor) -> None:
         address, nbytes, item = data.data_ptr(), data.nbytes, data.element_size()
         for start in range(0, nbytes, PIECE_BYTES):
             count = min(PIECE_BYTES, nbytes - start) // item
-            self._collective("AllReduce", address + start, address + start, count, dtype, _SUM)
-        reduction.divide(data, self.size, data)
+            self._collective("AllReduce", address + start, address + start, count, _DTYPES[data.dtype], _SUM)
 
-    def barrier(self) -> None:
-        self._largest(0)
+    def total(self, number: int) -> int:
+        return self._reduced(_SUM, number)[0]
 
     def broadcast(self, data: Tensor, root: int) -> None:
-        self.barrier()  # otherwise the root could exit before a slow rank arrives, and be reported dead
         for piece in data.split(4 * PIECE_BYTES) if len(data) else ():
             address = piece.data_ptr()
             self._collective("Broadcast", address, address, len(piece), _BYTE, root)
@@ -112,7 +114,7 @@ class CclTransport(GlooTransport):
 
     def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
         """The C interface exchanges only equal parts, so unequal ones are padded, a piece at a time."""
-        longest, negated_shortest = self._largest(max(*sizes, *out_sizes), -min(*sizes, *out_sizes))
+        longest, negated_shortest = self._reduced(_MAX, max(*sizes, *out_sizes), -min(*sizes, *out_sizes))
         if longest == -negated_shortest:
             if longest:
                 self._collective("AllToAll", data.data_ptr(), out.data_ptr(), longest, _BYTE)
@@ -143,8 +145,8 @@ class CclTransport(GlooTransport):
     def _collective(self, name: str, *args: object) -> None:
         self._library.call(name, *args, self._comm, None)
 
-    def _largest(self, *values: int) -> list[int]:
-        """Each value's maximum over the ranks."""
+    def _reduced(self, op: int, *values: int) -> list[int]:
+        """Each value's sum or maximum over the ranks."""
         found = (ctypes.c_int64 * len(values))(*values)
-        self._collective("AllReduce", found, found, len(values), _DTYPES[torch.int64], _MAX)
+        self._collective("AllReduce", found, found, len(values), _DTYPES[torch.int64], op)
         return list(found)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import shutil
 import sys
 from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
@@ -20,7 +19,8 @@ _LIBRARIES = (
     *("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so", "libur_loader.so.0", "libsycl.so.9"),
     *("libccl.so.2", "libccl.so.1", "libccl_legacy_cpu.so", "libfabric.so.1"),
 )
-_SHM_BYTES_PER_RANK = 32 << 20  # libfabric's region, with room to spare
+# libfabric maps a region for each rank, but refuses to start without room for one for each core of the host.
+_REGION_BYTES = 64 << 20
 
 
 class UniqueId(ctypes.Structure):
@@ -52,6 +52,7 @@ def settings(
     """The variables to add to `environ`. One that the user has set is never among them."""
     wanted = {"CCL_PLUGIN": "ONECCL_LEGACY_CPU", "CCL_ATL_TRANSPORT": "ofi", "CCL_YIELD": "sched_yield"}
     wanted["CCL_LOG_LEVEL"] = "error"
+    wanted["CCL_BUFFER_CACHE"] = "0"  # it would keep a scratch buffer for each size of message, for ever
     if local_ranks <= len(cores):
         wanted["CCL_WORKER_OFFLOAD"] = "0"  # our thread drives the call, which saves a thread switch
     else:
@@ -62,14 +63,15 @@ def settings(
     if loopback:
         wanted |= {"CCL_KVS_IFACE": "lo", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     provider = environ.get("FI_PROVIDER")
-    room = shm_free >= local_ranks * _SHM_BYTES_PER_RANK
+    room = shm_free >= shm_needed(local_ranks)
     if provider == "shm" or (provider is None and one_host and room and environ.get("CCL_ATL_SHM") != "0"):
         wanted |= {"FI_PROVIDER": "shm", "CCL_ATL_SHM": "1"}
     return {name: value for name, value in wanted.items() if name not in environ}
 
 
-def shm_free() -> int:
-    return shutil.disk_usage(SHM_FOLDER).free if os.access(SHM_FOLDER, os.W_OK) else 0
+def shm_needed(local_ranks: int) -> int:
+    """With a region more for each rank, since the first ranks take theirs before the last have checked."""
+    return ((os.cpu_count() or 1) + local_ranks) * _REGION_BYTES
 
 
 class Library:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._capture._torch import source_rank
-from rankwise.comm._reduction import NATIVE_SUM_DTYPES, Reduction
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty
@@ -39,12 +38,8 @@ class GlooTransport(Transport):
                 rendezvous.store, self.rank, self.size, self.timeout, loopback=loopback
             )
 
-    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
-        if reduction.sums and data.dtype in NATIVE_SUM_DTYPES:
-            self._await(self._gloo.allreduce([data], self._options("Allreduce")))
-            reduction.divide(data, self.size, data)
-        else:
-            super().all_reduce(data, reduction)
+    def library_sum(self, data: Tensor) -> None:
+        self._await(self._gloo.allreduce([data], self._options("Allreduce")))
 
     def broadcast(self, data: Tensor, root: int) -> None:
         options = self._options("Broadcast")

@@ -1,13 +1,14 @@
 """The mpi backend, on mpi4py. Every call is a nonblocking one that we poll, since MPI has no time-outs."""
 
 import threading
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rankwise.comm._reduction import NATIVE_SUM_DTYPES, Reduction
+from rankwise.comm._reduction import NATIVE_SUM_DTYPES
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty
 from rankwise.comm.backends._interface.transport import (
@@ -50,12 +51,8 @@ class MpiTransport(Transport):
         )
         self._listening = threading.Lock()
 
-    def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
-        datatype = self._types.get(data.dtype)
-        if datatype is None or not reduction.sums:
-            super().all_reduce(data, reduction)
-            return
-        address, nbytes = data.data_ptr(), data.nbytes
+    def library_sum(self, data: Tensor) -> None:
+        address, nbytes, datatype = data.data_ptr(), data.nbytes, self._types[data.dtype]
         if self.size == 2 and _PAIR_BYTES <= nbytes <= PIECE_BYTES:
             self._sum_in_pair(data)
         else:
@@ -63,11 +60,12 @@ class MpiTransport(Transport):
                 piece = self._memory(address + start, min(PIECE_BYTES, nbytes - start))
                 request = self._comm.Iallreduce(self._mpi.IN_PLACE, (piece, datatype))
                 self._collective(request.Test, data, spins=_SPINS + len(piece) // _BYTES_PER_SPIN)
-        if reduction.average:
-            reduction.divide(data, self.size, data)
 
-    def barrier(self) -> None:
-        self._collective(self._comm.Ibarrier().Test)
+    def total(self, number: int) -> int:
+        numbers = array("q", (number,))
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, (numbers, self._mpi.INT64_T))
+        self._collective(request.Test, numbers)
+        return numbers[0]
 
     def broadcast(self, data: Tensor, root: int) -> None:
         self._collective(self._comm.Ibcast(self._message(data), root).Test, data)

@@ -3,12 +3,14 @@
 import os
 import sys
 import time
+from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from rankwise._common.errors import SetupError
-from rankwise._common.process import uncaught_exception
-from rankwise.comm.backends._installed import INSTALL_MPI, clash, mpi_name
+from rankwise._common.process import pid_space, uncaught_exception
+from rankwise.comm.backends._installed import INSTALL_MPI, SHM_FOLDER, clash, mpi_name, shm_free
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._scheduling.watchdog import watchdog
 
@@ -115,6 +117,35 @@ def library() -> Library:
     return Library()
 
 
+def shm_needed(banner: str, local_ranks: int, environ: Mapping[str, str]) -> int:
+    """The least of /dev/shm that a library runs in, given its version text. 0 if it is told to use none."""
+    if "Open MPI" in banner:
+        transports = environ.get("OMPI_MCA_btl", "^")
+        listed = bool({"vader", "sm"} & set(transports.lstrip("^").split(",")))
+        shares, mebibytes = listed != transports.startswith("^") and local_ranks > 1, 4 + local_ranks / 4
+    elif "Intel(R) MPI" in banner:
+        shares = "shm" in environ.get("I_MPI_FABRICS", "shm") and environ.get("I_MPI_SHM") != "off"
+        mebibytes = 6 + local_ranks / 4
+    else:
+        shares, mebibytes = True, local_ranks * (5.2 if "ch4:ucx" in banner else 1)
+    return int(mebibytes * 2**20) if shares else 0
+
+
+def _require_room(banner: str, rendezvous: Rendezvous) -> None:
+    """MPI does not reserve the shared memory that it maps, and so dies of SIGBUS when that runs out."""
+    free = shm_free() if os.access(SHM_FOLDER, os.W_OK) else None  # without it, MPI takes another folder
+    members = rendezvous.exchange([pid_space(), free])
+    hosts = Counter(host for host, _ in members)
+    for rank, (host, room) in enumerate(members):
+        count = hosts[host]
+        if room is not None and room < (needed := shm_needed(banner, count, os.environ)):
+            raise SetupError(
+                f"{SHM_FOLDER} is too small for rank {rank}: {mpi_name(banner)} needs at least "
+                f"{needed / 2**20:.1f} MiB for {count} on its host, and {room / 2**20:.1f} MiB is free. "
+                "Enlarge it (in Docker, --shm-size=1g), or use gloo."
+            )
+
+
 def communicator(rendezvous: Rendezvous) -> tuple[Library, Any]:
     """A communicator of exactly the rendezvous's members, in their order. Other ranks take no part."""
     loaded = library()
@@ -127,6 +158,7 @@ def communicator(rendezvous: Rendezvous) -> tuple[Library, Any]:
             )
         if not rendezvous.whole_job:
             raise SetupError("Every rank must start MPI together. Make the first mpi group one of all ranks.")
+        _require_room(mpi.Get_library_version(), rendezvous)
     loaded.start()
     members = rendezvous.exchange(mpi.COMM_WORLD.rank)
     if len(set(members)) < rendezvous.size:

@@ -9,10 +9,9 @@ a load, and on memmove fencing any non-temporal stores that it uses. See `requir
 """
 
 import logging
-import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from ctypes import memmove
-from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -23,17 +22,20 @@ from rankwise._common.process import pid_space
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import require_shm
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.transport import Transport, pieces
+from rankwise.comm.backends._interface.transport import Transport, pieces, signature
 from rankwise.comm.backends._transports.gloo import GlooTransport
+from rankwise.comm.backends._transports.shm_board import BYTES_PER_RANK, Board
 from rankwise.comm.backends._transports.shm_mapping import Mapping
 
-# Each rank has two cache lines to itself. They hold its step, then its call in an even and in an odd step.
+# Each rank has two cache lines to itself. They hold its step, then its call and its balance, each for an even
+# and for an odd step.
 _WORDS = 16
 _SLOT_BYTES = 1 << 20
 _GROUP_BYTES = 8 << 20
 # With more than two ranks, above this size each rank reduces only its share, and gathers the rest.
 _ONE_STEP_BYTES = 32 << 10
 _SPINS = range(200)
+_MOST_CHANNELS = 4096  # pairs of a peer and a tag whose messages are counted
 
 
 require = require_shm
@@ -49,22 +51,19 @@ def connect(rendezvous: Rendezvous) -> Transport:
     return GlooTransport(rendezvous)
 
 
-@lru_cache(maxsize=1024)
-def _signature(*call: object) -> int:
-    """A number that is equal on ranks which make the same call."""
-    return zlib.crc32(repr(call).encode())
-
-
 class ShmTransport(GlooTransport):
     name = "shm"
 
     def __init__(self, rendezvous: Rendezvous, *, with_gloo: bool = True) -> None:
         size = rendezvous.size
         self._slot = max(1 << 16, min(_SLOT_BYTES, _GROUP_BYTES // (2 * size) & -4096))
-        header = -(-size * _WORDS * 8 // 4096) * 4096
+        header = -(-size * (_WORDS * 8 + BYTES_PER_RANK) // 4096) * 4096
         self._mapping = Mapping(rendezvous, header + 2 * size * self._slot)
         super().__init__(rendezvous, connect=with_gloo)
         self._words = memoryview(self._mapping.memory)[:header].cast("q")
+        self._board = Board(memoryview(self._mapping.memory)[size * _WORDS * 8 : header], self.rank)
+        self._messages: Counter[tuple[int, int, int]] = Counter()  # by sender, receiver and tag
+        self._counts_messages = True
         with torch.inference_mode(False):  # a tensor made in that mode can be written only in it
             slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header)
             self._slots = slots.view(2, size, -1)
@@ -72,40 +71,43 @@ class ShmTransport(GlooTransport):
         self._views: dict[tuple[object, ...], list[list[Tensor]]] = {}
         self._peers = [peer for peer in range(size) if peer != self.rank]
         self._own_word, self._peer_words = self.rank * _WORDS, [peer * _WORDS for peer in self._peers]
-        self._step = 0
+        self._step = self._call = self._balance = 0
+
+    def agree(self, call: int, balance: int = 0) -> None:
+        """It needs no step of its own, since every step compares the ranks' calls."""
+        self._call, self._balance = call, balance
 
     def barrier(self) -> None:
-        self._sync(_signature("barrier"))
+        super().barrier()
+        self._sync()
 
     def all_reduce(self, data: Tensor, reduction: Reduction) -> None:
         nbytes = data.nbytes
-        call = _signature("all_reduce", nbytes, data.dtype, reduction.name)
         reduce = self._reduce_whole if self.size <= 2 or nbytes <= _ONE_STEP_BYTES else self._reduce_shares
         if nbytes <= self._slot:
-            reduce(data, reduction, call)
+            reduce(data, reduction)
         else:
             for piece in pieces(data, self._slot):
-                reduce(piece, reduction, call)
+                reduce(piece, reduction)
 
     def broadcast(self, data: Tensor, root: int) -> None:
-        call, address = _signature("broadcast", len(data), root), data.data_ptr()
+        address = data.data_ptr()
         for start, length in _spans(len(data), self._slot):
             if self.rank == root:
                 memmove(self._next_slot(), address + start, length)
-            side = self._sync(call)
+            side = self._sync()
             if self.rank != root:
                 memmove(address + start, self._addresses[side][root], length)
 
     def all_gather(self, data: Tensor) -> None:
-        call, address, share = _signature("all_gather", len(data)), data.data_ptr(), len(data) // self.size
+        address, share = data.data_ptr(), len(data) // self.size
         for start, length in _spans(share, self._slot):
             memmove(self._next_slot(), address + self.rank * share + start, length)
-            slots = self._addresses[self._sync(call)]
+            slots = self._addresses[self._sync()]
             for peer in self._peers:
                 memmove(address + peer * share + start, slots[peer], length)
 
     def reduce_scatter(self, out: Tensor, data: Tensor, counts: Sequence[int], reduction: Reduction) -> None:
-        call = _signature("reduce_scatter", *counts, data.dtype, reduction.name)
         item, firsts = data.element_size(), [0, *accumulate(counts)]
         room = self._slot // self.size // 64 * 64 // item  # a slot has a compartment for each rank
         own = data[firsts[self.rank] : firsts[self.rank + 1]]
@@ -115,7 +117,7 @@ class ShmTransport(GlooTransport):
                 if (count := min(room, counts[peer] - start)) > 0:
                     source = data.data_ptr() + (firsts[peer] + start) * item
                     memmove(slot + peer * room * item, source, count * item)
-            side = self._sync(call)
+            side = self._sync()
             if len(result := out[start : start + room]):
                 parts = self._parts(data.dtype, result.shape, self.rank * room * item)[side].copy()
                 parts[self.rank] = own[start : start + room]
@@ -123,8 +125,30 @@ class ShmTransport(GlooTransport):
 
     def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
         # Synchronize first, so that a time-out names the absent rank and no rank returns before all arrive.
-        self._sync(_signature("all_to_all"))
+        place = 3 + (~self._step & 1)
+        self._words[self._own_word + place] = self._balance
+        self._sync()
+        if sum(self._words[place : self.size * _WORDS : _WORDS]):
+            raise DistBackendError(self.disagreed("a peer"))
         super().all_to_all(out, out_sizes, data, sizes)
+
+    def dtype_check(self, op: str, peer: int | None, tag: int, dtype: torch.dtype) -> Callable[[], None]:
+        """A pair's messages under one tag arrive in order, so both ends can number them."""
+        if peer is None or len(self._messages) > _MOST_CHANNELS:
+            self._counts_messages = False  # or it could not tell which message a receive gets
+        if peer is None or not self._counts_messages:
+            return lambda: None
+        channel = (self.rank, peer, tag) if op == "send" else (peer, self.rank, tag)
+        self._messages[channel] += 1
+        key, value = signature(*channel, self._messages[channel]), signature(dtype)
+        if op == "send":
+            self._board.post(key, value)
+
+        def compare() -> None:
+            if op == "recv" and self._board.differs(peer, key, value):
+                raise DistBackendError(f"{self.name_peers([peer])} sent another dtype than {dtype}")
+
+        return compare
 
     def absent(self) -> list[int]:
         return [peer for peer in self._peers if self._words[peer * _WORDS] < self._step]
@@ -141,25 +165,25 @@ class ShmTransport(GlooTransport):
         self._mapping.close()
         super().close(clean=clean)
 
-    def _reduce_whole(self, data: Tensor, reduction: Reduction, call: int) -> None:
+    def _reduce_whole(self, data: Tensor, reduction: Reduction) -> None:
         """One step: every rank reduces all of `data`."""
         memmove(self._next_slot(), data.data_ptr(), data.nbytes)
-        parts = self._parts(data.dtype, data.shape, 0)[self._sync(call)]
+        parts = self._parts(data.dtype, data.shape, 0)[self._sync()]
         if self.size == 2:
             parts = [parts[0], data] if self.rank else [data, parts[1]]  # one buffer fewer to read
         reduction.combine(parts, data)
 
-    def _reduce_shares(self, data: Tensor, reduction: Reduction, call: int) -> None:
+    def _reduce_shares(self, data: Tensor, reduction: Reduction) -> None:
         """Two steps: every rank reduces its share of `data`, then collects the other shares."""
         address, nbytes = data.data_ptr(), data.nbytes
         share = -(-nbytes // (64 * self.size)) * 64
         edges = [min(rank * share, nbytes) for rank in range(self.size + 1)]
         start, end = edges[self.rank : self.rank + 2]
         memmove(self._next_slot(), address, nbytes)
-        side = self._sync(call)
+        side = self._sync()
         parts = self._parts(data.dtype, ((end - start) // data.element_size(),), start)
         reduction.combine(parts[side], parts[1 - side][self.rank])
-        for rank, slot in enumerate(self._addresses[self._sync(call)]):
+        for rank, slot in enumerate(self._addresses[self._sync()]):
             memmove(address + edges[rank], slot + edges[rank], edges[rank + 1] - edges[rank])
 
     def _next_slot(self) -> int:
@@ -177,9 +201,9 @@ class ShmTransport(GlooTransport):
             self._views[dtype, shape, offset] = parts
         return parts
 
-    def _sync(self, call: int) -> int:
+    def _sync(self) -> int:
         """Publish the next step, wait for every peer to, and return which set of slots to read."""
-        words = self._words
+        words, call = self._words, self._call
         step = self._step = self._step + 1
         side = step & 1
         words[self._own_word + 1 + side] = call
@@ -191,10 +215,7 @@ class ShmTransport(GlooTransport):
             else:
                 self._await_word(word, step)
             if words[word + 1 + side] != call:
-                peer = self.name_peers([word // _WORDS])
-                raise DistBackendError(
-                    f"{peer} made another call, or passed another size, dtype, root or reduction"
-                )
+                raise DistBackendError(self.disagreed(self.name_peers([word // _WORDS])))
         return side
 
     def _await_word(self, word: int, step: int) -> None:

@@ -1,0 +1,58 @@
+"""Which arguments of each collective must be the same on all ranks, for the check of calls on gloo."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rankwise.comm._ops.fallbacks import op_name
+from rankwise.comm._ops.in_flight import tensors_in
+from rankwise.comm._ops.routing import is_gloo, whole_group
+from rankwise.comm.backends import fast_all_reduce
+
+
+class _Places(NamedTuple):
+    """Where they are among the arguments of torch's function, whose last but one is the group."""
+
+    tensors: int
+    root: int | None = None
+    op: int | None = None
+    same_size: bool = True
+
+
+_PLACES = {
+    "all_reduce": _Places(0, op=1),
+    "reduce": _Places(0, root=1, op=2),
+    "broadcast": _Places(0, root=1),
+    **dict.fromkeys(["all_gather", "all_gather_into_tensor", "allgather_fn"], _Places(0)),
+    "all_gather_coalesced": _Places(1),
+    **dict.fromkeys(["reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_fn"], _Places(1, op=2)),
+    "all_to_all": _Places(1, same_size=False),
+    "all_to_all_single": _Places(1),
+    **dict.fromkeys(["gather", "scatter"], _Places(0, root=2)),
+}
+
+
+def checked(check: Any, name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, through the job's `GlooCheck` if it is a collective on gloo."""
+    if is_dynamo_compiling():  # after a graph break, the compiler tries each function that is called
+        return function(*args)
+    places = None if function is fast_all_reduce else _PLACES.get(name)
+    tensors: list[Tensor] = tensors_in(args[places.tensors]) if places else []
+    if not (places and tensors and is_gloo(args[-2], tensors)):
+        return function(*args)
+    has_splits = name == "all_to_all_single" and bool(args[2] or args[3])
+    said = str(tensors[0].dtype)
+    if places.same_size and not has_splits:
+        said = f"{sum(tensor.numel() for tensor in tensors)} elements of {said}"
+    elif not any(tensor.numel() for tensor in tensors):
+        return function(*args)
+    else:
+        name += " with splits" * has_splits  # a peer whose parts are equal may leave them out
+    if places.root is not None:
+        said += f", root {int(args[places.root])}"
+    if places.op is not None:
+        op = args[places.op]
+        said += f", ReduceOp.{op_name(op[0] if isinstance(op, list) else op)}"
+    return check.run(name, said, whole_group(args[-2]), function, args)
