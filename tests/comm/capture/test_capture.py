@@ -123,7 +123,8 @@ def test_an_asynchronous_call_is_timed_to_its_end(ranks, name):
             work = getattr(dist, name)(*outputs, tensor, async_op=True, prof=True)
         during = rows()
         store.set(name, "begun")
-        assert type(work).__module__.startswith("torch")
+        # gloo's reduce-scatter has no future, so `rankwise.comm` wraps it to keep later calls in order.
+        assert type(work).__module__.startswith("rankwise.comm" if "scatter" in name else "torch")
         work.wait()
         return during, rows()
 

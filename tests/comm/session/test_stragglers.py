@@ -132,7 +132,9 @@ def test_garbage_collection_is_named_as_the_cause(ranks):
 def test_a_silent_mismatch_of_dtype_is_found(ranks):
     def step(rank, number):
         dist.all_to_all_single(torch.ones(6), torch.ones(3 * (rank + 1)), [1, 2, 3], [rank + 1] * 3)
-        dist.all_reduce(torch.ones(2, dtype=torch.int32 if (rank, number) == (2, 1) else torch.float32))
+        torch.distributed.all_reduce(
+            torch.ones(2, dtype=torch.int32 if (rank, number) == (2, 1) else torch.float32)
+        )
 
     [problem] = ranks(3).run(lambda: judged(step, steps=3))[0]["problems"]
     assert (problem["kind"], problem["ranks"], problem["op"]) == ("mismatch", [2], "all_reduce")

@@ -5,6 +5,7 @@ on one host post their arguments in shared memory instead, and whichever arrives
 """
 
 import contextlib
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -33,14 +34,16 @@ class GlooCheck:
         self._board = Board(memoryview(mapping.memory), rendezvous.rank)
         self._latest: dict[str, tuple[int, int]] = {}  # the number and key of each group's latest call
 
-    def run(self, name: str, arguments: str, group: Any, function: Any, args: tuple[Any, ...]) -> Any:
-        """`function(*args)`, which is collective `name` on `group`, unless a peer has other `arguments`."""
+    def run(
+        self, name: str, arguments: str, group: Any, call: Callable[[], Any], on_refusal: Callable[[], None]
+    ) -> Any:
+        """`call()`, which is collective `name` on `group`, unless a peer has other `arguments`."""
         number, group_name = _torch.calls_made(group), group.group_name
         previous, previous_key = self._latest.get(group_name, (None, 0))
         # A number comes twice if torch has refused a call, or has put it off to coalesce it. A name that is
         # not a number may come twice too.
         if number is None or number == previous or not group_name.isdigit():
-            return function(*args)
+            return call()
         # gloo numbers sends and receives too, so equal numbers mean one call only while all earlier ones did.
         key, value = signature(group_name, previous_key, number, name), signature(arguments)
         self._latest[group_name] = number, key
@@ -58,10 +61,11 @@ class GlooCheck:
 
         self._board.post(key, value)
         if not poll(lambda: not others(), _WITHDRAWAL_SECONDS):
+            on_refusal()
             _disconnect(group)
             raise error()
         try:
-            return function(*args)
+            return call()
         except Exception as failure:
             if _torch.calls_made(group) == number:
                 self._board.withdraw(key)
