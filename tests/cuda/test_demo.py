@@ -101,7 +101,8 @@ def test_a_device_that_the_host_lacks_is_refused_before_any_rank_starts(
 
 @fake_only
 def test_without_nvml_torch_does_the_counting(shell):
-    assert "has 1 cuda device" in shell.refusal("--num_gpus", 2, "show.py", env={"FAKE_CUDA_DEVICES": "1"})
+    env = {"FAKE_CUDA_DEVICES": "1", "FAKE_NO_NVML": "1"}
+    assert "has 1 cuda device" in shell.refusal("--num_gpus", 2, "show.py", env=env)
 
 
 @fake_only

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
 
 namespace {
 constexpr int NOT_SUPPORTED = 801;
@@ -32,8 +33,11 @@ int cuMemSetAccess() { return 0; }
 int cuMemUnmap() { return 0; }
 int cuMemAddressFree() { return 0; }
 
-// torch asks NVML whether the GPU is on a fabric, and requires these names to exist.
-int nvmlInit_v2() { return 0; }
+// torch asks NVML whether the GPU is on a fabric, and requires these names to exist. The launcher asks it
+// whether the GPU can be shared.
+int nvmlInit_v2() { return getenv("FAKE_NO_NVML") ? NOT_SUPPORTED : 0; }
+int nvmlDeviceGetHandleByIndex_v2() { return 0; }
+int nvmlDeviceGetComputeMode(void*, int* mode) { *mode = 0; return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** device) { *device = (void*)unsupported; return 0; }
 int nvmlDeviceGetGpuFabricInfoV() { return 0; }  // the caller's "not supported" stays
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_SUPPORTED; }
