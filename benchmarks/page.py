@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
-from rankwise.logging._model.profile import FORWARD, Line
+from rankwise.logging._model.profile import Line
 from rankwise.logging._render.page import render_page
 from rankwise.logging._storage.reader import read_run
 from support.browser import chromium, opened
@@ -27,7 +27,7 @@ LAYOUTS = [{"data": 2}, {"data": 8, "tensor": 2, "pipeline": 4}, {"data": 512, "
 def with_text(log):
     """As much text as a real rank has: many sampled lines, and a stack of 30 frames."""
     frames = [f"/home/user/model/layer{n}.py:{n + log.identity.rank % 16} in forward" for n in range(30)]
-    lines = tuple(Line(FORWARD, frame, 1e9 / (n + 1)) for n, frame in enumerate(frames))
+    lines = tuple(Line("forward", frame, 1e9 / (n + 1)) for n, frame in enumerate(frames))
     return dataclasses.replace(
         log, stack=tuple(frames), profile=dataclasses.replace(log.profile, lines=lines)
     )

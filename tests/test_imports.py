@@ -7,7 +7,6 @@ import grimp
 # Circles that remain to be removed, each as one of its imports. Add none.
 EXEMPT = [
     ("rankwise.comm.backends._scheduling.work", "rankwise.comm.backends._scheduling.scheduler"),
-    ("rankwise.logging._model.records", "rankwise.logging._model.profile"),
 ]
 
 

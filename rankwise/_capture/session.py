@@ -24,9 +24,11 @@ from rankwise._capture.calls.observer import Observer
 from rankwise._capture.collector import Collector
 from rankwise._capture.probe import Probe
 from rankwise._capture.run_log import RunLog
+from rankwise._capture.sampler import Sampler
 from rankwise._capture.stalls import workers
 from rankwise._capture.stalls.watcher import Watcher
-from rankwise._capture.steps.profiler import Profiler
+from rankwise._capture.steps.probe import StepProbe
+from rankwise._capture.training import Training
 from rankwise._common.background import Background
 from rankwise.accelerator import AcceleratorError, get_accelerator
 from rankwise.logging._model.records import Call, Identity
@@ -42,7 +44,8 @@ class Session:
         self.recorder, self._background, collector = Recorder(DEFAULT_WINDOW), Background(), Collector()
         self.observer = Observer(self.recorder, collector.total_ns)
         self.tracker = CompletionTracker(self.observer, self._background)
-        self.steps = Profiler(self.recorder, self.tracker, self._on_training)
+        training = Training()
+        self.steps = StepProbe(training, self.recorder, self.tracker, collector.total_ns, self._on_training)
         watcher = Watcher(self.observer.callers)
         self._log = RunLog(self.recorder, self.observer, self._background, watcher.locate)
         # Each probe, and when it runs. With a filter, the calls that are left out would look like computing.
@@ -50,6 +53,7 @@ class Session:
             CallProbe(self.tracker): lambda _: True,
             collector: lambda _: True,
             self.steps: lambda settings: settings.prof_all,
+            Sampler(training, collector.total_ns): lambda settings: settings.prof_all,
             watcher: lambda settings: settings.log_dir is not None,
         }
         self._polls = {probe: functools.partial(self._poll, probe) for probe in self._probes}

@@ -30,6 +30,16 @@ def script() -> str:
     return os.path.basename(name).encode(errors="backslashreplace").decode()
 
 
+def age_ns() -> int:
+    """How long ago this process began; 0 where the system does not tell. psutil's is up to a second off."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except OSError:
+        return 0
+    age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return age if 0 < age < time.perf_counter_ns() else 0
+
+
 def is_interactive() -> bool:
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 

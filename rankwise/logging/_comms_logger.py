@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from rankwise.logging._analysis.groups import group_rows
+from rankwise.logging._analysis.ledger.totals import times_of
 from rankwise.logging._analysis.rows import Row, call_rows, rows_of
 from rankwise.logging._analysis.steps import per_step
 from rankwise.logging._model.records import RankLog
@@ -68,6 +69,7 @@ class CommsLogger:
 
     def reset_data(self) -> None:
         """Start the summary afresh. Log files keep the whole run."""
+        self._runtime.poll()
         with self._recorder.lock:
             self._recorder.close_accumulator(self._accumulator)
             self._accumulator = self._recorder.open_accumulator()
@@ -124,7 +126,11 @@ class CommsLogger:
 def _summarize(log: RankLog) -> Summary:
     metadata = Metadata(**vars(log.identity), timestamp=datetime.now().astimezone().isoformat())
     return Summary(
-        summary=call_rows(_rows(log)), steps=per_step(log), groups=group_rows([log]), metadata=metadata
+        time_s=times_of([log]),
+        summary=call_rows(_rows(log)),
+        steps=per_step(log),
+        groups=group_rows([log]),
+        metadata=metadata,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from rankwise._common import words
 from rankwise._common.process import reraise_if_from_signal
+from rankwise.logging._analysis.ledger.totals import times_of
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
@@ -75,10 +76,9 @@ def _reduced(log: RankLog) -> RankLog:
     kept = log.calls["end"] == 0
     kept[-max(_MAX_CALLS // size, 128) :] = True
     bins["bucket"] = 0
-    while profile and len(profile.history) > max(_MAX_HISTORY_ROWS // size, 32):
-        profile = replace(
-            profile, history=merged(profile.history, 2 * profile.width), width=2 * profile.width
-        )
+    most, width = max(_MAX_HISTORY_ROWS // size, 64), 1
+    while profile and len(profile.history) > most:
+        profile = replace(profile, history=merged(profile.history, width := 2 * width, most // 4))
     profile = profile and replace(profile, lines=profile.lines[: max(_MAX_LINES // size, 8)])
     return replace(log, calls=log.calls[kept], bins=merge_bins(bins), profile=profile)
 
@@ -105,7 +105,11 @@ def _answer(payloads: list[bytes]) -> Answer:
             return log
 
         analysis = analyse(_aligned(Job.of(map(decoded, payloads)), quiet))
-        shared = {name: getattr(analysis, name) for name in ("stragglers", "problems", "findings")}
+        shared = {
+            name: getattr(analysis, name)
+            for name in ("stragglers", "problems", "findings", "recoverable_share")
+        }
+        shared["time_s"] = times_of(analysis.job.logs)
         return packed(shared), [
             packed(
                 {"straggler_analysis": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}

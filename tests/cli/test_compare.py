@@ -85,8 +85,8 @@ def test_drift_is_noise_and_a_change_beyond_it_is_not(compare):
 
 
 def test_a_wait_for_cores_is_not_put_down_to_the_change(compare):
-    crowded = Plan(delays=dict.fromkeys(range(4), lambda _: 20), delays_in="cpu")
-    found = compare(Plan(delays_in="cpu"), crowded)[1]
+    crowded = Plan(delays=dict.fromkeys(range(4), lambda _: 20), delays_in="backward_without_core")
+    found = compare(Plan(delays_in="backward_without_core"), crowded)[1]
     assert found["verdict"] == "unknown"
     assert "the wait for a core went from 0.0 to 20.0 ms" in found["message"]
 

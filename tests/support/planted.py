@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rankwise.logging._model.profile import lengths_of
 from support.synthetic import Plan, random_plan, simulate
 
 CAUSES = (
@@ -37,7 +38,7 @@ def healthy_plan(seed, size):
 
 def step_ms(logs):
     rows = logs[0].profile.history[1:]
-    return (rows["begin"][-1] - rows["begin"][0]) / (len(rows) - 1) / 1e6
+    return lengths_of(rows).sum() / rows["steps"].sum() / 1e6
 
 
 def _slowed(plan: Plan, kind, amount, rank):
@@ -54,12 +55,12 @@ def _slowed(plan: Plan, kind, amount, rank):
         work = (*[1 - amount / (plan.pipeline - 1)] * (plan.pipeline - 1), 1 + amount)
         return replace(plan, stage_work=work), tuple(sorted(grid[:, -1].ravel().tolist()))
     if kind == "imbalance":
-        return replace(plan, noise=amount), everyone
+        return replace(plan, noise=amount, noise_is_data=True), everyone
     if kind == "communication":
         return replace(plan, transfer=amount), everyone
     if kind == "link":
         return replace(plan, slow_link=1 + amount / plan.transfer), tuple(grid[:, 0, 0].tolist())
-    phase = "backward" if kind == "compute" else kind
+    phase = {"compute": "backward", "cpu": "backward_without_core"}.get(kind, kind)
     return replace(plan, delays={rank: lambda _: ms}, delays_in=phase), (rank,)
 
 

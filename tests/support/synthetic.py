@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwise.logging._model.operations import CODES, OPERATIONS
-from rankwise.logging._model.profile import INTERVAL, PHASES, Line
+from rankwise.logging._model.profile import ACCOUNTS, INTERVAL, Line, lengths_of
 from rankwise.logging._model.records import NEVER, RECORD, Group, Identity, RankLog, Timing
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._recording.history import History
@@ -49,7 +49,11 @@ class Plan:
     """Rank to a function of the step that gives its delay in ms."""
     delays_are_gc: bool = False
     delays_in: str | None = None
-    """The phase that the delays are in, or `gc` or `cpu`. Without it, the logs have no profile."""
+    """The account that the delays are in. Without it, the logs have no profile."""
+    more_delays: tuple = ()
+    """Further pairs of an account and its `delays`."""
+    noise_is_data: bool = False
+    """Whether the batches' sizes vary with the noise."""
     stage_work: tuple = ()
     """Of each pipeline stage, as a multiple of the usual."""
     transfer: float = 0.03
@@ -151,20 +155,20 @@ def simulate(plan):
             plan.step_ms * MS / 3, plan.size
         )
         now += row["input"]
-        for rank, delay in plan.delays.items():
-            now[rank] += delay(world.step) * MS
-            world.gc_ns[rank] += delay(world.step) * MS * (plan.delays_are_gc or plan.delays_in == "gc")
-            for name in {"gc": ("gc", "forward"), "cpu": ("cpu", "backward")}.get(
-                plan.delays_in, [plan.delays_in or "input"]
-            ):
-                row[name][rank] += delay(world.step) * MS
+        row["elements"] = 1e4 * (work / piece / speed if plan.noise_is_data else 1)
+        for account, delays in ((plan.delays_in or "input", plan.delays), *plan.more_delays):
+            for rank, delay in delays.items():
+                now[rank] += delay(world.step) * MS
+                world.gc_ns[rank] += delay(world.step) * MS * (plan.delays_are_gc or account == "gc")
+                row[account][rank] += delay(world.step) * MS
+        row["blocked"] = row["other"]
         sweep(range(plan.pipeline), work)
         sweep(range(plan.pipeline)[::-1], work / plan.buckets)
         for _ in range(plan.buckets - 1):
             world.all_reduce("data", replicas, 2**24, 0.005, blocking=False)
             now += work * micro / plan.buckets
         world.all_reduce("data", replicas, 2**24, plan.transfer)
-        row["communication"] = np.maximum(now - row["begin"] - sum(row[name] for name in PHASES), 0)
+        row["communication"] = np.maximum(now - row["begin"] - lengths_of(row), 0)
         world.history.append(row)
     return _logs(world)
 
@@ -200,17 +204,12 @@ def _logs(world):
 
 
 def _profile(rows, rate, boot):
-    """Each phase has one line, named after it."""
+    """Each account has one line, named after it."""
     history, rows = History(), rows[1:].copy()
     rows["begin"] = rows["begin"] * rate + boot
-    stops = {name: int((rows[name] > 250 * MS).sum()) * (name == "other") for name in PHASES}
-    history.add(
-        rows,
-        [
-            Line(code, f"train.py:1 in {name}", float(rows[name].sum()), stops[name])
-            for code, name in enumerate(PHASES)
-        ],
-    )
+    stops = {name: int((rows[name] > 250 * MS).sum()) * (name == "other") for name in ACCOUNTS}
+    sums = {name: float(rows[name].sum()) for name in ACCOUNTS if rows[name].any()}
+    history.add(rows, [Line(name, f"train.py:1 in {name}", ns, stops[name]) for name, ns in sums.items()])
     return history.profile(on_device=False, health={})
 
 

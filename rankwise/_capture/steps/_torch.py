@@ -1,6 +1,7 @@
 """The private names of torch through which a step's phases are observed."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -10,18 +11,34 @@ from torch.utils.data import dataloader
 
 from rankwise._capture._torch import backward_pass as backward_pass
 from rankwise._capture._torch import never_compile
+from rankwise._common import stacks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 LOADING = (dataloader.DataLoader, "__iter__"), (dataloader._BaseDataLoaderIter, "__next__")
 BACKWARD = torch.autograd, "_engine_run_backward"
 """Both `backward()` and `autograd.grad()` call this."""
+GRAD_MODES = (
+    (torch.set_grad_enabled, "__init__"),  # `no_grad` calls this, and TorchScript compiles its own methods
+    (torch.set_grad_enabled, "__exit__"),
+    (torch.inference_mode, "__enter__"),
+    (torch.inference_mode, "__exit__"),
+)
+GRAD_MODE_FILES = "grad_mode.py", "_contextlib.py", "/contextlib.py"
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+GRAPHS = [own for own in (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None)) if own is not None]
 
 graph_size: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """How many nodes this thread has ever added to autograd's graphs."""
 
 
-def code_in_workers(iterator: Any) -> CodeType | None:
+def output_shape(node: Any) -> Sequence[int]:
+    """Of the tensor that the operator behind a node of autograd's graph gave."""
+    shape: Sequence[int] = node._input_metadata[0].shape
+    return shape
+
+
+def worker_line(iterator: Any) -> str | None:
     """The dataset's function that a loader's worker processes run, if it has workers."""
     if not getattr(iterator, "_num_workers", 0):
         return None
@@ -29,7 +46,14 @@ def code_in_workers(iterator: Any) -> CodeType | None:
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     name = "__iter__" if isinstance(dataset, torch.utils.data.IterableDataset) else "__getitem__"
-    return getattr(getattr(type(dataset), name, None), "__code__", None)
+    code = getattr(getattr(type(dataset), name, None), "__code__", None)
+    return code and _first_line(code)
+
+
+@functools.lru_cache(64)
+def _first_line(code: CodeType) -> str | None:
+    is_users = stacks.is_users(code.co_filename)
+    return stacks.place(code.co_filename, code.co_firstlineno, code.co_name) if is_users else None
 
 
 def never_compiled(function: _Function) -> _Function:

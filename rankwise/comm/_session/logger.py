@@ -96,7 +96,7 @@ def step() -> None:
     if is_dynamo_compiling():
         _recorder.step += 1
     else:
-        _runtime.steps.marker.mark_step()
+        _runtime.steps.mark_step()
 
 
 def label(name: str) -> contextlib.AbstractContextManager[None]:

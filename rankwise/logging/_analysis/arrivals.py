@@ -44,7 +44,25 @@ class Arrivals:
         )
         for found in matches:
             arrivals._compare(job, found)
+        arrivals._doubt_incomplete(job, matches)
         return arrivals
+
+    def _doubt_incomplete(self, job: Job, matches: list[Match]) -> None:
+        """Where a member's calls are missing, all of a call's time may have been spent waiting for it."""
+        is_complete = np.array([len(group.ranks) == 1 or not group.shared for group in job.groups], bool)
+        for channel in (found.channel for found in matches):
+            is_complete[channel.group] |= channel.is_pair or len(channel.members) == len(
+                job.groups[channel.group].ranks
+            )
+        has_calls = np.zeros(job.world_size + 1, bool)
+        has_calls[[*(log.identity.rank for log in job.logs if len(log.calls)), -1]] = True
+        for position, calls in enumerate(log.calls for log in job.logs):
+            is_known = np.where(
+                PATTERNS[calls["op"]] == Pattern.PAIR, has_calls[calls["peer"]], is_complete[calls["group"]]
+            )
+            entries = job.offsets[position] + (doubted := np.flatnonzero(~is_known & placed(calls)))
+            self.early[entries] = (calls["end"] - calls["start"])[doubted]
+            self.least[entries], self.awaited[entries] = np.nan, -1
 
     def _compare(self, job: Job, found: Match) -> None:
         members = found.channel.members

@@ -15,6 +15,8 @@ class Layout:
     """The ranks joined to it by sends and receives, itself included."""
     stage: list[list[int]]
     """The ranks joined to it by groups that take one rank from each pipeline at most, itself included."""
+    team: list[list[int]]
+    """The ranks joined to it by calls of any kind, which therefore wait for each other."""
 
     @classmethod
     def of(cls, job: Job, matches: list[Match]) -> "Layout":
@@ -22,17 +24,10 @@ class Layout:
         pipeline = _joined(len(job.logs), (own.members for own in channels if own.is_pair))
         groups = [own.members for own in channels if not own.is_pair]
         across = (group for group in groups if len({pipeline[member][0] for member in group}) == len(group))
-        return cls(pipeline, _joined(len(job.logs), across))
-
-    def peers(self, position: int) -> list[int]:
-        """What a rank is compared with: its stage or, if it is alone in that, its pipeline."""
-        return self.stage[position] if len(self.stage[position]) > 1 else self.pipeline[position]
-
-    def around(self, positions: Iterable[int]) -> list[int]:
-        """The ranks of these ranks' stages, and of the pipelines that pass through those."""
-        stages = {self.stage[at][0] for at in positions}
-        return sorted(
-            {member for first in stages for at in self.stage[first] for member in self.pipeline[at]}
+        return cls(
+            pipeline,
+            _joined(len(job.logs), across),
+            _joined(len(job.logs), (own.members for own in channels)),
         )
 
 

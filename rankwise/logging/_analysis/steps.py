@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._model.profile import PHASES, SUMS
-from rankwise.logging._model.records import RankLog, Table, Timing, exposed_from, placed, timed
-from rankwise.logging._model.spans import covered
+from rankwise.logging._model.profile import NO_CORE, Values, columns_of, lengths_of
+from rankwise.logging._model.records import NEVER, RankLog, Table, Timing, exposed_from, placed, timed
+from rankwise.logging._model.spans import Times, covered
 from rankwise.logging._model.summary import Phases, Steps
+
+_REGULAR_SHARE = 0.8  # a call marks the step if this share of its repeats come at one distance
+_CYCLE_SHARE = 0.1  # times between equal calls that differ by this much may form a cycle, which is the step
+_MAX_CYCLE, _MAX_WARMUP_CALLS = 64, 200
 
 
 def is_sample(calls: Table) -> bool:
@@ -20,7 +24,7 @@ def is_sample(calls: Table) -> bool:
 
 
 def warmup_steps(log: RankLog) -> int:
-    return min(thresholds.WARMUP_STEPS, int(log.steps * thresholds.WARMUP_MAX_SHARE))
+    return min(thresholds.WARMUP_STEPS, log.steps // 10)
 
 
 def warmup_calls(log: RankLog) -> int:
@@ -29,20 +33,31 @@ def warmup_calls(log: RankLog) -> int:
         return int(np.count_nonzero(log.calls["step"] < log.first_step + steps))
     if log.bins["count"].sum() > len(log.calls):  # the window has moved past it
         return 0
-    return min(int(len(log.calls) * thresholds.WARMUP_CALL_SHARE), thresholds.WARMUP_MAX_CALLS)
+    return min(len(log.calls) // 20, _MAX_WARMUP_CALLS)
 
 
-def step_boundaries(kinds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The positions of the rarest kind of call that recurs at a steady interval.
+def steady_rows(log: RankLog) -> Table:
+    """The rows of a rank's history that hold whole steps after warmup."""
+    if log.profile is None:
+        return log.calls[:0]
+    rows = log.profile.history
+    is_steady = (rows["steps"] > 0) & (rows["start_up"] == 0)
+    steady: Table = rows[is_steady & (rows["index"] >= log.first_step + warmup_steps(log))]
+    return steady
 
-    The interval is counted in these calls or in all calls, since either number may vary from step to step.
-    """
+
+def _repeats(calls: Table) -> NDArray[np.intp]:
+    """The positions of the rarest kind of call that recurs at a steady distance."""
+    kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
     values, counts = np.unique(kinds, return_counts=True)
-    for kind in values[np.argsort(counts)][np.sort(counts) > thresholds.MIN_INTERVALS + 1][:16]:
-        places = np.flatnonzero(kinds == kind)
-        gaps = np.diff([places, positions[places]])
-        if any(np.mean(own == np.median(own)) >= thresholds.STEP_REGULARITY for own in gaps):
-            return positions[places]
+    for kind in values[np.argsort(counts)][np.sort(counts) > thresholds.MIN_REPEATS + 1][:16]:
+        places = np.flatnonzero(kinds == kind)[-1024:]
+        # It may come several times in a step, as once for each micro-batch.
+        strides = range(1, min(len(places) // thresholds.MIN_REPEATS, _MAX_CYCLE) + 1)
+        gaps = [places[stride:] - places[:-stride] for stride in strides]
+        regular = np.array([np.mean(own == np.sort(own)[len(own) // 2]) for own in gaps])
+        if regular.max() >= _REGULAR_SHARE:
+            return places[:: strides[int(np.argmax(regular >= regular.max() - 0.01))]]
     return np.arange(0)
 
 
@@ -54,18 +69,16 @@ def calls_per_step(log: RankLog) -> float | None:
     )
     if batches > thresholds.MIN_STEPS and (per_batch := round(made / batches)):
         return per_batch
-    kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
-    boundaries = step_boundaries(kinds, np.arange(len(calls)))
-    if not len(boundaries):
+    if not len(boundaries := _repeats(calls)):
         return None
     return float(np.median(np.diff(boundaries))) * _period(np.diff(calls["start"][boundaries[-512:]]))
 
 
 def _period(gaps: NDArray[np.int64]) -> int:
     """Where a step has several equal calls, such as buckets, the times between them form a cycle."""
-    shifts = range(1, min(len(gaps) // thresholds.MIN_INTERVALS, 64) + 1)
+    shifts = range(1, min(len(gaps) // thresholds.MIN_REPEATS, _MAX_CYCLE) + 1)
     changes = [float(np.quantile(np.abs(gaps[shift:] - gaps[:-shift]), 0.8)) for shift in shifts]
-    if not changes or changes[0] < thresholds.CYCLE_SHARE * gaps.mean():
+    if not changes or changes[0] < _CYCLE_SHARE * gaps.mean():
         return 1
     return next((shift for shift, own in zip(shifts, changes, strict=True) if own < changes[0] / 3), 1)
 
@@ -85,75 +98,98 @@ def steady_steps(log: RankLog, length: float | None = None) -> tuple[NDArray[np.
     return steps[steady], firsts[steady]
 
 
-def per_step(log: RankLog, waits: NDArray[np.float32] | None = None) -> Steps | None:
+def step_ends(log: RankLog) -> tuple[NDArray[np.int64], Times]:
+    """The numbers of a rank's steps after warmup, counted or inferred, and the moments between them."""
+    if len(rows := steady_rows(log)):
+        last = rows[-1:]
+        numbers = np.append(rows["index"], last["index"] + int(last["steps"][0]))
+        return numbers, np.append(rows["begin"], last["begin"] + lengths_of(last).astype(np.int64))
+    calls, length = log.calls, None if log.steps else calls_per_step(log)
+    if log.profile and not log.steps and not (len(calls) and log.bins["count"].sum() <= len(calls)):
+        # Slices of time reach further back than the window.
+        rows = log.profile.history[log.profile.history["start_up"] == 0]
+        done = np.cumsum(rows["calls"] / length if length else rows["batches"]).astype(np.int64)
+        numbers, firsts = np.unique(done, return_index=True)
+        return numbers[1:-1], (rows["begin"] + lengths_of(rows).astype(np.int64))[firsts[1:-1]]
+    if log.steps or length:
+        numbers, firsts = steady_steps(log, length)
+    else:  # the calls have no pattern
+        firsts = np.flatnonzero((calls["end"] > 0) & (calls["lead_us"] != NEVER))[warmup_calls(log) + 1 :]
+        numbers = np.arange(len(firsts))
+    waits, kept = np.unique(np.cumsum(calls["lead_us"] != NEVER)[firsts - 1], return_index=True)
+    if (
+        not log.steps and 1 < len(waits) < len(firsts) / 2
+    ):  # the pattern was one of buckets, which nobody awaits
+        numbers, firsts = np.arange(len(kept)), firsts[kept]
+    # Ranks leave a call together, so a step begins where the call before it has ended.
+    return numbers, np.maximum.accumulate(np.maximum(calls["end"], calls["start"])[firsts - 1])
+
+
+def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: bool = True) -> Steps | None:
     """Averages over the whole steps in the window, after warmup. None if no step was found.
 
-    A step is measured from its first call to the next step's. Calls that overlap count once. `waits`
-    holds each call's wait for other ranks, where that is known.
+    `waits` holds each call's wait for other ranks, where that is known.
     """
-    calls, total, length = log.calls, log.steps, None
+    calls, total, (numbers, moments) = log.calls, log.steps, step_ends(log)
     if not total:
-        if (length := calls_per_step(log)) is None:
+        length, batches = calls_per_step(log), log.profile.history["batches"].sum() if log.profile else 0
+        if not (total := int(max(log.bins["count"].sum(), len(calls)) / length if length else batches)):
             return None
-        total = max(int(log.bins["count"].sum() / length), len(calls) // int(length))
-    steps, firsts = steady_steps(log, length)
-    if len(steps) < 2:
-        return _from_history(log, total)
-    edges, has_span = calls["start"][firsts[[0, -1]]], placed(calls)
-    count, elapsed = int(steps[-1] - steps[0]), max(int(edges[1] - edges[0]), 1)
+    if log.bins["count"].sum() > len(calls) > 0:
+        first = min(int(np.searchsorted(moments, calls["start"][0])), max(len(moments) - 2, 0))
+        numbers, moments = numbers[first:], moments[first:]
+    if len(moments) < 2:
+        return Steps(total)
+    edges, has_span = moments[[0, -1]], placed(calls)
+    count, elapsed = int(numbers[-1] - numbers[0]), max(float(edges[1] - edges[0]), 1)
     if is_sample(calls):
         # The host may be ahead, so the device's own times are used if they span several steps.
-        own = calls[has_span & np.isin(calls["step"], steps)]
+        own = calls[has_span & np.isin(calls["step"], numbers)]
         if len(own) and (spanned := int(np.ptp(own["step"]))) >= thresholds.MIN_STEPS:
             elapsed, count = int(np.ptp(own["start"])), spanned
-        return Steps(total, elapsed / count / 1e6)
+        if log.profile is None:
+            return Steps(total, elapsed / count / 1e6)
     # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
     begins = np.where(timed(calls), calls["start"], exposed_from(calls)), exposed_from(calls)
-    inside, exposed = (
-        float(np.diff(covered(own[has_span], calls["end"][has_span], edges))[0]) for own in begins
+    inside, exposed = (float(np.ptp(covered(own[has_span], calls["end"][has_span], edges))) for own in begins)
+    within, phases = (calls["start"] >= edges[0]) & (calls["start"] < edges[1]), None
+    if log.profile is not None:
+        rows = log.profile.history
+        ends = np.append(rows["begin"][1:], rows["begin"][-1] + lengths_of(rows[-1:]))
+        overlap = np.clip(np.minimum(ends, edges[1]) - np.maximum(rows["begin"], edges[0]), 0, None)
+        columns = {
+            name: own @ (overlap / np.maximum(ends - rows["begin"], 1))
+            for name, own in columns_of(rows).items()
+        }
+        phases = {name: float(ns) for name, ns in as_phases(columns).items()}
+        elapsed, exposed = max(sum(phases.values()), 1), phases["communication"]
+        count = round(columns["steps"]) or count  # logging may have been off for a while
+    ms = 1 / count / 1e6
+    wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * ms
+    exposed_ms = exposed * ms if phases or (exposure and has_span[within].all()) else None
+    phases_ms = Phases(**{name: ns * ms for name, ns in phases.items()}) if phases else None
+    return Steps(total, elapsed * ms, inside * ms, wait_ms, min(inside / elapsed, 1), exposed_ms, phases_ms)
+
+
+def as_phases(columns: dict[str, Values]) -> dict[str, Values]:
+    """A ledger's accounts as the summary's six phases."""
+    phases = {
+        name: columns[name] + columns[NO_CORE[name]] for name in ("input", "forward", "backward", "optimizer")
+    }
+    rest = (
+        "other",
+        "evaluation",
+        NO_CORE["other"],
+        NO_CORE["evaluation"],
+        "checkpoint",
+        "compile",
+        "gc",
+        "start_up",
     )
-    within, per_step_ms = (calls["start"] >= edges[0]) & (calls["start"] < edges[1]), 1 / count / 1e6
-    wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * per_step_ms
-    figures = Steps(total, elapsed * per_step_ms, inside * per_step_ms, wait_ms, inside / elapsed)
-    if log.version == 1 or not has_span[within].all():
-        return figures
-    phases = _phases_between(log, int(edges[0]), int(edges[1]), elapsed * per_step_ms, exposed * per_step_ms)
-    return dataclasses.replace(figures, exposed_comm_ms=exposed * per_step_ms, phases_ms=phases)
-
-
-def split(sums: dict[str, Any]) -> dict[str, Any]:
-    """The phases of summed rows of a history, with sampled time outside the model moved to `other`."""
-    outside = sums["forward"] * sums["outside"] / np.maximum(sums["sampled"], 1)
-    return {**sums, "forward": sums["forward"] - outside, "other": sums["other"] + outside}
-
-
-def _phases_between(log: RankLog, begin: int, end: int, step_ms: float, exposed_ms: float) -> Phases | None:
-    """The history divides the part of a step that is not exposed communication."""
-    if log.profile is None:
-        return None
-    rows = log.profile.history
-    lengths = np.maximum(sum(rows[name].astype(float) for name in PHASES), 1)
-    overlap = np.clip(np.minimum(rows["begin"] + lengths, end) - np.maximum(rows["begin"], begin), 0, None)
-    sums = split({name: float(rows[name] @ (overlap / lengths)) for name in SUMS})
-    rest = sum(sums[name] for name in PHASES) - sums["communication"]
-    if rest <= 0:
-        return None
-    parts = {name: float(sums[name] / rest * (step_ms - exposed_ms)) for name in PHASES}
-    return Phases(**parts | {"communication": exposed_ms})
-
-
-def _from_history(log: RankLog, total: int) -> Steps:
-    """For a program that makes too few calls to measure its steps by."""
-    if log.profile is None:
-        return Steps(total)
-    rows = log.profile.history[log.profile.history["index"] >= log.first_step + warmup_steps(log)]
-    sums = split({name: float(rows[name].sum(dtype=float)) for name in SUMS})
-    if sums["steps"] < 2:
-        return Steps(total)
-    parts = {name: float(sums[name] / sums["steps"] / 1e6) for name in PHASES}
-    return Steps(
-        total, sum(parts.values()), exposed_comm_ms=parts["communication"], phases_ms=Phases(**parts)
-    )
+    return phases | {
+        "communication": columns["communication"],
+        "other": np.sum([columns[name] for name in rest], axis=0),
+    }
 
 
 def mean_step(by_rank: list[Steps]) -> Steps | None:

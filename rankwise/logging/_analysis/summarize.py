@@ -6,6 +6,7 @@ from datetime import datetime
 import numpy as np
 
 from rankwise.logging._analysis.hangs.status import notes_on, status_of
+from rankwise.logging._analysis.ledger.totals import times_of
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.rows import call_rows, rows_of
 from rankwise.logging._model.summary import RunMetadata, Summary
@@ -37,12 +38,15 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     )
     if not job.capabilities.times or all(log.stage == "starting" for log in job.logs):
         return summary
+    has_group = job.capabilities.peers or first_rank.backend is not None
     return replace(
         summary,
+        recoverable_share=analysis.recoverable_share,
+        time_s=times_of(job.logs),
         findings=analysis.findings,
         steps=analysis.mean_steps,
-        straggler_analysis=analysis.straggler_rows(everyone, totals.bins),
-        stragglers=analysis.stragglers,
+        straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,
+        stragglers=analysis.stragglers if has_group else None,
     )
 
 

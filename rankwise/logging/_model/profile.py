@@ -1,51 +1,87 @@
-"""Where one rank's time went over the whole run: by phase of the step, and by line of the user's code."""
+"""One rank's ledger: every moment of its run in exactly one account, interval by interval."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rankwise.logging._model.records import Table
+Values = NDArray[np.float64]
 
-PHASES = ("input", "forward", "backward", "optimizer", "communication", "other")
-INPUT, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, OTHER = range(len(PHASES))
+WORKING = ("input", "forward", "backward", "optimizer", "evaluation", "other")
+NO_CORE = {name: f"{name}_without_core" for name in WORKING}
+"""Time in which the thread was ready to run but had no core, by the account from which it was carved."""
+ACCOUNTS = ("start_up", "compile", *WORKING, "communication", "checkpoint", "gc", *NO_CORE.values())
 
-SUMS = ("steps", "calls", "batches", *PHASES, "gc", "cpu", "sampled", "outside")
-INTERVAL = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for name in SUMS)])
-"""One row of the history: a step, or several that have been merged. Times are nanoseconds.
+GAUGES = (
+    "steps",
+    "calls",
+    "batches",  # from a loader or, in a program that has none, backward passes
+    "elements",  # of those batches' tensors
+    "activations",  # elements of the last tensors before each loss
+    "sampled",  # the time that the stack samples of `forward` stand for
+    "outside",  # the part of that in other code than the model's
+    "blocked",  # the time in `forward` and `other` in which the thread neither ran nor waited for a core
+)
+INTERVAL = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for name in ACCOUNTS + GAUGES)])
+"""One row: a step, or several that have been merged. The accounts, in nanoseconds, add up to its length.
 
-`index` is the number of its first step. A program with no steps gets slices of time, whose `steps` are 0.
-The phases add up to its length. `gc` and `cpu` (ready to run, but without a core) are parts of those phases.
-Of the `forward` time that was `sampled`, `outside` was in other code than the model's.
+`index` is the number of its first step. A program that has no steps gets numbered slices of time instead.
 """
+
+_LENGTH_BINS_PER_DOUBLING = 2
 
 
 @dataclass(frozen=True)
 class Line:
-    """The stack samples of one phase whose innermost frame in the user's code was `where`."""
+    """The stack samples of one account whose innermost frame in the user's code was `where`."""
 
-    phase: int
+    account: str
     where: str
     ns: float
     stops: int = 0
     """In how many steps it held the rank for long."""
+    library: str = ""
+    """The innermost function of another library than torch that the line had called."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    history: Table
-    width: int = 1
-    """How many steps a row of the history holds. It doubles whenever the history is full."""
+    history: NDArray[np.void]
     lines: tuple[Line, ...] = ()
     on_device: bool = False
-    """Whether the phases are in a device's time."""
+    """Whether the accounts are in a device's time."""
     health: dict[str, float | str] = field(default_factory=dict)
     """The device's clock, temperature and throttling, as last read."""
 
 
-def merged(history: Table, width: int) -> Table:
-    """The same history with one row for every `width` steps."""
-    firsts = np.flatnonzero(np.diff(history["index"] // width, prepend=-1))
-    rows: Table = history[firsts]
-    for name in SUMS if len(firsts) < len(history) else ():
-        rows[name] = np.add.reduceat(history[name], firsts)
-    return rows
+def merged(rows: NDArray[np.void], width: int, keep: int = 0) -> NDArray[np.void]:
+    """The same history with one row for every `width` steps, but for about the last `keep` steps."""
+    index = rows["index"]
+    recent = (index[-1] + 1 - keep) // 16 * 16 if keep else index[-1] + 1  # rounded, so that ranks agree
+    firsts = np.flatnonzero(np.diff(np.where(index < recent, index // width, index + 1), prepend=-2))
+    result = rows[firsts]
+    for name in ACCOUNTS + GAUGES if len(firsts) < len(rows) else ():
+        result[name] = np.add.reduceat(rows[name], firsts)
+    return result
+
+
+def lengths_of(rows: NDArray[np.void]) -> Values:
+    lengths: Values = np.sum([rows[name] for name in ACCOUNTS], axis=0, dtype=float)
+    return lengths
+
+
+def columns_of(rows: NDArray[np.void]) -> dict[str, Values]:
+    """The rows' columns, with the part of `forward` that samples place outside the model moved to `other`.
+
+    A step has few samples, so steps of about one length pool theirs.
+    """
+    columns = {name: rows[name].astype(float) for name in ACCOUNTS + GAUGES}
+    if columns["outside"].any():
+        length = (columns["forward"] + columns[NO_CORE["forward"]]) / np.maximum(columns["steps"], 1)
+        pool = (np.log2(length + 1) * _LENGTH_BINS_PER_DOUBLING).astype(int)
+        outside, sampled = (np.bincount(pool, columns[name]) for name in ("outside", "sampled"))
+        share = (outside / np.maximum(sampled, 1))[pool]
+        for source, target in (("forward", "other"), (NO_CORE["forward"], NO_CORE["other"])):
+            columns[target] += columns[source] * share
+            columns[source] *= 1 - share
+    return columns

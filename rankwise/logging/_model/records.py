@@ -6,16 +6,14 @@ import operator
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._model.members import compact
 from rankwise.logging._model.operations import RECV, SEND
-
-if TYPE_CHECKING:
-    from rankwise.logging._model.profile import Profile
+from rankwise.logging._model.profile import Profile
 
 Table = NDArray[Any]
 """A structured array: of `RECORD`, or of `BIN`."""
@@ -258,7 +256,7 @@ class RankLog:
     sites: tuple[Frames, ...] = ((),)
     error: str = ""
     """The exception that ended the process."""
-    profile: "Profile | None" = None
+    profile: Profile | None = None
     version: int = 3
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""
 

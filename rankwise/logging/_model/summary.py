@@ -4,10 +4,9 @@ A field's name is its key in `log_summary(return_dict=True)` and `rankwise repor
 """
 
 import dataclasses
+import enum
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
-
-from rankwise.logging._model.keys import SummaryKey
 
 _Row = TypeVar("_Row")
 BySize = dict[str, dict[int, _Row]]
@@ -75,6 +74,9 @@ class Phases:
     other: float
 
 
+PHASES = tuple(own.name for own in dataclasses.fields(Phases))
+
+
 @dataclass(frozen=True)
 class Steps:
     count: int
@@ -86,8 +88,35 @@ class Steps:
     phases_ms: Phases | None = None
 
 
+@dataclass(frozen=True)
+class Times:
+    """Seconds. The parts add up to `total`."""
+
+    total: float
+    start_up: float
+    compile: float
+    input: float
+    forward: float
+    backward: float
+    optimizer: float
+    communication: float
+    evaluation: float
+    checkpoint: float
+    other: float
+
+
 Cause = Literal[
-    "input", "compute", "stage", "imbalance", "code", "gc", "cpu", "communication", "unknown", "link"
+    "input",
+    "compute",
+    "stage",
+    "imbalance",
+    "code",
+    "gc",
+    "cpu",
+    "communication",
+    "unknown",
+    "link",
+    "compile",
 ]
 
 
@@ -102,6 +131,8 @@ class Finding:
     since_step: int | None
     message: str
     advice: str
+    reason: str | None = None
+    evidence: dict[str, float | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -162,6 +193,8 @@ JobStatus = Literal["running", "finished", "hung", "failed", "unknown"]
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     status: JobStatus = "running"
+    recoverable_share: float | None = None
+    time_s: Times | None = None
     findings: tuple[Finding, ...] | None = None
     """None when the ranks were not compared."""
     groups: tuple[GroupRow, ...] = ()
@@ -177,12 +210,27 @@ class Summary:
         return self.metadata.notes if isinstance(self.metadata, RunMetadata) else ()
 
 
+class _Key(str, enum.Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+_NAMES = [
+    own.name
+    for kind in list(globals().values())
+    if dataclasses.is_dataclass(kind)
+    for own in dataclasses.fields(kind)
+]
+SummaryKey: Any = _Key("SummaryKey", {name.upper(): name for name in _NAMES})  # type: ignore[call-overload]
+SummaryKey.__doc__ = (
+    """Each member equals its key, so `summary[SummaryKey.METADATA]` is `summary["metadata"]`."""
+)
+
+
 def plain(value: Any) -> Any:
     """A summary, or a part of one, as dicts and lists."""
     if dataclasses.is_dataclass(value):
-        return {
-            SummaryKey(own.name).value: plain(getattr(value, own.name)) for own in dataclasses.fields(value)
-        }
+        return {own.name: plain(getattr(value, own.name)) for own in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, tuple) else value

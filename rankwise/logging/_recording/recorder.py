@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwise.logging._model.operations import OPERATIONS
-from rankwise.logging._model.profile import Line
+from rankwise.logging._model.profile import Line, lengths_of
 from rankwise.logging._model.records import (
     MAX_SITES,
     PAUSED,
@@ -192,7 +192,7 @@ class Recorder:
         with self.lock:
             self._on_device = on_device
             for accumulator in self._accumulators:
-                if len(own := rows[rows["begin"] >= accumulator.since]):
+                if len(own := rows[rows["begin"] + lengths_of(rows) > accumulator.since]):
                     accumulator.history.add(own, lines if len(own) == len(rows) else ())
 
     def uncount_steps(self, count: int) -> None:

@@ -1,16 +1,27 @@
-"""Turns phase boundaries, finished calls and stack samples into the rows of a rank's history."""
+"""Turns the stretches of the training thread's time, its calls and its stack samples into a ledger."""
 
 from collections import Counter, deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rankwise.logging._model.profile import COMMUNICATION, FORWARD, INTERVAL, OTHER, PHASES, Line
+from rankwise.logging._model.profile import ACCOUNTS, INTERVAL, NO_CORE, Line, Values
 from rankwise.logging._model.records import NEVER, RECORD, Table, exposed_from
-from rankwise.logging._model.spans import covered
+from rankwise.logging._model.spans import Times, covered
 
 _STOP_NS = 250e6
 _MAX_PENDING = 2**16
+_SAMPLES_TO_JUDGE = 3
+
+
+class Clocks(NamedTuple):
+    """Running totals of the training thread's, in nanoseconds."""
+
+    compile: int = 0
+    gc: int = 0
+    without_core: int = 0
+    running: int = 0
 
 
 class Boundary(NamedTuple):
@@ -19,22 +30,27 @@ class Boundary(NamedTuple):
     host: int
     at: int
     """When the device got there; on the CPU, the same as `host`."""
-    phase: int
+    account: str
+    clocks: Clocks
+    step: int
+    """The number of the step that the stretch belongs to."""
+    steps: int = 0
+    """How many steps end here."""
     batches: int = 0
-    """1 if the stretch fetched a batch, or ran a backward pass in a program without a data loader."""
-    closes: int | None = None
-    """The number of the step that ends here, if one does; 0 for a slice of time."""
-    is_step: bool = True
-    without_core: int = 0
-    """How long the thread has waited for a core since it began."""
+    elements: int = 0
+    activations: int = 0
+    site: int = 0
+    """For a stretch without gradients: a number for the place in the program that switched them off."""
 
 
 class Sample(NamedTuple):
     host: int
     ns: int
-    """The time since the sample before it, which it stands for."""
+    """The time that it stands for."""
     where: str
-    in_model: bool
+    library: str
+    kind: str
+    """What the stack was inside: `model`, `torch` (its other training code), `other`, or an account."""
     device_idle: bool
 
 
@@ -42,79 +58,147 @@ class StepBuilder:
     def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=_MAX_PENDING)
         self.finished_calls: deque[Table] = deque(maxlen=64)
-        self._boundaries: list[Boundary] = []
+        self.boundaries: list[Boundary] = []
         """The first is the end of the last row that was built."""
         self._calls: Table = np.empty(0, RECORD)
+        self._sampled, self._in_model = Counter[int](), Counter[int]()
+        """Samples by site."""
 
-    def add(self, boundary: Boundary) -> None:
-        if self._boundaries or boundary.closes is not None:
-            self._boundaries.append(boundary)
-        if len(self._boundaries) > _MAX_PENDING:  # a long evaluation: its many stretches count as one
-            del self._boundaries[1:-1]
-            self._boundaries[-1] = boundary._replace(phase=OTHER)
-
-    def build(self, unfinished: Table) -> tuple[Table, list[Line]]:
-        """The rows that have ended since the last call, and their samples by line."""
+    def build(self, unfinished: Table, *, on_device: bool, final: bool) -> tuple[Table, list[Line]]:
+        """A row for each step that has ended since the last call and one for the rest, and their samples."""
         fresh = [self.finished_calls.popleft() for _ in range(len(self.finished_calls))]
         self._calls = np.concatenate([self._calls, *fresh])[-_MAX_PENDING:]
-        closing = [at for at, boundary in enumerate(self._boundaries) if boundary.closes is not None]
-        # What precedes the first step is start-up, however it was sliced.
-        while (
-            len(closing) > 1 and self._boundaries[closing[0]].is_step < self._boundaries[closing[-1]].is_step
-        ):
-            del closing[0]
-        if len(closing) < 2:
+        count = len(self.boundaries)
+        # What follows an evaluation may yet turn out to lie between two of its batches.
+        while not final and count > 1 and _is_loose(self.boundaries[count - 1]):
+            count -= 1
+        count = count if count and self.boundaries[count - 1].site else len(self.boundaries)
+        count = count if len(self.boundaries) - count < 64 else len(self.boundaries)
+        if count < 2:
             return np.empty(0, INTERVAL), []
-        boundaries, self._boundaries = (
-            self._boundaries[closing[0] : closing[-1] + 1],
-            self._boundaries[closing[-1] :],
-        )
-        ends = np.array(closing) - closing[0]
-        host, at, phase, batches = np.array([boundary[:4] for boundary in boundaries]).T
-        at, phase = np.maximum.accumulate(at), phase[1:]
-        row_of = np.searchsorted(ends, np.arange(len(phase)), "right") - 1
-
+        boundaries, self.boundaries = self.boundaries[:count], self.boundaries[count - 1 :]
+        found = dict(zip(Boundary._fields, map(np.array, zip(*boundaries, strict=True)), strict=True))
+        host, at = found["host"], np.maximum.accumulate(found["at"])
         calls, self._calls = self._calls, self._calls[self._calls["end"] > at[-1]]
-        blocked = unfinished[(unfinished["lead_us"] != NEVER) & (unfinished["queued"] == 0)]
-        blocked_from = blocked["start"] + blocked["lead_us"].astype(np.int64) * 1000
-        begins = np.concatenate([exposed_from(calls), blocked_from])
-        exposed = begins, np.concatenate([calls["end"], np.maximum(blocked_from, at[-1])])
-        in_calls = np.diff(covered(*exposed, at))
+        exposed = _exposed(calls, unfinished, int(at[-1]))
 
-        rows, edges = np.zeros(len(ends) - 1, INTERVAL), at[ends]
-        closers = [boundaries[end] for end in ends]
-        rows["index"], rows["begin"] = [boundary.closes for boundary in closers[1:]], edges[:-1]
-        rows["steps"] = closers[-1].is_step
-        rows["cpu"] = np.maximum(np.diff([boundary.without_core for boundary in closers]), 0)
-        rows["batches"] = np.bincount(row_of, batches[1:], len(rows))
-        for code, name in enumerate(PHASES):
-            ns = in_calls if code == COMMUNICATION else (np.diff(at) - in_calls) * (phase == code)
-            rows[name] = np.bincount(row_of, ns, len(rows))
+        taken = self._take_samples(host, at, exposed)
+        accounts = self._judged(found["account"].astype(object), found["site"], taken)[1:]
+        samples = [(stretch, _account_of(own, accounts[stretch]), own) for stretch, own in taken]
+        columns = _columns(accounts, at, found["clocks"], exposed, samples, on_device)
+        columns |= {name: found[name][1:] for name in ("steps", "batches", "elements", "activations")}
+
+        begins_row = np.concatenate([[True], found["steps"][1:-1] > 0]) | (accounts == "start_up")
+        firsts, row_of = np.flatnonzero(begins_row), np.cumsum(begins_row) - 1
+        rows, edges = np.zeros(len(firsts), INTERVAL), np.append(at[firsts], at[-1])
+        rows["index"], rows["begin"] = found["step"][1:][firsts], edges[:-1]
+        for name, values in columns.items():
+            rows[name] = np.maximum(np.add.reduceat(values, firsts), 0)
         rows["calls"] = np.histogram(calls["end"] - edges[0], edges - edges[0] + 1)[0]
-        gc_ns = calls["gc_us"] * 1e3
-        rows["gc"] = np.histogram(calls["start"] - edges[0], edges - edges[0], weights=gc_ns)[0]
+        return rows, _lines(samples, row_of, np.flatnonzero(accounts == "start_up").max(initial=-1))
 
-        by_row: dict[int, Counter[tuple[int, str]]] = {}
+    def _take_samples(self, host: Times, at: Times, exposed: tuple[Times, Times]) -> list[tuple[int, Sample]]:
+        """Each with its stretch. A host that waits for a call, or for its device to catch up, is no cause."""
+        taken = []
         while self.samples and self.samples[0].host < host[-1]:
             sample = self.samples.popleft()
             stretch = int(np.searchsorted(host, sample.host, "right")) - 1
-            # A host that waits for a call, or for its device to finish an earlier phase, is not the cause.
-            if stretch < 0 or sample.host < at[stretch]:
-                continue
-            if sample.device_idle and ((exposed[0] <= sample.host) & (sample.host < exposed[1])).any():
-                continue
-            row, own = int(row_of[stretch]), int(phase[stretch])
-            if own == FORWARD:
-                rows["sampled"][row] += sample.ns
-                if not sample.in_model and sample.device_idle:
-                    rows["outside"][row] += sample.ns
-                    own = OTHER
-            by_row.setdefault(row, Counter())[own, sample.where] += sample.ns
-        return rows, [line for sampled in by_row.values() for line in _lines(sampled)]
+            in_call = sample.device_idle and ((exposed[0] <= sample.host) & (sample.host < exposed[1])).any()
+            is_ahead = sample.host < at[stretch] and sample.kind in ("other", "checkpoint", "gc")
+            if stretch >= 0 and not is_ahead and (sample.kind == "gc" or not in_call):
+                taken.append((stretch, sample))
+        return taken
+
+    def _judged(
+        self, accounts: NDArray[Any], sites: Times, samples: list[tuple[int, Sample]]
+    ) -> NDArray[Any]:
+        """Code without gradients is no evaluation if it is never seen in a model, like an update of weights.
+
+        The loader and the code between two batches of an evaluation belong to it.
+        """
+        for stretch, sample in samples:
+            if (site := int(sites[stretch + 1])) and sample.kind != "gc":
+                self._sampled[site] += 1
+                self._in_model[site] += sample.kind == "model"
+        for site in set(sites.tolist()) - {0}:
+            if self._sampled[site] >= _SAMPLES_TO_JUDGE and not self._in_model[site]:
+                accounts[(sites == site) & (accounts == "evaluation")] = "other"
+        firm = np.flatnonzero((accounts != "input") & (accounts != "other"))
+        for before, after in zip(firm.tolist(), firm[1:].tolist(), strict=False):
+            if accounts[before] == accounts[after] == "evaluation":
+                accounts[before:after] = "evaluation"
+        return accounts
 
 
-def _lines(sampled: Counter[tuple[int, str]]) -> list[Line]:
-    """One row's samples. If other code held the rank for long, its hottest line is charged with a stop."""
-    other = {key: ns for key, ns in sampled.items() if key[0] == OTHER}
-    stopped = max(other, key=other.__getitem__) if sum(other.values()) >= _STOP_NS else None
-    return [Line(*key, ns, int(key == stopped)) for key, ns in sampled.items()]
+def _is_loose(boundary: Boundary) -> bool:
+    return boundary.account in ("input", "other") and not boundary.steps
+
+
+def _exposed(finished: Table, unfinished: Table, until: int) -> tuple[Times, Times]:
+    blocked = unfinished[(unfinished["lead_us"] != NEVER) & (unfinished["queued"] == 0)]
+    since = blocked["start"] + blocked["lead_us"].astype(np.int64) * 1000
+    begins = np.concatenate([exposed_from(finished), since])
+    return begins, np.concatenate([finished["end"], np.maximum(since, until)])
+
+
+def _account_of(sample: Sample, stretch: str) -> str:
+    if sample.kind in ("gc", "compile") or (sample.kind == "checkpoint" and stretch in ("forward", "other")):
+        return sample.kind
+    return "other" if stretch == "forward" and sample.kind == "other" and sample.device_idle else stretch
+
+
+def _columns(
+    accounts: NDArray[Any],
+    at: Times,
+    clocks: Times,
+    exposed: tuple[Times, Times],
+    samples: list[tuple[int, str, Sample]],
+    on_device: bool,
+) -> dict[str, Values]:
+    """Divides each stretch. Each part is carved out of what is left, so no moment counts twice."""
+    lengths, has_begun = np.diff(at).astype(float), accounts != "start_up"
+    spent = Clocks(*np.maximum(np.diff(clocks, axis=0), 0).T)
+    left, columns = lengths.copy(), {name: np.zeros(len(lengths)) for name in ACCOUNTS}
+    seen = {name: np.zeros(len(lengths)) for name in ACCOUNTS}
+    for stretch, account, sample in samples:
+        seen[account][stretch] += sample.ns
+
+    def carve(name: str, ns: Any) -> None:
+        columns[name] += (ns := np.minimum(ns, left))
+        left[:] -= ns
+
+    # A device hides the host's pauses for as long as it has work.
+    idle = sum(sample.ns for _, _, sample in samples if sample.device_idle)
+    felt = min(idle / max(np.sum(spent.gc + spent.without_core), 1), 1) if on_device else 1
+    carve("communication", np.diff(covered(*exposed, at)) * has_begun)
+    carve("compile", spent.compile)
+    carve("gc", spent.gc * felt * has_begun * (1 - columns["compile"] / np.maximum(lengths, 1)))
+    sampled = seen["forward"] + seen["other"]
+    carve("checkpoint", left * seen["checkpoint"] / np.maximum(sampled + seen["checkpoint"], 1))
+    part_left, is_forward = left / np.maximum(lengths, 1), accounts == "forward"
+    blocked = np.minimum(lengths - columns["communication"] - spent.running - spent.without_core, left)
+    for name, carved in NO_CORE.items():
+        carve(carved, spent.without_core * felt * part_left * (accounts == name))
+    for name in set(accounts):
+        columns[name] += left * (accounts == name)
+    return columns | {
+        "sampled": sampled * is_forward,
+        "outside": seen["other"] * is_forward,
+        "blocked": blocked * (is_forward | (accounts == "other")) * (not on_device),
+    }
+
+
+def _lines(samples: list[tuple[int, str, Sample]], row_of: Times, start_up: int) -> list[Line]:
+    """If an account outside training held the rank for long, its hottest line is charged with a stop."""
+    by_row: dict[tuple[int, str], Counter[tuple[str, str]]] = {}
+    for stretch, account, sample in samples:
+        if stretch > start_up:
+            by_row.setdefault((row_of[stretch], account), Counter())[sample.where, sample.library] += (
+                sample.ns
+            )
+    lines = []
+    for (_, account), own in by_row.items():
+        stops = account in ("other", "checkpoint", "evaluation") and own.total() >= _STOP_NS
+        for place, ((where, library), ns) in enumerate(own.most_common()):
+            lines.append(Line(account, where, ns, int(stops and not place), library))
+    return lines

@@ -8,8 +8,7 @@ from rankwise._common import words
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.compare.comparison import Comparison
 from rankwise.logging._analysis.compare.measurement import Measurement, Traffic
-from rankwise.logging._model.profile import PHASES
-from rankwise.logging._model.summary import Finding, plain
+from rankwise.logging._model.summary import PHASES, Finding, plain
 from rankwise.logging._render.terminal import Sheet, print_report
 
 _UNSTEADY_SHARE = 0.1

@@ -1,14 +1,13 @@
 """Prints a summary: what is wrong first, then the tables."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rankwise._common import words
 from rankwise.logging._model.settings import Settings
-from rankwise.logging._model.summary import BySize, Finding, Steps, Summary
+from rankwise.logging._model.summary import BySize, Steps, Summary, Times
 from rankwise.logging._render.problems import heading, stack_lines
 
 _MAX_RANKS = 16
@@ -118,18 +117,6 @@ def _figure(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
 
 
-def saving(findings: Sequence[Finding], world_size: int) -> float:
-    """What mending everything would gain. Ranks that are slow in every step hide each other's delay."""
-    by_ranks: defaultdict[tuple[int, ...], float] = defaultdict(float)
-    shared = 0.0
-    for finding in findings:
-        if len(finding.ranks) < world_size and finding.cause in ("input", "compute", "cpu", "gc", "unknown"):
-            by_ranks[finding.ranks] += finding.lost_share
-        else:
-            shared += finding.lost_share
-    return min(shared + max(by_ranks.values(), default=0), max(0.95, *(own.lost_share for own in findings)))
-
-
 def lead(summary: Summary) -> Iterator[tuple[str, str]]:
     """What a reader needs first, each line with its kind. Nothing reassuring stands beside a problem."""
     steps, stragglers, findings = summary.steps, summary.stragglers, summary.findings or ()
@@ -138,8 +125,9 @@ def lead(summary: Summary) -> Iterator[tuple[str, str]]:
         if steps and steps.avg_step_ms
         else ""
     )
-    if findings:
-        share = saving(findings, summary.metadata.world_size)
+    if times := summary.time_s:
+        yield "time", _time_line(summary, times)
+    if findings and (share := summary.recoverable_share):
         yield "title", f"{step} About {share:.0%} of {'it' if step else 'the time'} can be saved.".strip()
     elif step and not summary.problems:
         yield "title", step
@@ -147,13 +135,30 @@ def lead(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "finding", f"{number}. {finding.message} {finding.advice}"
     if len(findings) > _MAX_FINDINGS:
         yield "detail", f"{len(findings) - _MAX_FINDINGS:,} smaller findings are in the JSON output."
-    if stragglers and (
-        stragglers.verdict != "none" or not (findings or summary.problems) or not stragglers.by_rank
+    if (
+        stragglers
+        and summary.metadata.world_size > 1
+        and (stragglers.verdict != "none" or not (findings or summary.problems) or not stragglers.by_rank)
     ):
         yield "detail" if findings else stragglers.verdict, stragglers.message
     if steps and steps.avg_step_ms and (parts := _step_parts(steps)) and not summary.problems:
         whose = "the average rank's" if summary.metadata.rank is None else f"rank {summary.metadata.rank}'s"
+        whose = whose if summary.metadata.world_size > 1 else "the"
         yield "detail", f"In {whose} recent steps, in ms: {parts}."
+
+
+def _time_line(summary: Summary, times: Times) -> str:
+    parts = {
+        name.replace("_", "-"): seconds / max(times.total, 1e-9) for name, seconds in vars(times).items()
+    }
+    shown = sorted(
+        (own for own in parts.items() if own[0] != "total" and own[1] >= 0.005), key=lambda own: -own[1]
+    )
+    whose = (
+        "The average rank's" if summary.findings is not None and summary.metadata.world_size > 1 else "The"
+    )
+    listed = ", ".join(f"{name} {share:.0%}" for name, share in shown)
+    return f"{whose} {words.duration(times.total * 1e9)}: {listed}."
 
 
 def _step_parts(steps: Steps) -> str:
@@ -186,7 +191,7 @@ def _lines(summary: Summary, settings: Settings | None) -> Iterator[tuple[str, s
         yield from ((f"  {line}", "") for line in stack_lines(problem))
     yield from ((line, _STYLES.get(kind, "")) for kind, line in lead(summary))
     yield from ((line, "") for line in summary.notes)
-    if not (summary.summary or summary.problems):
+    if not (summary.summary or summary.problems or (summary.steps and summary.metadata.backend is None)):
         yield f"No communication has been logged. {_why_empty(settings) if settings else ''}".strip(), ""
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging._analysis.thresholds import WARMUP_STEPS
+from rankwise.logging._analysis.steps import steady_rows
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.profile import PHASES
+from rankwise.logging._model.profile import lengths_of
 
 _RECENT_ROWS = 5
 
@@ -25,15 +25,16 @@ class Trend:
 
     def means(self, count: int) -> list[float]:
         """The mean step time in each of at most `count` equal stretches of the run."""
-        firsts = np.unique(np.arange(count) * len(self.steps) // count)
+        firsts = np.unique(
+            np.searchsorted(np.cumsum(self.steps), np.arange(count) * self.steps.sum() / count, "right")
+        )
         return list(np.add.reduceat(self.total_ms, firsts) / np.add.reduceat(self.steps, firsts))
 
 
 def trend_of(job: Job) -> Trend | None:
     """Ranks keep in step with each other, so the first that has a history speaks for the job."""
-    for history in (log.profile.history for log in job.logs if log.profile):
-        rows = history[(history["steps"] > 0) & (history["index"] >= WARMUP_STEPS)]
+    for rows in map(steady_rows, job.logs):
         if len(rows):
-            total = np.add.reduce([rows[name].astype(np.float64) / 1e6 for name in PHASES])
+            total = lengths_of(rows) / 1e6
             return Trend(rows["steps"].astype(np.float64), total, int(rows["index"][-1] + rows["steps"][-1]))
     return None

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rankwise.logging._model.members import compact, from_slice
 from rankwise.logging._model.operations import OPERATIONS
-from rankwise.logging._model.profile import INTERVAL, Line, Profile
 from rankwise.logging._model.records import (
     BIN,
     MAX_SITES,
@@ -34,6 +33,7 @@ from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import live, older
 from rankwise.logging._storage.columns import by_name
 from rankwise.logging._storage.format import FORMAT, VERSION, compact_json
+from rankwise.logging._storage.profiles import StoredProfile, StoredProfile2
 
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
@@ -110,26 +110,6 @@ class StoredGroup(BaseModel):
 _listed = functools.lru_cache(256)(compact)  # so that ranks' logs share one copy
 
 
-class StoredProfile(BaseModel):
-    history: str
-    width: Annotated[int, Field(ge=1, lt=2**48)]
-    lines: tuple[Line, ...]
-    on_device: bool
-    health: dict[str, FiniteFloat | str]
-
-    def decoded(self) -> Profile:
-        rows = _table(self.history, INTERVAL)
-        numbers = np.concatenate(
-            [*(rows[name] for name in INTERVAL.names or ()), [line.ns for line in self.lines]]
-        )
-        in_range = ((numbers >= 0) & (numbers < _MAX_TIME)).all() and all(
-            line.stops >= 0 for line in self.lines
-        )
-        if not (len(rows) and in_range and (np.diff(rows["index"] // self.width) > 0).all()):
-            raise Damaged("its history is not valid")
-        return Profile(rows, self.width, self.lines, self.on_device, self.health)
-
-
 class Columns(BaseModel):
     calls: _Columns
     totals: _Columns
@@ -164,7 +144,7 @@ class State(BaseModel):
     untallied: str = ""
     written: _Count = 0
     process: Process | None = None
-    profile: StoredProfile | None = None
+    profile: StoredProfile | StoredProfile2 | None = None
     quiet: tuple[int, ...] = ()
     run: str = ""
     helper_of: str = ""
@@ -221,7 +201,10 @@ class State(BaseModel):
                 calls["issued"] < np.array([group.since for group in self.groups])[calls["group"]]
             ] = -1
         plain["groups"] = self.groups
-        plain["profile"] = self.profile and self.profile.decoded()
+        try:
+            plain["profile"] = self.profile and self.profile.decoded()
+        except ValueError:
+            raise Damaged("its history is not valid") from None
         return RankLog(calls=calls, bins=bins, **plain)
 
     def _records(self, text: str) -> Table:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rankwise.logging._model.members import as_slice
-from rankwise.logging._model.profile import Profile
+from rankwise.logging._model.profile import ACCOUNTS, GAUGES, Profile
 from rankwise.logging._model.records import BIN, RECORD, Group, RankLog, Table
 from rankwise.logging._storage.columns import columns_of
 
@@ -134,8 +134,14 @@ def _group_state(group: Group) -> dict[str, Any]:
 
 
 def _profile_state(profile: Profile) -> dict[str, Any]:
+    rows = profile.history
+    state = {name: table_text(rows[name]) for name in ("index", "begin")}
+    columns = {
+        kind: {name: table_text(rows[name]) for name in names if rows[name].any()}
+        for kind, names in (("accounts", ACCOUNTS), ("gauges", GAUGES))
+    }
     lines = [vars(line) for line in profile.lines]
-    return {**vars(profile), "history": table_text(profile.history), "lines": lines}
+    return {**state, **columns, "lines": lines, "on_device": profile.on_device, "health": profile.health}
 
 
 def table_text(table: Table) -> str:

@@ -8,18 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.logging._analysis.causes.histories import costliest_run
+from rankwise.logging._analysis.findings.series import costliest_run
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.profile import INTERVAL, OTHER, Line
-from rankwise.logging._recording.history import MAX_LINES, MAX_ROWS, History
+from rankwise.logging._model.profile import INTERVAL, Line
+from rankwise.logging._recording.history import MAX_LINES, MAX_ROWS, RECENT_STEPS, History
 from support.planted import CAUSES, healthy_plan, plant
 from support.synthetic import Plan, simulate
 
 
 @pytest.mark.parametrize("kind", CAUSES)
 def test_the_planted_cause_comes_first_with_its_ranks_and_its_cost(kind):
-    job = next(job for seed in range(1, 100) if (job := plant(kind, seed, 8)))
+    job = next(job for seed in range(1, 100) if (job := plant(kind, seed, 8, 0.2 if kind == "cpu" else 0.1)))
     first = analyse(Job.of(job.logs)).findings[0]
     assert (first.cause, first.ranks) == (job.cause, job.ranks)
     assert first.lost_share == pytest.approx(job.cost, abs=0.05)
@@ -51,12 +51,13 @@ def test_the_history_stays_bounded_and_loses_no_time(batches):
     for count in batches:
         rows = np.zeros(count, INTERVAL)
         rows["index"], rows["steps"], rows["forward"] = steps + np.arange(count), 1, 8
-        history.add(rows, [Line(OTHER, f"line {steps + n}", n) for n in range(min(count, 300))])
+        history.add(rows, [Line("other", f"line {steps + n}", n) for n in range(min(count, 300))])
         steps += count
     profile = history.profile(on_device=False, health={})
     assert (len(profile.history) <= MAX_ROWS, len(profile.lines) <= MAX_LINES) == (True, True)
     assert (profile.history["steps"].sum(), profile.history["forward"].sum()) == (steps, 8 * steps)
-    assert profile.history["index"].tolist() == list(range(0, steps, profile.width))
+    assert profile.history["index"][1:].tolist() == np.cumsum(profile.history["steps"][:-1]).tolist()
+    assert (profile.history["steps"][-RECENT_STEPS:] == 1).all()
 
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=12))
@@ -75,6 +76,7 @@ def test_after_ten_million_steps_the_history_still_shows_a_slow_hour(slow_ranks)
             rows = np.zeros(10**5, INTERVAL)
             rows["index"], rows["steps"], rows["backward"] = first + np.arange(10**5), 1, 200e6
             rows["input" if rank in slow_ranks else "communication"][: 9000 * (first == 7 * 10**6)] = 200e6
+            rows["begin"] = rows["index"] * 200e6
             history.add(rows, [])
         logs[rank] = dataclasses.replace(log, profile=history.profile(on_device=False, health={}))
         assert len(logs[rank].profile.history) <= MAX_ROWS
@@ -106,7 +108,7 @@ def test_one_long_stop_does_not_hide_a_slow_rank(stopped, since):
 
 def findings_beyond_the_window(delay, data=2):
     """Of 400 steps of 103 ms, the window holds the last 100. Rank 1 has the delay."""
-    logs = simulate(Plan(data=data, steps=400, delays={1: delay}, delays_in="backward"))
+    logs = simulate(Plan(data=data, steps=400, noise=0.005, delays={1: delay}, delays_in="backward"))
     logs = [dataclasses.replace(log, calls=log.calls[log.calls["step"] >= 300]) for log in logs]
     return analyse(Job.of(logs)).findings
 
@@ -177,11 +179,12 @@ def test_a_slowdown_too_recent_for_a_coarse_history_is_not_given_to_the_whole_ru
         history, rows = History(), np.zeros(steps, INTERVAL)
         rows["index"], rows["steps"], rows["backward"] = np.arange(steps), 1, 100e6
         rows["input" if rank else "communication"][-60:] = 50e6
+        rows["begin"] = rows["index"] * 150e6
         history.add(rows, [])
         log.calls["step"] += steps - 60
         logs[rank] = dataclasses.replace(log, steps=steps, profile=history.profile(False, {}))
     [finding] = analyse(Job.of(logs)).findings
-    assert (finding.cause, "of steps 999,94" in finding.message) == ("input", True), finding.message
+    assert (finding.cause, "since step 999,940" in finding.message) == ("input", True), finding.message
     assert (finding.lost_share, ms_a_step(finding)) == pytest.approx((50 / 153, 50), rel=0.1)
 
 

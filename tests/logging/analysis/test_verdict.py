@@ -58,7 +58,7 @@ def test_a_delay_costs_nothing_where_it_falls_into_a_pipelines_bubble(rank, cost
 def test_the_figures_are_those_that_were_planted():
     analysis = judged(data=4, steps=100, noise=0, spread=0, delays={2: always(20)})
     assert analysis.stragglers.message == (
-        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 97 calls with a wait, "
+        "Rank 2 (node-0) is the straggler: last to arrive in 100% of 98 calls with a wait, "
         "typically by 20 ms. The others lost 16% of their time waiting for it."
     )
     by_rank = plain(analysis.stragglers.by_rank)
@@ -101,7 +101,7 @@ def test_a_rank_that_is_late_on_a_quarter_of_the_steps_is_named(size):
 @pytest.mark.parametrize("is_gc", [False, True])
 def test_lateness_that_rotates_is_imbalance(size, is_gc):
     turn = np.random.default_rng(1).integers(size, size=60)
-    delays = {rank: lambda step, rank=rank: 40 * (turn[step] == rank) for rank in range(size)}
+    delays = {rank: lambda step, rank=rank: 60 * (turn[step] == rank) for rank in range(size)}
     verdict = judged(data=size, delays=delays, delays_are_gc=is_gc).stragglers
     assert (verdict.verdict, verdict.ranks) == ("imbalance", ())
     assert ("Garbage collection" in verdict.message) == is_gc

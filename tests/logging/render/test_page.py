@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rankwise.cli import main
-from rankwise.logging._model.profile import INPUT, Line
+from rankwise.logging._model.profile import Line
 from rankwise.logging._model.records import RECORD, Timing
 from support.browser import CHROMIUM, chromium, opened
 from support.synthetic import ORIGIN, Plan, rank_log, simulate, write_run
@@ -30,7 +30,7 @@ def page_of(folder, logs):
 
 
 def with_markup(log):
-    lines = (Line(INPUT, f"{MARKUP}.py:7 in load", 1e12), *log.profile.lines)
+    lines = (Line("input", f"{MARKUP}.py:7 in load", 1e12), *log.profile.lines)
     return dataclasses.replace(
         log,
         names=(MARKUP, *log.names[1:]),

@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._analysis.causes.histories import Values
 from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.pipeline import Analysis
-from rankwise.logging._analysis.step_series import of_history
 from rankwise.logging._analysis.steps import steady_steps
 from rankwise.logging._model.job import Job
+from rankwise.logging._model.profile import Values
 from rankwise.logging._model.records import Group, RankLog, Timing
 from rankwise.logging._model.summary import GroupRow, Phases, Summary
-
-_SHORT_WINDOW_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -57,19 +54,18 @@ class Measurement:
 
 
 def measure(summary: Summary, analysis: Analysis) -> Measurement:
-    """The report's figures, which are those of the recent steps, unless the history holds many more."""
-    job, mean = analysis.job, summary.steps
+    """Over all steps after warmup."""
+    job, mean, ledger = analysis.job, summary.steps, analysis.ledger
     windows = [(log, *steady_steps(log)) for log in job.logs]
-    log, numbers, firsts = max(windows, key=lambda window: len(window[1]))
-    steps = np.diff(numbers).astype(float)
-    times = np.diff(log.calls["start"][firsts]) / steps / 1e6
     figures = (mean.avg_step_ms, mean.exposed_comm_ms, mean.phases_ms) if mean else (None, None, None)
-
-    history = of_history(job) if steps.sum() < _SHORT_WINDOW_STEPS else None
-    if history and history.counts_steps and history.steps.sum() > 2 * steps.sum():
-        steps, times = history.steps, history.lengths / np.maximum(history.steps, 1) / 1e6
-        parts = {name: float(ns.mean(axis=0).sum() / steps.sum() / 1e6) for name, ns in history.parts.items()}
-        figures = sum(parts.values()), parts["communication"], Phases(**parts)
+    steps = times = np.zeros(0)
+    core_wait_ms = None
+    if ledger and mean:
+        steps, times, to_ms = ledger.steps, ledger.lengths / ledger.steps / 1e6, 1 / ledger.steps.sum() / 1e6
+        if ledger.phases and ledger.numbers is not None:
+            parts = {name: float(ns.mean(axis=0).sum() * to_ms) for name, ns in ledger.phases.items()}
+            figures = sum(parts.values()), parts["communication"], Phases(**parts)
+            core_wait_ms = None if ledger.on_device else float(ledger.ns["cpu"].mean(axis=0).sum() * to_ms)
 
     steady = [
         (replace(log, calls=log.calls[firsts[0] : firsts[-1]]), int(numbers[-1] - numbers[0]))
@@ -77,15 +73,11 @@ def measure(summary: Summary, analysis: Analysis) -> Measurement:
         if len(numbers) > 1
     ]
     groups, operations = _traffic(job, steady) if steady else ({}, {})
-    batches = log.profile.history["batches"].sum() if log.profile else 0
-    counts_steps = bool(log.steps or batches > thresholds.MIN_STEPS)
-    return Measurement(summary, *figures, times, steps, counts_steps, _core_wait_ms(job), groups, operations)
-
-
-def _core_wait_ms(job: Job) -> float | None:
-    rows = [log.profile.history for log in job.logs if log.profile and not log.profile.on_device]
-    ns, steps = (sum(float(own[name].sum()) for own in rows) for name in ("cpu", "steps"))
-    return ns / steps / 1e6 if steps else None
+    counts_steps = any(
+        log.steps or (log.profile and log.profile.history["batches"].sum() > thresholds.MIN_STEPS)
+        for log in job.logs
+    )
+    return Measurement(summary, *figures, times, steps, counts_steps, core_wait_ms, groups, operations)
 
 
 def _traffic(

@@ -5,9 +5,8 @@ from typing import Any
 
 from rankwise._common import words
 from rankwise.logging._analysis.pipeline import Analysis
-from rankwise.logging._model.profile import PHASES
 from rankwise.logging._model.records import RankLog
-from rankwise.logging._model.summary import Summary
+from rankwise.logging._model.summary import PHASES, Summary
 
 _MAX_LINES = 6
 _MAX_ERROR = 160  # characters; each rank's may differ, and the notes give the first ones whole
@@ -37,7 +36,7 @@ def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
                 "waits": [round(ms, 2) for ms in waits.get(log.identity.rank, ())],
                 "phases": steps and steps.phases_ms and [round(ms, 2) for ms in astuple(steps.phases_ms)],
                 "lines": [
-                    [code(line.where), line.phase, round(100 * line.ns / sampled, 1)]
+                    [code(line.where), line.account, round(100 * line.ns / sampled, 1)]
                     for line in lines[:_MAX_LINES]
                 ],
                 "stack": [code(frame) for frame in reversed(log.stack)],
@@ -48,7 +47,7 @@ def rank_details(summary: Summary, analysis: Analysis) -> dict[str, Any]:
 
 def _stages(analysis: Analysis) -> list[int | None]:
     """Each log's pipeline stage, numbered by its lowest rank."""
-    layout = analysis.verdict.layout
+    layout = analysis.layout
     firsts = {id(stage): min(stage) for stage in {id(own): own for own in layout.stage}.values()}
     numbers = {key: number for number, key in enumerate(sorted(firsts, key=firsts.__getitem__))}
     has_stages = len(numbers) > 1 and any(len(own) > 1 for own in layout.pipeline)

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from rankwise._common import words
-from rankwise.logging._analysis import step_series
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.frames import of_user
@@ -20,9 +19,9 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
     job, named = analysis.job, _named(summary, analysis)
     data: dict[str, Any] = {**rank_details(summary, analysis), "named": named}
     series = None
-    if summary.stragglers is not None:  # dumps, and ranks that never started, give no times
+    if summary.findings is not None:  # dumps, and ranks that never started, give no times
         timeline = Timeline(job, analysis.matches)
-        series = step_series.of_history(job) or step_series.of_window(analysis, timeline)
+        series = analysis.ledger
         data |= {
             "steps": series and charts.step_times(series, named),
             "heat": series and charts.ranks_over_time(series),

@@ -27,10 +27,9 @@ function timeAxis(series) {
 }
 
 function drawSteps() {
-  const { views, perStep } = data.steps;
+  const { views } = data.steps;
   const edges = columnEdges(data.steps);
   const labels = intervals(data.steps);
-  const amount = (value) => (perStep ? duration(value) : `${figure(value, 1)}%`);
   const show = (parts) => {
     const entries = Object.entries(parts);
     const totals = labels.map((_, at) => entries.reduce((sum, [, values]) => sum + values[at], 0));
@@ -42,14 +41,14 @@ function drawSteps() {
       x: labels.map((_, at) => (edges[at] + edges[at + 1]) / 2), y: totals,
       mode: "markers", marker: { opacity: 0 }, showlegend: false, hoverinfo: "text",
       text: labels.map((label, at) => [
-        `<b>${label}${perStep ? `: ${amount(totals[at])}` : ""}</b>`,
-        ...entries.map(([name, values]) => `<span style="color:${COLOURS[name]}">■</span> ${name} ${amount(values[at])}`).reverse(),
+        `<b>${label}: ${duration(totals[at])}</b>`,
+        ...entries.map(([name, values]) => `<span style="color:${COLOURS[name]}">■</span> ${name} ${duration(values[at])}`).reverse(),
       ].join("<br>")),
     };
     return draw("steps", [...areas, hover], {
       height: 280, hovermode: "closest", hoverdistance: -1, showlegend: true,
       xaxis: timeAxis(data.steps),
-      yaxis: { title: { text: perStep ? "ms a step" : "% of the time" }, rangemode: "tozero" },
+      yaxis: { title: { text: "ms a step" }, rangemode: "tozero" },
     });
   };
   return offer("steps-controls", views.map(({ position, parts }) =>
@@ -207,15 +206,15 @@ function showRank(position) {
   const own = data.ranks[position];
   const stack = own.stack.map((frame) => element("span", {}, data.texts[frame]));
   const quiet = (text) => element("p", { className: "quiet" }, text);
-  const lines = own.lines.map(([text, phase, share]) =>
-    [element("span", { className: "source" }, data.texts[text] || "outside the user's code"), data.phases[phase], `${figure(share, 1)}%`]);
+  const lines = own.lines.map(([text, account, share]) =>
+    [element("span", { className: "source" }, data.texts[text] || "outside the user's code"), account, `${figure(share, 1)}%`]);
   byId("rank-details").replaceChildren(
     element("h2", {}, `Rank ${own.rank}`),
     quiet([own.host, hasStages && `stage ${own.stage}`, data.texts[own.state]].filter(Boolean).join(" · ")),
     element("h3", {}, "Phases of its recent steps"),
     own.phases ? phaseTable(own) : quiet("Its log holds no phases."),
     element("h3", {}, "Hottest lines of the whole run"),
-    lines.length ? table(["Line", "Phase", "Samples"], lines) : quiet("Its log holds no stack samples."),
+    lines.length ? table(["Line", "Account", "Samples"], lines) : quiet("Its log holds no stack samples."),
     element("h3", {}, stack.length ? "Stack, innermost first" : "Stack"),
     stack.length ? element("pre", {}, ...stack)
       : quiet("Its log holds no stack. One is kept when a rank stops making calls or ends with an exception."),

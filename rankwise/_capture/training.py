@@ -1,0 +1,18 @@
+"""What the probes share about the thread that trains."""
+
+import threading
+from dataclasses import dataclass, field
+
+from rankwise._capture.calls.device.timer import DeviceTimer
+from rankwise.logging._recording.step_builder import StepBuilder
+
+
+@dataclass
+class Training:
+    thread: threading.Thread = field(default_factory=threading.main_thread)
+    """The main thread, or the one that steps the optimizer."""
+    timer: DeviceTimer | None = None
+    """Of the device that it trains on."""
+    worker_line: str | None = None
+    """While a batch is awaited from worker processes, which are not sampled: their dataset's function."""
+    builder: StepBuilder = field(default_factory=StepBuilder)

@@ -1,1 +1,0 @@
-"""Finds why a job is slow, and what mending each cause would gain. `find.py` runs the rules."""

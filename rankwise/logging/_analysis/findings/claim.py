@@ -1,0 +1,81 @@
+"""What a rule returns: some cells of the ledger, and how much lower they would be once mended."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.ledger.ledger import Ledger, Rows
+from rankwise.logging._model.profile import Values
+from rankwise.logging._model.summary import Cause
+
+Against = Literal["peers", "before", "nothing", "in turn"]
+
+_CAUSES: dict[str, Cause] = {
+    "other": "code",
+    "evaluation": "code",
+    "checkpoint": "code",
+    "transfer": "communication",
+    "waiting": "unknown",
+}
+
+
+def cause_of(account: str) -> Cause:
+    """The other accounts have their cause's name."""
+    return _CAUSES.get(account, account)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    cause: Cause
+    account: str
+    cut: Values
+    """How much each of the account's cells would fall. It is negative where work would move to."""
+    rows: Rows
+    """The ranks at which the cause lies."""
+    against: Against
+    """What they were compared with. `in turn` is for lateness that moves from rank to rank."""
+    least_share: float
+    """What it must cost to be reported."""
+    span: slice = field(default_factory=lambda: slice(None))
+    """The intervals in which it is there."""
+    is_stops: bool = False
+    """Whether it is there in some steps only."""
+    slack: Values | None = None
+    """For each interval, the waiting of all ranks that would go with it."""
+    where: str | None = None
+    ratio: float | None = None
+    """Of their work, batches or transfer time to the others'."""
+    label: str = ""
+    """Of the groups concerned, or of what is unequal."""
+
+
+def lowered(ledger: Ledger, claim: Claim) -> Ledger:
+    """What later rules see, so that no cell is claimed twice."""
+    ns = ledger.ns | {claim.account: ledger.ns[claim.account] - claim.cut}
+    if claim.slack is not None:
+        ns["waiting"] = ns["waiting"] - claim.slack
+    mended = replace(ledger, ns=ns)
+    # These describe the job as it ran.
+    vars(mended).update({name: getattr(ledger, name) for name in ("lengths", "step_ns", "shares_cores")})
+    return mended
+
+
+def placed(ledger: Ledger, rows: Rows, cut: Values, span: slice = slice(None)) -> Values:
+    """A cut of some ranks and intervals, with zeros elsewhere."""
+    whole = np.zeros((len(ledger.positions), len(ledger.steps)))
+    whole[rows, span] = cut
+    return whole
+
+
+def main_rows(totals: Values) -> Rows:
+    return np.flatnonzero(totals >= totals.max() * thresholds.MINOR_RATIO)
+
+
+def extent(ledger: Ledger, span: slice) -> tuple[bool, bool]:
+    """Whether it began after the run did, and whether it has ended. A few steps at either end do not tell."""
+    first, stop, _ = span.indices(len(ledger.steps))
+    margin = max(thresholds.MIN_REPEATS, len(ledger.steps) // 20)
+    steps_after = ledger.steps[stop:].sum()  # merged rows may show a stop that the last steps happen to lack
+    return first >= margin, bool(len(ledger.steps) - stop >= margin and steps_after >= 2 * ledger.steps.max())

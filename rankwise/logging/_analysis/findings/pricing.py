@@ -1,0 +1,85 @@
+"""The one place where a cost is computed: lower the claimed cells, and work the steps out again."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from rankwise.logging._analysis.arrivals import Arrivals
+from rankwise.logging._analysis.findings.claim import Claim, extent
+from rankwise.logging._analysis.findings.replay import Replay
+from rankwise.logging._analysis.ledger.ledger import Ledger
+from rankwise.logging._model.profile import Values
+
+
+class Pricing:
+    """For any of these claims, alone or together."""
+
+    def __init__(self, ledger: Ledger, arrivals: Arrivals, claims: Sequence[Claim]) -> None:
+        self._ledger, self._arrivals = ledger, arrivals
+        self._own = ledger.busy + ledger.ns["transfer"]
+        self._teams = list(ledger.sets_of(ledger.layout.team))
+        self._replayed = [claim for claim in claims if self._may_fall_into_bubbles(claim)]
+        self._known: dict[frozenset[Claim], Values] = {}
+
+    def gain(self, claims: Sequence[Claim]) -> Values:
+        """How much shorter each interval would be."""
+        if (key := frozenset(claims)) not in self._known:
+            replayed = [claim for claim in claims if claim in self._replayed and self._replay]
+            gain = self._in_lockstep([claim for claim in claims if claim not in replayed])
+            self._known[key] = np.minimum(gain + self._in_a_pipeline(replayed), self._ledger.lengths)
+        return self._known[key]
+
+    def _in_lockstep(self, claims: Sequence[Claim]) -> Values:
+        """Ranks that wait for each other take as long as the slowest, which may then be another."""
+        lengths = self._ledger.lengths
+        mended = self._own - sum(claim.cut for claim in claims)
+        gains = []
+        for team in self._teams:
+            gain = self._own[team].max(axis=0) - mended[team].max(axis=0)
+            gain += sum(own.slack for own in claims if own.slack is not None and own.rows[0] in team)
+            # Ranks that meet less often than each step average their lateness out.
+            whole = (self._own + self._ledger.ns["waiting"])[team].sum(axis=1).max()
+            most = max(whole - mended[team].sum(axis=1).max(), 0)
+            gains.append(gain * min(most / max(gain.sum(), 1), 1))
+        average: Values = np.average(gains, axis=0, weights=[len(team) for team in self._teams])
+        return average if claims else np.zeros_like(lengths)
+
+    def _may_fall_into_bubbles(self, claim: Claim) -> bool:
+        """A stop is longer than a bubble, and only the latest calls are there to replay."""
+        is_steady = not (claim.is_stops or extent(self._ledger, claim.span)[1])
+        return is_steady and claim.account != "transfer" and self._ledger.is_pipelined(claim.rows[0])
+
+    @cached_property
+    def _recent(self) -> slice:
+        return slice(max((claim.span.start or 0 for claim in self._replayed), default=0), None)
+
+    @cached_property
+    def _replay(self) -> Replay | None:
+        ledger = self._ledger
+        worst = np.argsort(-sum(claim.cut.sum(axis=1) for claim in self._replayed))
+        order = [ledger.positions[row] for row in worst.tolist()]
+        return Replay.of(ledger.job, ledger.layout, self._arrivals, order, ledger.lengths[self._recent].sum())
+
+    def _in_a_pipeline(self, claims: Sequence[Claim]) -> Values:
+        ledger, recent = self._ledger, self._recent
+        if not claims or self._replay is None:
+            return np.zeros_like(ledger.lengths)
+        lasting, length = (
+            [claim for claim in claims if claim.against != "in turn"],
+            ledger.lengths[recent].sum(),
+        )
+        cuts = [
+            (
+                dict(zip(ledger.positions, claim.cut[:, recent].sum(axis=1) / length, strict=True)),
+                claim.account,
+            )
+            for claim in lasting
+        ]
+        share = self._replay.saving(cuts, evenly=len(lasting) < len(claims))
+        # Earlier intervals gain in proportion to what is claimed in them.
+        claimed = (
+            sum(claim.cut.max(axis=0) for claim in lasting) if len(lasting) == len(claims) else ledger.lengths
+        )
+        gain: Values = claimed * share * length / max(claimed[recent].sum(), 1)  # type: ignore[index]
+        return gain

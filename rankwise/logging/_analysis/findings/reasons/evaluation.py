@@ -1,0 +1,15 @@
+"""Some ranks evaluate while the others wait."""
+
+from rankwise.logging._analysis.findings.claim import Claim
+from rankwise.logging._analysis.findings.reasons import Reason
+from rankwise.logging._analysis.ledger.ledger import Ledger
+
+
+def refine(ledger: Ledger, claim: Claim) -> Reason | None:
+    if claim.account != "evaluation":
+        return None
+    seconds = ledger.ns["evaluation"].sum(axis=1) / 1e9
+    evidence = {"evaluation_s": seconds.max(), "least_evaluation_s": seconds.min()}
+    return Reason(
+        "evaluating while the others wait", "Give every rank a part of the evaluation.", {**evidence}
+    )

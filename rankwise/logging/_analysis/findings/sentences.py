@@ -1,0 +1,193 @@
+"""Puts a priced claim into words: what happens, where, what it costs, and what to try."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwise._common import words
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.findings.claim import Claim, extent
+from rankwise.logging._analysis.findings.find import Priced
+from rankwise.logging._analysis.findings.reasons import reason_for
+from rankwise.logging._analysis.ledger.ledger import Ledger
+from rankwise.logging._model.summary import Cause, Finding
+
+# The verb, then what follows the amount of time, then the advice.
+_WORDS: dict[Cause, tuple[str, str, str]] = {
+    "input": ("wait", "for the data loader", "Check the disk that holds the data, or raise num_workers."),
+    "compute": (
+        "spend",
+        "in the forward pass, the backward pass and the optimizer",
+        "Compare a profile of a slow step with one of a fast step.",
+    ),
+    "code": ("spend", "in other code", "Do that less often, or in the background."),
+    "compile": ("spend", "in torch.compile after warmup", "Run it with TORCH_LOGS=recompiles to see why."),
+    "gc": ("spend", "in garbage collection", "Collect less often, and call gc.freeze() after start-up."),
+    "cpu": ("wait", "for a core", "Run fewer threads or processes on the host, or give it more cores."),
+    "communication": (
+        "spend",
+        "in transfers that computing does not hide",
+        "Overlap them with computing, send less, or check the links with `rankwise bench`.",
+    ),
+    "unknown": (
+        "spend",
+        "outside communication, and the logs cannot say where",
+        "Profile that rank, or log the job with this release, sampling on and no filter, "
+        "if its device can time phases.",
+    ),
+}
+_EVEN_WORK = "Give each rank the same work in a step, for example by packing sequences to one length."
+
+
+@dataclass(frozen=True)
+class Stops:
+    count: int
+    ns: float
+    """How long one lasts."""
+    steps_apart: int | None
+    """None unless they come regularly."""
+
+
+def finding(ledger: Ledger, priced: Priced) -> Finding:
+    claim, job, ranks = priced.claim, ledger.job, ledger.ranks_of(priced.claim.rows)
+    everyone = len(ranks) == job.world_size
+    who = job.name_ranks(ranks) if not everyone else "every rank" if ranks[1:] else "the program"
+    own = claim.cut if claim.account != "evaluation" else ledger.ns["evaluation"]
+    own = own[claim.rows, claim.span]
+    per_step, stops = (
+        float(own.mean(axis=0).sum() / ledger.steps[claim.span].sum()),
+        stops_of(ledger, claim, own.max(axis=0)),
+    )
+    evidence: dict[str, float | str] = {"lost_s": priced.ns / 1e9}
+    text, advice = _of_a_structure(ledger, claim, who, everyone or len(ranks) == 1)
+    name, reason = reason_for(ledger, claim) or (None, None)
+    if not text:
+        verb, activity, advice = _WORDS[claim.cause]
+        if reason:
+            activity, advice, evidence = reason.activity, reason.advice, evidence | reason.evidence
+        s = "s" * (everyone or len(ranks) == 1)
+        more = {"peers": " more", "before": " more than before"}.get(claim.against, "") * (reason is None)
+        text = f"{who} {verb}{s} {words.duration(per_step)} a step{more} {activity}"
+        text += f", mostly in {claim.label!r}" * bool(claim.label)
+        evidence["ms_per_step"] = per_step / 1e6
+        if stops:
+            often = {1: "once", 2: "twice"}.get(stops.count, f"{stops.count:,} times")
+            often = f"every {stops.steps_apart:,} steps ({often})" if stops.steps_apart else often
+            activity = f"waiting {activity}" if verb == "wait" else activity
+            text = f"{who} stop{s} for {words.duration(stops.ns)} {often}, {activity}"
+            evidence |= {"stops": stops.count, "stop_ms": stops.ns / 1e6}
+            evidence |= {"steps_apart": stops.steps_apart} if stops.steps_apart else {}
+    evidence |= {"ratio": claim.ratio} if claim.ratio and np.isfinite(claim.ratio) else {}
+    text += f", at {claim.where}{_library(ledger, claim)}" if claim.where else ""
+    during, since = _span(ledger, claim)
+    message = words.sentence(f"{text}: {priced.share:.{0 if priced.share >= 0.01 else 2}%} {during}")
+    message = " ".join(filter(None, [message, _health(ledger, claim)]))
+    evidence = {
+        key: value.item() if isinstance(value, np.generic) else value for key, value in evidence.items()
+    }
+    return Finding(claim.cause, ranks, priced.share, claim.where, since, message, advice, name, evidence)
+
+
+def stops_of(ledger: Ledger, claim: Claim, ns: np.ndarray) -> Stops | None:
+    """From the steps that have a row each or, in a long run, from the count that the samples kept."""
+    peaks = np.flatnonzero(ns >= ns.max() * thresholds.MINOR_RATIO)
+    steps, is_single = ledger.steps[claim.span], ledger.steps[claim.span][peaks] == 1
+    if claim.is_stops and is_single.all():
+        gaps = np.diff(np.cumsum(steps)[peaks])
+        usual, times = Counter(gaps.tolist()).most_common(1)[0] if len(gaps) else (0, 0)
+        is_regular = times > max(len(gaps) / 2, 1) and usual > 1
+        return Stops(len(peaks), float(ns[peaks].mean()), int(usual) if is_regular else None)
+    count = sum(
+        line.stops for line in ledger.lines(claim.rows[0], claim.account) if line.where == claim.where
+    )
+    return (
+        Stops(count, float(ns.sum() / count), None)
+        if ledger.is_coarse and 0 < count < steps.sum() / 2
+        else None
+    )
+
+
+def _of_a_structure(ledger: Ledger, claim: Claim, who: str, one: bool) -> tuple[str, str]:
+    """The sentence and the advice for a cause that is no amount of time in one account."""
+    has = "has" if one else "have"
+    times = f"{claim.ratio:.2g} times" if claim.ratio and claim.ratio < 100 else "many times"
+    if claim.cause == "stage":
+        alone = "" if len(claim.rows) > 1 else " With one rank to a stage, a slow device looks the same."
+        text = f"the pipeline stage of {who} has {times} the work of a typical stage"
+        return text, f"Move layers from that stage to the others.{alone}"
+    if claim.cause == "link":
+        hosts = list(
+            dict.fromkeys(ledger.job.logs[ledger.positions[row]].identity.host for row in claim.rows)
+        )
+        named = words.listed(hosts[:8] + [f"{len(hosts) - 8:,} more"] * (len(hosts) > 8))
+        text = f"transfers among {who} take {times} as long as in the other groups of {claim.label!r}"
+        return text, f"Test the links of {named} with `rankwise bench --health`."
+    if claim.against != "in turn":
+        if claim.label == "batches":
+            return f"{who} {has} {times} as many batches as the others", "Give every rank as many batches."
+        text = f"{who} {has} batches {times} as large as the others'"
+        return (text, _EVEN_WORK) if claim.cause == "imbalance" else ("", "")
+    if unseen := sorted(
+        {*range(ledger.job.world_size)} - {log.identity.rank for log in ledger.job.logs if len(log.calls)}
+    ):
+        text = f"{who} wait{'s' * one} in calls with {words.ranks(unseen)}, for which there is no usable log"
+        return (
+            f"{text}, so the logs cannot tell a late rank from a slow link",
+            "Report again with every rank's log.",
+        )
+    late = words.duration(
+        float(np.mean((claim.cut.max(axis=0) + (0 if claim.slack is None else claim.slack)) / ledger.steps))
+    )
+    text = f"a different rank is late in each step, by {late} on average"
+    if ledger.is_pipelined(claim.rows[0]):
+        text = "the time of a micro-batch varies, so the pipeline's stages keep waiting for each other"
+    if claim.cause == "imbalance":
+        fact = (
+            "the same micro-batches are slow in every stage"
+            if claim.label == "stages"
+            else "the ranks' batches differ in size"
+        )
+        return f"{text}, and {fact}", _EVEN_WORK
+    return f"{text}, and the logs do not show why", "Profile a few steps on two ranks, and compare them."
+
+
+def _library(ledger: Ledger, claim: Claim) -> str:
+    """Where the user's line only starts a trainer, its function says more."""
+    samples = Counter[str]()
+    for line in ledger.lines(claim.rows[0], claim.account):
+        samples[line.library] += int(line.ns) * (line.where == claim.where)
+    named = [(library, ns) for library, ns in samples.most_common(2) if library]
+    return f" (in {named[0][0]})" if named and named[0][1] >= samples.total() * thresholds.MINOR_RATIO else ""
+
+
+def _span(ledger: Ledger, claim: Claim) -> tuple[str, int | None]:
+    """The words for the part of the run that a share covers, and the step at which the cause began."""
+    began_later, has_ended = extent(ledger, claim.span)
+    first, stop, _ = claim.span.indices(len(ledger.steps))
+    first, stop = first * began_later, stop if has_ended else len(ledger.steps)
+    if ledger.numbers is None:
+        length = words.duration(ledger.lengths[first:stop].sum())
+        return f"of the whole run, all in an earlier {length}" if has_ended else f"of the last {length}", None
+    since, last = int(ledger.numbers[first]), int(ledger.numbers[stop]) - 1
+    during = (
+        f"the time since step {since:,}" if began_later and not has_ended else f"steps {since:,} to {last:,}"
+    )
+    return (
+        f"of the whole run, all in {during}" if has_ended else f"of {during}",
+        since if began_later else None,
+    )
+
+
+def _health(ledger: Ledger, claim: Claim) -> str:
+    log = ledger.job.logs[ledger.positions[claim.rows[0]]]
+    if claim.cause != "compute" or log.profile is None:
+        return ""
+    health = {key: own if isinstance(own, str) else f"{own:,.0f}" for key, own in log.profile.health.items()}
+    facts = {
+        "clock_mhz": f"ran at {health.get('clock_mhz')} of {health.get('max_clock_mhz', 'unknown')} MHz",
+        "temperature_c": f"was at {health.get('temperature_c')} °C",
+        "throttled": f"was throttled ({health.get('throttled')})",
+    }
+    known = [text for key, text in facts.items() if health.get(key)]
+    return f"When last read, rank {log.identity.rank}'s device {words.listed(known)}." if known else ""

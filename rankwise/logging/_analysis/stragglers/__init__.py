@@ -1,1 +1,0 @@
-"""Finds the ranks that hold the others up, and what that costs."""
