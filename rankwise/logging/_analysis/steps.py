@@ -48,7 +48,7 @@ def steady_rows(log: RankLog) -> Table:
 
 def _repeats(calls: Table) -> NDArray[np.intp]:
     """The positions of the rarest kind of call that recurs at a steady distance."""
-    kinds = (calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64
+    kinds = ((calls["bytes"] * 32 + calls["op"]) * 64 + calls["group"] % 64) * 61 + calls["peer"] % 61
     values, counts = np.unique(kinds, return_counts=True)
     for kind in values[np.argsort(counts)][np.sort(counts) > thresholds.MIN_REPEATS + 1][:16]:
         places = np.flatnonzero(kinds == kind)[-1024:]
@@ -71,7 +71,16 @@ def calls_per_step(log: RankLog) -> float | None:
         return per_batch
     if not len(boundaries := _repeats(calls)):
         return None
-    return float(np.median(np.diff(boundaries))) * _period(np.diff(calls["start"][boundaries[-512:]]))
+    times = calls["end" if placed(calls[boundaries]).all() else "start"][boundaries[-512:]]
+    return float(np.median(np.diff(boundaries))) * _period(np.diff(times))
+
+
+def ordinals(log: RankLog) -> Times:
+    """Each call's place in its step, or 0 if steps are not known."""
+    calls, places = log.calls, np.arange(len(log.calls))
+    if log.steps:
+        return places - np.searchsorted(calls["step"], calls["step"])
+    return places % int(calls_per_step(log) or 1)
 
 
 def _period(gaps: NDArray[np.int64]) -> int:

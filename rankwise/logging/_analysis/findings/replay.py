@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.steps import is_sample, warmup_calls
+from rankwise.logging._analysis.steps import is_sample, ordinals, warmup_calls
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
 from rankwise.logging._model.profile import Values
@@ -123,16 +123,11 @@ def _rank(job: Job, arrivals: Arrivals, member: int, length: float, kinds: dict[
     log, (held_from, held_to) = job.logs[member], arrivals.held(job, member)
     calls, rank = log.calls, log.identity.rank
     chosen = np.flatnonzero(placed(calls) & (calls["start"] >= calls["end"].max() - length))
-    ordinals = (
-        np.arange(len(calls)) - np.searchsorted(calls["step"], calls["step"])
-        if log.steps
-        else calls["op"] * 0
-    )
     columns = (
         *(calls[name] for name in ("group", "number", "op", "peer", "start")),
         held_from,
         held_to,
-        ordinals,
+        ordinals(log),
     )
     early, timeline = arrivals.early[job.part(member)], []
     for group, number, op, peer, start, since, until, ordinal, wait in zip(

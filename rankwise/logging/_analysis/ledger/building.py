@@ -7,7 +7,7 @@ from rankwise.logging._analysis.ledger.axes import Axis, axis_of
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.steps import as_phases, is_sample
+from rankwise.logging._analysis.steps import as_phases, is_sample, ordinals
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.profile import ACCOUNTS, GAUGES, NO_CORE, Values, columns_of, lengths_of
 from rankwise.logging._model.records import RankLog, Table, Timing
@@ -19,7 +19,7 @@ _SUMS = {
     "cpu": tuple(NO_CORE.values()),
     **{name: (name,) for name in ("input", "other", "evaluation", "checkpoint", "compile", "gc")},
 }
-_BORROWED_FROM = 16
+_BORROWED_FROM = 4
 
 
 def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals) -> Ledger | None:
@@ -76,7 +76,7 @@ def _from_calls(job: Job, arrivals: Arrivals, position: int, moments: Times) -> 
     calls = log.calls
     held, waiting = (np.diff(covered(*own, moments)).astype(float) for own in spans)
     if is_sample(calls):
-        source, untimed = _stand_ins(calls)
+        source, untimed = _stand_ins(calls, ordinals(log))
         for sums, (begins, ends) in zip((held, waiting), (disjoint(*spans[0]), spans[1]), strict=True):
             sums += _binned(calls["start"][untimed], (ends - begins)[source], moments)
     is_whole = log.bins["count"].sum() <= len(calls)
@@ -90,9 +90,11 @@ def _binned(times: Times, values: Values | Times, moments: Times) -> Values:
     return np.bincount(np.searchsorted(moments, times), values, len(moments) + 1)[1:-1].astype(float)
 
 
-def _stand_ins(calls: Table) -> tuple[Times, Times]:
+def _stand_ins(calls: Table, places: Times) -> tuple[Times, Times]:
     """For each call that has no time, one of its kind from the timed burst before it, and the call itself."""
-    kinds = np.unique(calls[["group", "op", "peer", "bytes"]], return_inverse=True)[1].ravel()
+    kinds = np.unique([calls["group"], calls["op"], calls["peer"], places], axis=1, return_inverse=True)[
+        1
+    ].ravel()
     sources, targets = [np.arange(0)], [np.arange(0)]
     for own in np.split(order := np.argsort(kinds, kind="stable"), np.flatnonzero(np.diff(kinds[order])) + 1):
         has_time = calls["timing"][own] != Timing.UNTIMED

@@ -12,6 +12,7 @@ from rankwise.logging._analysis.findings.claim import Claim, cause_of, main_rows
 from rankwise.logging._analysis.findings.rules.work import divided, size_ratio
 from rankwise.logging._analysis.findings.series import Series, noise_of, smooth, spells
 from rankwise.logging._analysis.ledger.ledger import WORK, Ledger, Rows
+from rankwise.logging._analysis.steps import is_sample
 from rankwise.logging._model.profile import Values
 
 _ALONE_RATIO = 5
@@ -21,6 +22,8 @@ _LEAST_INTERVALS = 5
 def stops(ledger: Ledger) -> Iterator[Claim]:
     """Computing that all ranks do in some steps is the program's design, and in turn it is their jitter."""
     everyone = np.arange(len(ledger.positions))
+    if is_sample(ledger.job.logs[0].calls):  # single steps are then estimates
+        return
     for accounts in (("input",), WORK):
         cut = Series.of(ledger, ledger.sum_of(accounts)).stops
         claim = Claim("input", "input", cut, everyone, "nothing", thresholds.FINDING_SHARE, is_stops=True)
@@ -65,6 +68,9 @@ def slowing_down(ledger: Ledger) -> Iterator[Claim]:
             lowest = smooth(left)[early].min()  # it may have been growing from the start
             for span, base in spells(left.copy(), least, noise_of(steady + series.stops[0] / ledger.steps)):
                 before = slice(0, span.start) if span.start >= early.stop else early
+                first, *_, last = np.array_split(left, 3)
+                if span.start < early.stop and last.mean() - first.mean() < least:
+                    continue  # the first few steps happened to be quick
                 if accounts in (WORK, ("transfer",)) and size_ratio(ledger, (stage, span), (stage, before)):
                     continue
                 cut = placed(
