@@ -16,7 +16,7 @@ from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.profile import merged
-from rankwise.logging._model.records import RECORD, RankLog
+from rankwise.logging._model.records import RankLog
 from rankwise.logging._model.runtime import Alone, Answer, Runtime
 from rankwise.logging._model.summary import Problem, Stragglers, Summary
 from rankwise.logging._model.totals import merge_bins
@@ -98,7 +98,7 @@ def _answer(payloads: list[bytes]) -> Answer:
             payload = zlib.decompress(compressed)
             end = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
             state = decode_state(payload[_LENGTH.size : end])
-            log = state.log(np.frombuffer(payload, RECORD, offset=end))
+            log = state.log(state.upgraded(np.frombuffer(payload, state.stored_record, offset=end)))
             quiet[log.identity.rank] = {
                 (log.groups[code].name, log.groups[code].ranks) for code in state.quiet
             }

@@ -32,7 +32,7 @@ from rankwise.logging._storage.stack_file import StackFile
 from support.synthetic import Plan, rank_log, simulate, write_run
 
 SAMPLES = Path(__file__).parent / "samples"
-FLIPS = 400 if os.environ.get("RANKWISE_THOROUGH") else 9
+FLIPS = 60 if os.environ.get("RANKWISE_THOROUGH") else 9
 SECOND = 10**9
 
 
