@@ -19,7 +19,7 @@ _SUMS = {
     "cpu": tuple(NO_CORE.values()),
     **{name: (name,) for name in ("input", "other", "evaluation", "checkpoint", "compile", "gc")},
 }
-_BORROWED_FROM = 4
+_BURST = 16
 
 
 def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals) -> Ledger | None:
@@ -100,7 +100,7 @@ def _stand_ins(calls: Table, places: Times) -> tuple[Times, Times]:
         has_time = calls["timing"][own] != Timing.UNTIMED
         timed, untimed = own[has_time], own[~has_time]
         if len(timed):
-            back = np.arange(len(untimed)) % min(len(timed), _BORROWED_FROM)
+            back = np.arange(len(untimed)) % min(len(timed), max(_BURST // (places.max() + 1), 2))
             sources.append(timed[np.searchsorted(timed, untimed) - 1 - back])
             targets.append(untimed)
     return np.concatenate(sources), np.concatenate(targets)
