@@ -15,6 +15,7 @@ from rankwise._common.process import wait_until_asleep
 from rankwise._common.stacks import is_ours
 
 Kernel = Callable[..., Any]
+_CALL_WRAPPERS = "distributed_c10d.py", "c10d_logger.py"
 
 Future = torch._C.Future
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
@@ -82,6 +83,20 @@ def is_called_by_reducer() -> bool:
     return backward_pass() >= 0 and all(
         is_ours(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe())
     )
+
+
+def checks_calls() -> bool:
+    """Whether `TORCH_DISTRIBUTED_DEBUG=DETAIL` has every call compared between the ranks first."""
+    native = torch._C._distributed_c10d
+    return native.get_debug_level() == native.DebugLevel.DETAIL
+
+
+def is_reducing() -> bool:
+    """In a backward pass: whether DDP's reducer is the caller, itself or through a hook of torch's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_ours(name := frame.f_code.co_filename) and not name.endswith(_CALL_WRAPPERS):
+            return frame.f_code.co_name == "_engine_run_backward" or "ddp_comm_hooks" in name
+    return True
 
 
 def future_probe(work: Work) -> Callable[[], bool] | None:

@@ -9,9 +9,11 @@ therefore the built-in `getattr`, applied to an object whose `start` and `stop` 
 import contextlib
 import gc
 from collections import deque
-from functools import partial
+from functools import partial, wraps
 from time import perf_counter_ns
+from typing import Any
 
+from rankwise._capture.patching import Function, Undo, wrap
 from rankwise._capture.probe import Probe
 
 _MAX_COLLECTIONS = 2**15  # between two readings; earlier ones are not counted
@@ -28,7 +30,9 @@ class Collector(Probe):
     def __init__(self) -> None:
         self._starts: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
         self._stops: deque[int] = deque(maxlen=_MAX_COLLECTIONS)
-        self._total = 0
+        self._total = self.asked_ns = 0
+        """The second is the time in the program's own calls of `gc.collect()`."""
+        self._unwrap: Undo = lambda: None
 
         class Phases:
             start = _property_that_notes_the_time(self._starts)
@@ -38,10 +42,25 @@ class Collector(Probe):
 
     def start(self) -> None:
         gc.callbacks.append(self._callback)
+        self._unwrap = wrap((gc, "collect", self._timed))
+
+    def _timed(self, original: Function) -> Function:
+        @wraps(original)
+        def collect(*args: Any, **options: Any) -> Any:
+            began = perf_counter_ns()
+            found = original(*args, **options)
+            self.asked_ns += perf_counter_ns() - began
+            return found
+
+        return collect
 
     def stop(self) -> None:
+        self._unwrap()
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._callback)
+
+    def totals(self) -> tuple[int, int]:
+        return self.total_ns(), self.asked_ns
 
     def total_ns(self) -> int:
         while self._stops:

@@ -22,6 +22,7 @@ from rankwise._capture.calls.completion import CompletionTracker
 from rankwise._capture.calls.kernels import CallProbe
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.collector import Collector
+from rankwise._capture.facts import Facts
 from rankwise._capture.probe import Probe
 from rankwise._capture.run_log import RunLog
 from rankwise._capture.sampler import Sampler
@@ -45,7 +46,7 @@ class Session:
         self.observer = Observer(self.recorder, collector.total_ns)
         self.tracker = CompletionTracker(self.observer, self._background)
         training = Training()
-        self.steps = StepProbe(training, self.recorder, self.tracker, collector.total_ns, self._on_training)
+        self.steps = StepProbe(training, self.recorder, self.tracker, collector.totals, self._on_training)
         watcher = Watcher(self.observer.callers)
         self._log = RunLog(self.recorder, self.observer, self._background, watcher.locate)
         # Each probe, and when it runs. With a filter, the calls that are left out would look like computing.
@@ -53,6 +54,7 @@ class Session:
             CallProbe(self.tracker): lambda _: True,
             collector: lambda _: True,
             self.steps: lambda settings: settings.prof_all,
+            Facts(self.recorder): lambda settings: settings.prof_all,
             Sampler(training, collector.total_ns): lambda settings: settings.prof_all,
             watcher: lambda settings: settings.log_dir is not None,
         }

@@ -210,7 +210,7 @@ def _profile(rows, rate, boot):
     stops = {name: int((rows[name] > 250 * MS).sum()) * (name == "other") for name in ACCOUNTS}
     sums = {name: float(rows[name].sum()) for name in ACCOUNTS if rows[name].any()}
     history.add(rows, [Line(name, f"train.py:1 in {name}", ns, stops[name]) for name, ns in sums.items()])
-    return history.profile(on_device=False, health={})
+    return history.profile()
 
 
 def rank_log(rank, size, calls, groups, host="node-0", **fields):

@@ -93,6 +93,8 @@ class CompletionTracker:
         self._has_stopped = False
         self._waits_for_all: dict[int, WaitGroup] = {}
         self._last_backward = -1
+        self.reductions = 0
+        """In how many backward passes DDP has reduced gradients."""
 
     def timer_for(self, device: torch.device) -> DeviceTimer | None:
         """None if the host's clock is right for that device."""
@@ -237,6 +239,7 @@ class CompletionTracker:
             pending.begin_wait(alone=False)
         elif (backward := _torch.backward_pass()) >= 0 and backward != self._last_backward:
             self._last_backward = backward
+            self.reductions += _torch.is_reducing()
             _torch.after_backward(self._before_gradient_waits)
 
     def _before_gradient_waits(self) -> None:

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 import torch
+import torch.fx.traceback
 from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
@@ -24,6 +25,8 @@ GRAD_MODES = (
     (torch.inference_mode, "__enter__"),
     (torch.inference_mode, "__exit__"),
 )
+SAVE_TRACEBACK = torch.fx.traceback, "format_stack"
+"""Anomaly detection calls this for each operator."""
 GRAD_MODE_FILES = "grad_mode.py", "_contextlib.py", "/contextlib.py"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 GRAPHS = [own for own in (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None)) if own is not None]
@@ -36,6 +39,20 @@ def output_shape(node: Any) -> Sequence[int]:
     """Of the tensor that the operator behind a node of autograd's graph gave."""
     shape: Sequence[int] = node._input_metadata[0].shape
     return shape
+
+
+def sequence_number(node: Any) -> int:
+    """What `graph_size()` gave as the node was made."""
+    return int(node._sequence_nr())
+
+
+def workers_of(subject: Any) -> tuple[int, bool]:
+    """For a loader or its iterator: how many workers it has, and whether it is starting or stopping them."""
+    if isinstance(subject, dataloader.DataLoader):
+        return subject.num_workers, getattr(subject, "_iterator", None) is None
+    workers = getattr(subject, "_num_workers", 0)
+    is_at_an_end = not subject._num_yielded or not getattr(subject, "_tasks_outstanding", 1)
+    return workers, is_at_an_end and not subject._persistent_workers
 
 
 def worker_line(iterator: Any) -> str | None:

@@ -41,6 +41,7 @@ class Hooks:
             *((*place, self._phase(marker.before_batch, marker.after_batch)) for place in _torch.LOADING),
             (*_torch.BACKWARD, self._phase(marker.before_backward, marker.after_backward)),
             (torch, "save", self._saving),
+            (*_torch.SAVE_TRACEBACK, self._tracing),
             *((*place, self._grad_mode) for place in _torch.GRAD_MODES),
             (torch.amp.GradScaler, "step", self._scaler_step),
         ]
@@ -80,7 +81,7 @@ class Hooks:
                 outer, result = marker.account, None
                 if outer in ("input", "backward") or get_ident() != marker.thread_id or is_compiling():
                     return original(*args, **options)
-                enter(args[0] if args else None)
+                enter(args)
                 try:
                     result = original(*args, **options)
                     return result
@@ -104,6 +105,16 @@ class Hooks:
 
         save.__module__ = "torch"  # where pickle must find this very function
         return save
+
+    def _tracing(self, original: Function) -> Function:
+        """Samples would miss much of this, since it holds the GIL. The traceback stays as it would be."""
+
+        def format_stack() -> list[str]:
+            began, lines = now(), original()
+            self._marker.tracing_ns += now() - began
+            return [line for line in lines if __file__ not in line]
+
+        return format_stack
 
     def _around(self, before: Function | None, after: Function | None) -> Callable[[Function], Function]:
         enter, leave = (self.guarded(own or (lambda _: None)) for own in (before, after))

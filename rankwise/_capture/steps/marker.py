@@ -12,7 +12,9 @@ from time import perf_counter_ns as now
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
+from rankwise._capture import facts
 from rankwise._capture.calls.completion import CompletionTracker
 from rankwise._capture.calls.device.clock import Timestamp
 from rankwise._capture.clocks import CompileClock, CoreClock
@@ -24,6 +26,7 @@ from rankwise.logging._recording.step_builder import Boundary, Clocks
 
 _BATCHES_OF_A_JOB = 8  # fewer may be a look at the data
 _MAX_WARMUP_STEPS = 64
+_FUSABLE = torch.optim.Adam, torch.optim.AdamW
 
 
 class Marker:
@@ -34,10 +37,11 @@ class Marker:
         training: Training,
         recorder: Recorder,
         tracker: CompletionTracker,
-        collected_ns: Callable[[], int],
+        collected_ns: Callable[[], tuple[int, int]],
         on_training: Callable[[str | None], None],
     ) -> None:
         self.marks: deque[tuple[Boundary, Timestamp | None]] = deque(maxlen=2**14)
+        self.tracing_ns = 0
         self.account = "other"
         """Of the stretch that is under way."""
         self._training, self._recorder, self._tracker = training, recorder, tracker
@@ -51,6 +55,10 @@ class Marker:
         self.trains = self._has_loader = self._steps_are_marked = self._has_replayed = self._ran_model = False
         self._batches = self._inferred_steps = self._site = self._captured_steps = 0
         self._counter, self._is_capturing, self._is_new = StepCounter(), False, self._recorder.step == 0
+        self._elements, self._activations = (
+            sizes.Sizes(name, self._recorder.facts) for name in ("elements", "activations")
+        )
+        self._loading_as, self._reductions, self._step_began_at = "", self._tracker.reductions, 0
         self.follow_this_thread()
         clocks = self._clocks() if since is None else Clocks()
         self.marks.append(
@@ -63,9 +71,9 @@ class Marker:
         self._cores, self._graph_size = CoreClock(), _torch.graph_size()
 
     def _clocks(self) -> Clocks:
-        return Clocks(self._compiling.total_ns(), self._collected_ns(), *self._cores.read())
+        return Clocks(self._compiling.total_ns(), *self._collected_ns(), *self._cores.read())
 
-    def mark(self, next_account: str, steps: int = 0, **counts: int) -> None:
+    def mark(self, next_account: str, steps: int = 0, timed_as: str = "", **counts: int) -> None:
         """End the stretch that is under way."""
         ended, graph_size, timer = self.account, _torch.graph_size(), self._training.timer
         # Lightning and L-BFGS run the forward pass inside the optimizer's step.
@@ -76,9 +84,10 @@ class Marker:
         stamp = timer.mark() if timer and timer.trusts_handles else None
         host, index, site = now(), self._recorder.step, self._site * (ended == "evaluation")
         self.marks.append(
-            (Boundary(host, host, ended, self._clocks(), index, steps, site=site, **counts), stamp)
+            (Boundary(host, host, ended, self._clocks(), index, steps, counts, timed_as, site), stamp)
         )
-        self._recorder.step += steps
+        if steps:
+            self._recorder.step, self._step_began_at = index + steps, graph_size
 
     def cut(self) -> None:
         """The same from any thread, which cannot tell whether the graph has grown."""
@@ -90,30 +99,48 @@ class Marker:
 
     # The loader and the backward pass
 
-    def before_batch(self, iterator: Any) -> None:
-        self.mark("input")
-        self._has_loader, self._training.worker_line = True, _torch.worker_line(iterator)
+    def before_batch(self, args: Any) -> None:
+        workers, is_starting = _torch.workers_of(args[0])
+        self.mark("input", worker_starts=bool(workers and is_starting and isinstance(args[0], DataLoader)))
+        self._loading_as = "starting_workers" * is_starting if workers else "loading"
+        self._has_loader, self._training.worker_line = True, _torch.worker_line(args[0])
+        if torch.is_grad_enabled():
+            self._recorder.facts["workers"] = workers
 
     def after_batch(self, outer: str, batch: Any) -> None:
-        self._training.worker_line = None
-        self.mark(outer, batches=batch is not None, elements=sizes.elements_of(batch))
+        self._training.worker_line, elements = None, self._elements.count(sizes.shapes_in(batch))
+        self.mark(outer, 0, self._loading_as, batches=batch is not None, **elements)
         self._batches += batch is not None
         self._recorder.activity += 1
         if self._batches == _BATCHES_OF_A_JOB:
             self._on_training(None)
 
-    def before_backward(self, roots: Any) -> None:
-        loss = roots[0] if roots else None
+    def before_backward(self, args: Any) -> None:
+        loss = args[0][0] if args and args[0] else None
         if not self.trains and self._is_new:
             self.account = "start_up"
         self.trains = True
         self._use_device_of(loss)
-        self.mark("backward", activations=sizes.activations_of(loss))
-        self._counter.backward_passes += 1
+        tracing, self.tracing_ns = self.tracing_ns, 0
+        self.mark("backward", 0, "", tracing=tracing, **self._activations.count(sizes.shapes_before(loss)))
+        self._counter.backward_passes = passes = self._counter.backward_passes + 1
         self._recorder.activity += 1
+        if passes.bit_count() == 1:  # these take longer, so they are read ever more rarely
+            known = self._recorder.facts
+            known |= facts.of_training_thread()
+            keeps_graph = len(args) > 2 and args[2]
+            if keeps_graph and (nodes := sizes.nodes_older_than(loss, self._step_began_at)):
+                known.setdefault("first_old_nodes", nodes)
+                known |= {"old_nodes": nodes, "old_nodes_at": self._recorder.step}
 
     def after_backward(self, outer: str, _result: Any) -> None:
-        self.mark(outer, batches=not self._has_loader)
+        reductions, self._reductions = self._tracker.reductions - self._reductions, self._tracker.reductions
+        self.mark(
+            outer,
+            batches=not self._has_loader,
+            reductions=reductions,
+            anomaly_checks=torch.is_anomaly_enabled(),
+        )
 
     def _use_device_of(self, tensor: Any) -> None:
         device = tensor.device if isinstance(tensor, torch.Tensor) else None
@@ -151,11 +178,15 @@ class Marker:
     def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if _torch.backward_pass() >= 0:
             return
-        steps, undone = (0, 0) if self._steps_are_marked else self._counter.count(optimizer)
+        before, counted = self._counter.updates, self._counter.count(optimizer)
+        steps, undone = (0, 0) if self._steps_are_marked else counted
+        if "unfused_optimizer" not in self._recorder.facts:
+            is_unfused = type(optimizer) in _FUSABLE and not optimizer.defaults.get("fused")
+            self._recorder.facts["unfused_optimizer"] = type(optimizer).__name__ * is_unfused
         if self._is_capturing:  # nothing has run
             self._captured_steps, steps = self._captured_steps or steps, 0
         self._inferred_steps += steps - undone
-        self.mark("other", steps)
+        self.mark("other", steps, updates=self._counter.updates - before)
         if undone:
             self._recorder.uncount_steps(undone)
 

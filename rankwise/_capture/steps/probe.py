@@ -27,7 +27,7 @@ class StepProbe(Probe):
         training: Training,
         recorder: Recorder,
         tracker: CompletionTracker,
-        collected_ns: Callable[[], int],
+        collected_ns: Callable[[], tuple[int, int]],
         on_training: Callable[[str | None], None],
     ) -> None:
         self._training, self._recorder, self._tracker = training, recorder, tracker

@@ -1,40 +1,64 @@
-"""How large a step's data is. It is the evidence that batches differ, and reads no tensor's values."""
+"""How large a step's data and its graph are. No tensor's values are read."""
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from rankwise._capture.steps import _torch
 
-_MAX_DEPTH, _MAX_ITEMS, _MAX_NODES = 3, 16, 12
+_MAX_DEPTH, _MAX_ITEMS, _LAST_NODES, _MAX_NODES = 3, 16, 12, 5000
 
 
-def elements_of(batch: Any, depth: int = _MAX_DEPTH) -> int:
+def shapes_in(batch: Any, depth: int = _MAX_DEPTH) -> Iterator[Sequence[int]]:
     """Of the tensors in a batch from a loader. Only plain containers are opened, so no user's code runs."""
-    if type(batch) is Tensor:
-        return batch.numel()
     inner = getattr(batch, "__dict__", {}).get("data") if isinstance(batch, Mapping) else None  # a UserDict
     batch = inner if type(inner) is dict else batch
-    if not depth or not isinstance(batch, dict | list | tuple):
-        return 0
-    items = dict.values(batch) if isinstance(batch, dict) else batch
-    return sum(elements_of(item, depth - 1) for item in itertools.islice(items, _MAX_ITEMS))
+    if type(batch) is Tensor and not batch.is_nested:
+        yield batch.shape
+    elif depth and isinstance(batch, dict | list | tuple):
+        for item in itertools.islice(dict.values(batch) if isinstance(batch, dict) else batch, _MAX_ITEMS):
+            yield from shapes_in(item, depth - 1)
 
 
-def activations_of(loss: Any) -> int:
+def shapes_before(loss: Any) -> Iterator[Sequence[int]]:
     """Of the last tensors from which a loss was computed, for a program whose batches no loader shows."""
-    node, total = getattr(loss, "grad_fn", None), 0
+    node: Any = getattr(loss, "grad_fn", None)
     try:
-        for _ in range(_MAX_NODES):
-            if node is None:
-                break
-            total += math.prod(_torch.output_shape(node))
+        for _ in range(_LAST_NODES):
+            yield _torch.output_shape(node)
             node = next(
                 (own for own, _ in node.next_functions if own is not None and own.next_functions), None
             )
-    except (AttributeError, IndexError, RuntimeError):  # a nested tensor has no shape
-        pass
-    return total
+    except (AttributeError, IndexError, RuntimeError):  # the graph has ended, or a nested tensor has no shape
+        return
+
+
+class Sizes:
+    """Counts elements, and remembers the shapes that show how much they vary."""
+
+    def __init__(self, name: str, facts: dict[str, float | str]) -> None:
+        self._name, self._facts, self._least, self._most = name, facts, math.inf, 0
+
+    def count(self, shapes: Iterator[Sequence[int]]) -> dict[str, int]:
+        total = sum(map(math.prod, found := list(shapes)))
+        if total and not self._least <= total <= self._most:
+            text = str(list(max(found, key=math.prod)))
+            if total < self._least:
+                self._least, self._facts[f"least_{self._name}"] = total, text
+            if total > self._most:
+                self._most, self._facts[f"most_{self._name}"] = total, text
+        return {self._name: total}
+
+
+def nodes_older_than(loss: Any, graph_size: int) -> int:
+    """How many of the nodes behind a loss were there when autograd's graphs had that size, up to a limit."""
+    root: Any = getattr(loss, "grad_fn", None)
+    nodes, seen = [root] * (root is not None), {root}
+    for node in itertools.islice(nodes, _MAX_NODES):  # it grows meanwhile
+        fresh = {own for own, _ in node.next_functions if own is not None} - seen
+        seen |= fresh
+        nodes += fresh
+    return sum(_torch.sequence_number(node) < graph_size for node in nodes)

@@ -21,6 +21,15 @@ GAUGES = (
     "sampled",  # the time that the stack samples of `forward` stand for
     "outside",  # the part of that in other code than the model's
     "blocked",  # the time in `forward` and `other` in which the thread neither ran nor waited for a core
+    "tracing",  # the time in which anomaly detection saved tracebacks
+    "anomaly_checks",  # backward passes under anomaly detection
+    "reductions",  # backward passes in which DDP reduced gradients
+    "updates",  # steps of any optimizer that followed a backward pass
+    "overlapped",  # the time in `backward` in which a call ran beside it
+    "loading",  # the time in `input` for loaders that have no workers
+    "starting_workers",  # the time in `input` in which a loader started or stopped its workers
+    "worker_starts",
+    "asked_gc",  # the time in the program's calls of `gc.collect()`
 )
 INTERVAL = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for name in ACCOUNTS + GAUGES)])
 """One row: a step, or several that have been merged. The accounts, in nanoseconds, add up to its length.
@@ -52,6 +61,8 @@ class Profile:
     """Whether the accounts are in a device's time."""
     health: dict[str, float | str] = field(default_factory=dict)
     """The device's clock, temperature and throttling, as last read."""
+    facts: dict[str, float | str] = field(default_factory=dict)
+    """Settings and counters that reasons rest on, as last read."""
 
 
 def merged(rows: NDArray[np.void], width: int, keep: int = 0) -> NDArray[np.void]:

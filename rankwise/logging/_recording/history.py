@@ -49,8 +49,8 @@ class History:
     def _hottest(self) -> tuple[Line, ...]:
         return tuple(sorted(self._lines.values(), key=lambda line: -line.ns)[:MAX_LINES])
 
-    def profile(self, on_device: bool, health: dict[str, float | str]) -> Profile | None:
-        return Profile(self._rows, self._hottest(), on_device, health) if len(self._rows) else None
+    def profile(self, on_device: bool = False, **readings: dict[str, float | str]) -> Profile | None:
+        return Profile(self._rows, self._hottest(), on_device, **readings) if len(self._rows) else None
 
 
 def _book_as_start_up(rows: Table) -> None:

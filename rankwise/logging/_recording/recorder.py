@@ -62,6 +62,7 @@ class Recorder:
         self.on_finished: Callable[[Table], None] | None = None
         """Given those calls."""
         self.health: dict[str, float | str] = {}
+        self.facts: dict[str, float | str] = {}
         self._on_device = False
         self.lock = threading.RLock()
         self._codes = {name: code for code, name in enumerate(self.names)}
@@ -255,7 +256,9 @@ class Recorder:
                 groups=tuple(group.copy() for group in self.groups),
                 steps=self.step - accumulator.first_step,
                 first_step=accumulator.first_step,
-                profile=accumulator.history.profile(self._on_device, self.health),
+                profile=accumulator.history.profile(
+                    self._on_device, health=self.health, facts=self.facts.copy()
+                ),
             )
 
     def after_fork(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.logging._model.profile import ACCOUNTS, INTERVAL, NO_CORE, Line, Values
+from rankwise.logging._model.profile import ACCOUNTS, GAUGES, INTERVAL, NO_CORE, Line, Values
 from rankwise.logging._model.records import NEVER, RECORD, Table, exposed_from
 from rankwise.logging._model.spans import Times, covered
 
@@ -20,6 +20,7 @@ class Clocks(NamedTuple):
 
     compile: int = 0
     gc: int = 0
+    asked_gc: int = 0
     without_core: int = 0
     running: int = 0
 
@@ -36,9 +37,10 @@ class Boundary(NamedTuple):
     """The number of the step that the stretch belongs to."""
     steps: int = 0
     """How many steps end here."""
-    batches: int = 0
-    elements: int = 0
-    activations: int = 0
+    counts: dict[str, int] = {}  # noqa: RUF012
+    """What it adds to gauges."""
+    timed_as: str = ""
+    """A gauge to which its time is added."""
     site: int = 0
     """For a stretch without gradients: a number for the place in the program that switched them off."""
 
@@ -50,7 +52,7 @@ class Sample(NamedTuple):
     where: str
     library: str
     kind: str
-    """What the stack was inside: `model`, `torch` (its other training code), `other`, or an account."""
+    """What the stack was inside: `model`, `torch` (its other code), `other`, or an account."""
     device_idle: bool
 
 
@@ -86,7 +88,16 @@ class StepBuilder:
         accounts = self._judged(found["account"].astype(object), found["site"], taken)[1:]
         samples = [(stretch, _account_of(own, accounts[stretch]), own) for stretch, own in taken]
         columns = _columns(accounts, at, found["clocks"], exposed, samples, on_device)
-        columns |= {name: found[name][1:] for name in ("steps", "batches", "elements", "activations")}
+        columns |= {name: np.zeros(len(accounts)) for name in GAUGES if name not in columns}
+        columns["steps"] = found["steps"][1:]
+        for stretch, boundary in enumerate(boundaries[1:]):
+            if accounts[stretch] != "evaluation":
+                for name, count in boundary.counts.items():
+                    columns[name][stretch] += count
+                if boundary.timed_as:
+                    columns[boundary.timed_as][stretch] += columns[accounts[stretch]][stretch]
+        running = np.diff(covered(calls["start"], calls["end"], at)) - columns["communication"]
+        columns["overlapped"] = running * (accounts == "backward")
 
         begins_row = np.concatenate([[True], found["steps"][1:-1] > 0]) | (accounts == "start_up")
         firsts, row_of = np.flatnonzero(begins_row), np.cumsum(begins_row) - 1
@@ -183,6 +194,7 @@ def _columns(
         columns[name] += left * (accounts == name)
     return columns | {
         "sampled": sampled * is_forward,
+        "asked_gc": np.asarray(spent.asked_gc, float),
         "outside": seen["other"] * is_forward,
         "blocked": blocked * (is_forward | (accounts == "other")) * (not on_device),
     }

@@ -127,8 +127,12 @@ def lead(summary: Summary) -> Iterator[tuple[str, str]]:
     )
     if times := summary.time_s:
         yield "time", _time_line(summary, times)
+    about = "Up to" if any(own.evidence.get("is_bound") for own in findings) else "About"
     if findings and (share := summary.recoverable_share):
-        yield "title", f"{step} About {share:.0%} of {'it' if step else 'the time'} can be saved.".strip()
+        yield (
+            "title",
+            f"{step} {about} {share:.0%} of {'it' if step else 'the time'} can be saved.".strip(),
+        )
     elif step and not summary.problems:
         yield "title", step
     for number, finding in enumerate(findings[:_MAX_FINDINGS], 1):

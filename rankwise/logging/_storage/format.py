@@ -141,7 +141,14 @@ def _profile_state(profile: Profile) -> dict[str, Any]:
         for kind, names in (("accounts", ACCOUNTS), ("gauges", GAUGES))
     }
     lines = [vars(line) for line in profile.lines]
-    return {**state, **columns, "lines": lines, "on_device": profile.on_device, "health": profile.health}
+    return {
+        **state,
+        **columns,
+        "lines": lines,
+        "on_device": profile.on_device,
+        "health": profile.health,
+        "facts": profile.facts,
+    }
 
 
 def table_text(table: Table) -> str:

@@ -19,6 +19,7 @@ _INTERVAL_2 = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for 
 class _Stored(BaseModel):
     on_device: bool
     health: dict[str, FiniteFloat | str]
+    facts: dict[str, Annotated[float, Field(ge=0, lt=_MAX_VALUE)] | str] = {}
 
     def checked(self, rows: Table, lines: tuple[Line, ...]) -> Profile:
         numbers = [*(rows[name] for name in INTERVAL.names or ()), [own.ns for own in lines]]
@@ -28,7 +29,7 @@ class _Stored(BaseModel):
             or (np.diff(rows["index"]) <= 0).any()
         ):
             raise ValueError
-        return Profile(rows, lines, self.on_device, self.health)
+        return Profile(rows, lines, self.on_device, self.health, self.facts)
 
 
 class StoredProfile(_Stored):

@@ -53,7 +53,7 @@ def test_the_history_stays_bounded_and_loses_no_time(batches):
         rows["index"], rows["steps"], rows["forward"] = steps + np.arange(count), 1, 8
         history.add(rows, [Line("other", f"line {steps + n}", n) for n in range(min(count, 300))])
         steps += count
-    profile = history.profile(on_device=False, health={})
+    profile = history.profile()
     assert (len(profile.history) <= MAX_ROWS, len(profile.lines) <= MAX_LINES) == (True, True)
     assert (profile.history["steps"].sum(), profile.history["forward"].sum()) == (steps, 8 * steps)
     assert profile.history["index"][1:].tolist() == np.cumsum(profile.history["steps"][:-1]).tolist()
@@ -78,7 +78,7 @@ def test_after_ten_million_steps_the_history_still_shows_a_slow_hour(slow_ranks)
             rows["input" if rank in slow_ranks else "communication"][: 9000 * (first == 7 * 10**6)] = 200e6
             rows["begin"] = rows["index"] * 200e6
             history.add(rows, [])
-        logs[rank] = dataclasses.replace(log, profile=history.profile(on_device=False, health={}))
+        logs[rank] = dataclasses.replace(log, profile=history.profile())
         assert len(logs[rank].profile.history) <= MAX_ROWS
     [finding] = analyse(Job.of(logs)).findings
     assert (finding.cause, finding.ranks) == ("input", slow_ranks)
@@ -182,7 +182,7 @@ def test_a_slowdown_too_recent_for_a_coarse_history_is_not_given_to_the_whole_ru
         rows["begin"] = rows["index"] * 150e6
         history.add(rows, [])
         log.calls["step"] += steps - 60
-        logs[rank] = dataclasses.replace(log, steps=steps, profile=history.profile(False, {}))
+        logs[rank] = dataclasses.replace(log, steps=steps, profile=history.profile())
     [finding] = analyse(Job.of(logs)).findings
     assert (finding.cause, "since step 999,940" in finding.message) == ("input", True), finding.message
     assert (finding.lost_share, ms_a_step(finding)) == pytest.approx((50 / 153, 50), rel=0.1)

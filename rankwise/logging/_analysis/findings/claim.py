@@ -1,7 +1,7 @@
 """What a rule returns: some cells of the ledger, and how much lower they would be once mended."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,11 +49,34 @@ class Claim:
     """Of their work, batches or transfer time to the others'."""
     label: str = ""
     """Of the groups concerned, or of what is unequal."""
+    parts: dict[str, Values] | None = None
+    """`cut` by account, if it is spread over several."""
+    reason: str = ""
+    """The reason that made it, unless a general rule did."""
+    is_bound: bool = False
+    """Whether mending it may gain much less."""
+
+
+def claim_on(cause: Cause, parts: dict[str, Values], **fields: Any) -> Claim:
+    """A claim on several accounts throughout the run. The first is the one that it is about."""
+    cut = np.sum(list(parts.values()), axis=0)
+    rows = main_rows(cut.sum(axis=1))
+    return Claim(
+        cause, next(iter(parts)), cut, rows, "nothing", thresholds.FINDING_SHARE, parts=parts, **fields
+    )
+
+
+def slack_with(ledger: Ledger, transfer: Values) -> Values:
+    """Ranks that meet in many calls also wait a little in each, and would not if those calls went."""
+    slack: Values = np.clip(ledger.ns["waiting"].min(axis=0), 0, transfer.min(axis=0))
+    return slack * (not ledger.is_pipelined(0))
 
 
 def lowered(ledger: Ledger, claim: Claim) -> Ledger:
     """What later rules see, so that no cell is claimed twice."""
-    ns = ledger.ns | {claim.account: ledger.ns[claim.account] - claim.cut}
+    ns = ledger.ns | {
+        name: ledger.ns[name] - cut for name, cut in (claim.parts or {claim.account: claim.cut}).items()
+    }
     if claim.slack is not None:
         ns["waiting"] = ns["waiting"] - claim.slack
     mended = replace(ledger, ns=ns)

@@ -8,7 +8,8 @@ import numpy as np
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals
-from rankwise.logging._analysis.findings.claim import Claim, extent, lowered
+from rankwise.logging._analysis.findings import reasons
+from rankwise.logging._analysis.findings.claim import Claim, extent, lowered, main_rows
 from rankwise.logging._analysis.findings.pricing import Pricing
 from rankwise.logging._analysis.findings.rules import avoidable, over_time, peers, transfers, uneven
 from rankwise.logging._analysis.ledger.ledger import Ledger
@@ -28,22 +29,24 @@ class Priced:
 
 def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list[Priced], float | None]:
     """The costliest first, and the share of the time that mending all would save, if the run can tell."""
+    claims, left = list[Claim](), ledger
     rules: list[Callable[[Ledger], Iterable[Claim]]] = [peers.slow_ranks, uneven.heavy_stages]
     if ledger.steps.sum() >= thresholds.MIN_STEPS:
         rules = [
+            reasons.own_claims,
             over_time.stops,
             peers.slow_ranks,
             over_time.slowing_down,
             avoidable.could_be_zero,
             avoidable.unshared_evaluation,
             avoidable.other_code,
-            peers.slow_ranks,  # one rank's line may have hidden another's slow computing
+            # One rank's line may have hidden another's slow computing.
+            lambda left: peers.slow_ranks(left) if any(own.account == "other" for own in claims) else (),
             uneven.heavy_stages,
             partial(transfers.slow_links, matches=matches, arrivals=arrivals),
             transfers.exposed_transfer,
             uneven.unexplained_waiting,
         ]
-    claims, left = list[Claim](), ledger
     for rule in rules:
         for claim in [own for whole in rule(left) for own in _with_lines(ledger, whole)]:
             most = claim.cut.max(axis=0) + (0 if claim.slack is None else claim.slack)
@@ -90,7 +93,7 @@ def _is_enough(ledger: Ledger, claim: Claim, gain: Values, others: Values) -> bo
 
 def _with_lines(ledger: Ledger, claim: Claim) -> Iterator[Claim]:
     """Ranks that are late in other code, each at a line of its own, are separate findings."""
-    if claim.where or claim.cause in ("stage", "imbalance", "unknown"):
+    if claim.where or claim.reason or claim.cause in ("stage", "imbalance", "unknown"):
         yield claim
         return
     stage = set(ledger.layout.stage[ledger.positions[claim.rows[0]]])
@@ -115,12 +118,24 @@ def _with(ledger: Ledger, claims: list[Claim], new: Claim) -> list[Claim]:
     def kind(own: Claim) -> object:
         is_stops = own.is_stops and not ledger.is_coarse  # merged rows make stops look steady
         line = own.where if own.cause == "code" else None
-        return own.cause, own.account, own.against, own.label, line, is_stops, extent(ledger, own.span)
+        return (
+            own.reason,
+            own.cause,
+            own.account,
+            own.against,
+            own.label,
+            line,
+            is_stops,
+            extent(ledger, own.span),
+        )
 
     for old in claims:
         if kind(old) == kind(new) and new.slack is None:
             spans = [own.span.indices(len(ledger.steps)) for own in (old, new)]
             span = slice(min(own[0] for own in spans), max(own[1] for own in spans))
-            both = replace(old, cut=old.cut + new.cut, rows=np.union1d(old.rows, new.rows), span=span)
+            both = replace(old, cut=old.cut + new.cut, span=span)
+            both = replace(
+                both, rows=np.intersect1d(np.union1d(old.rows, new.rows), main_rows(both.cut.sum(axis=1)))
+            )
             return [both if own is old else own for own in claims]
     return [*claims, new]

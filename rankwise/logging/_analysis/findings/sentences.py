@@ -1,5 +1,7 @@
 """Puts a priced claim into words: what happens, where, what it costs, and what to try."""
 
+import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -7,15 +9,20 @@ import numpy as np
 
 from rankwise._common import words
 from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.findings.calls import costliest_calls
 from rankwise.logging._analysis.findings.claim import Claim, extent
 from rankwise.logging._analysis.findings.find import Priced
-from rankwise.logging._analysis.findings.reasons import reason_for
+from rankwise.logging._analysis.findings.hosts import load_of
+from rankwise.logging._analysis.findings.reasons import Reason, reason_for
+from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._model.summary import Cause, Finding
 
+Evidence = dict[str, float | str]
+
 # The verb, then what follows the amount of time, then the advice.
 _WORDS: dict[Cause, tuple[str, str, str]] = {
-    "input": ("wait", "for the data loader", "Check the disk that holds the data, or raise num_workers."),
+    "input": ("wait", "for the data loader", "Check the disk that holds the data, and the dataset's code."),
     "compute": (
         "spend",
         "in the forward pass, the backward pass and the optimizer",
@@ -37,7 +44,6 @@ _WORDS: dict[Cause, tuple[str, str, str]] = {
         "if its device can time phases.",
     ),
 }
-_EVEN_WORK = "Give each rank the same work in a step, for example by packing sequences to one length."
 
 
 @dataclass(frozen=True)
@@ -53,40 +59,49 @@ def finding(ledger: Ledger, priced: Priced) -> Finding:
     claim, job, ranks = priced.claim, ledger.job, ledger.ranks_of(priced.claim.rows)
     everyone = len(ranks) == job.world_size
     who = job.name_ranks(ranks) if not everyone else "every rank" if ranks[1:] else "the program"
-    own = claim.cut if claim.account != "evaluation" else ledger.ns["evaluation"]
-    own = own[claim.rows, claim.span]
-    per_step, stops = (
-        float(own.mean(axis=0).sum() / ledger.steps[claim.span].sum()),
-        stops_of(ledger, claim, own.max(axis=0)),
-    )
-    evidence: dict[str, float | str] = {"lost_s": priced.ns / 1e9}
-    text, advice = _of_a_structure(ledger, claim, who, everyone or len(ranks) == 1)
-    name, reason = reason_for(ledger, claim) or (None, None)
+    one, evidence = everyone or len(ranks) == 1, Evidence(lost_s=priced.ns / 1e9)
+    name, reason = reason_for(ledger, claim) or (None, _general(ledger, claim))
+    text, advice = _of_a_structure(ledger, claim, who, one, evidence)
     if not text:
-        verb, activity, advice = _WORDS[claim.cause]
-        if reason:
-            activity, advice, evidence = reason.activity, reason.advice, evidence | reason.evidence
-        s = "s" * (everyone or len(ranks) == 1)
-        more = {"peers": " more", "before": " more than before"}.get(claim.against, "") * (reason is None)
-        text = f"{who} {verb}{s} {words.duration(per_step)} a step{more} {activity}"
-        text += f", mostly in {claim.label!r}" * bool(claim.label)
-        evidence["ms_per_step"] = per_step / 1e6
-        if stops:
-            often = {1: "once", 2: "twice"}.get(stops.count, f"{stops.count:,} times")
-            often = f"every {stops.steps_apart:,} steps ({often})" if stops.steps_apart else often
-            activity = f"waiting {activity}" if verb == "wait" else activity
-            text = f"{who} stop{s} for {words.duration(stops.ns)} {often}, {activity}"
-            evidence |= {"stops": stops.count, "stop_ms": stops.ns / 1e6}
-            evidence |= {"steps_apart": stops.steps_apart} if stops.steps_apart else {}
+        text, advice = _of_an_amount(ledger, claim, who, one, reason.activity, evidence), reason.advice
+        evidence |= reason.evidence
     evidence |= {"ratio": claim.ratio} if claim.ratio and np.isfinite(claim.ratio) else {}
-    text += f", at {claim.where}{_library(ledger, claim)}" if claim.where else ""
-    during, since = _span(ledger, claim)
-    message = words.sentence(f"{text}: {priced.share:.{0 if priced.share >= 0.01 else 2}%} {during}")
-    message = " ".join(filter(None, [message, _health(ledger, claim)]))
-    evidence = {
-        key: value.item() if isinstance(value, np.generic) else value for key, value in evidence.items()
-    }
-    return Finding(claim.cause, ranks, priced.share, claim.where, since, message, advice, name, evidence)
+    evidence |= {"is_bound": True} if claim.is_bound else {}
+    where, (during, since) = reason.where or claim.where, _span(ledger, claim)
+    text += f", at {where}{_library(ledger, claim, where)}" if where else ""
+    cost = f"{'up to ' * claim.is_bound}{priced.share:.{0 if priced.share >= 0.01 else 2}%} {during}"
+    message = " ".join(filter(None, [words.sentence(f"{text}: {cost}"), _health(ledger, claim)]))
+    evidence = {key: own.item() if isinstance(own, np.generic) else own for key, own in evidence.items()}
+    return Finding(claim.cause, ranks, priced.share, where, since, message, advice, name, evidence)
+
+
+def _general(ledger: Ledger, claim: Claim) -> Reason:
+    """What there is to say of a cause for which no reason was found."""
+    _, activity, advice = _WORDS.get(claim.cause, ("", "", ""))
+    more = {"peers": "more ", "before": "more than before "}.get(claim.against, "") * (not claim.is_stops)
+    if claim.cause == "communication" and (calls := costliest_calls(ledger)):
+        group = f" in {claim.label!r}" * bool(claim.label)
+        return Reason(f"{more}{activity}, mostly in {calls}{group}", advice, calls.evidence, calls.where)
+    load = load_of(ledger, claim.rows[0]) if claim.cause == "input" else None
+    if load and load.spare > 0:
+        advice = f"{advice[:-1]}, or raise {setting(ledger, 'workers')}."
+    return Reason(more + activity, advice)
+
+
+def _of_an_amount(
+    ledger: Ledger, claim: Claim, who: str, one: bool, activity: str, evidence: Evidence
+) -> str:
+    own = (ledger.ns["evaluation"] if claim.account == "evaluation" else claim.cut)[claim.rows, claim.span]
+    evidence["ms_per_step"] = (per_step := own.mean(axis=0).sum() / ledger.steps[claim.span].sum()) / 1e6
+    verb, s = _WORDS[claim.cause][0], "s" * one
+    if (stops := stops_of(ledger, claim, own[own.sum(axis=1).argmax()])) is None:
+        return f"{who} {verb}{s} {'up to ' * claim.is_bound}{words.duration(per_step)} a step {activity}"
+    evidence |= {"stops": stops.count, "stop_ms": stops.ns / 1e6}
+    often = {1: "once", 2: "twice"}.get(stops.count, f"{stops.count:,} times")
+    if stops.steps_apart:
+        often, evidence["steps_apart"] = f"every {stops.steps_apart:,} steps ({often})", stops.steps_apart
+    activity = f"waiting {activity}" if verb == "wait" else activity
+    return f"{who} stop{s} for {words.duration(stops.ns)} {often}, {activity}"
 
 
 def stops_of(ledger: Ledger, claim: Claim, ns: np.ndarray) -> Stops | None:
@@ -108,9 +123,9 @@ def stops_of(ledger: Ledger, claim: Claim, ns: np.ndarray) -> Stops | None:
     )
 
 
-def _of_a_structure(ledger: Ledger, claim: Claim, who: str, one: bool) -> tuple[str, str]:
+def _of_a_structure(ledger: Ledger, claim: Claim, who: str, one: bool, evidence: Evidence) -> tuple[str, str]:
     """The sentence and the advice for a cause that is no amount of time in one account."""
-    has = "has" if one else "have"
+    has, even = "has" if one else "have", f"{setting(ledger, 'even batches')}."
     times = f"{claim.ratio:.2g} times" if claim.ratio and claim.ratio < 100 else "many times"
     if claim.cause == "stage":
         alone = "" if len(claim.rows) > 1 else " With one rank to a stage, a slow device looks the same."
@@ -127,7 +142,7 @@ def _of_a_structure(ledger: Ledger, claim: Claim, who: str, one: bool) -> tuple[
         if claim.label == "batches":
             return f"{who} {has} {times} as many batches as the others", "Give every rank as many batches."
         text = f"{who} {has} batches {times} as large as the others'"
-        return (text, _EVEN_WORK) if claim.cause == "imbalance" else ("", "")
+        return (text + _shapes(ledger, claim, evidence), even) if claim.cause == "imbalance" else ("", "")
     if unseen := sorted(
         {*range(ledger.job.world_size)} - {log.identity.rank for log in ledger.job.logs if len(log.calls)}
     ):
@@ -148,17 +163,34 @@ def _of_a_structure(ledger: Ledger, claim: Claim, who: str, one: bool) -> tuple[
             if claim.label == "stages"
             else "the ranks' batches differ in size"
         )
-        return f"{text}, and {fact}", _EVEN_WORK
+        return f"{text}, and {fact}{_shapes(ledger, claim, evidence)}", even
     return f"{text}, and the logs do not show why", "Profile a few steps on two ranks, and compare them."
 
 
-def _library(ledger: Ledger, claim: Claim) -> str:
+def _shapes(ledger: Ledger, claim: Claim, evidence: Evidence) -> str:
+    def size(shape: str) -> int:
+        return math.prod(map(int, re.findall(r"\d{1,12}", shape)[:8]))
+
+    facts = map(ledger.facts, range(min(len(ledger.positions), 64)))
+    shapes = [
+        str(own[name])
+        for own in facts
+        for end in ("least", "most")
+        if (name := f"{end}_{claim.label}") in own
+    ]
+    if not shapes:
+        return ""
+    evidence |= {"smallest_shape": min(shapes, key=size), "largest_shape": max(shapes, key=size)}
+    return f", from {evidence['smallest_shape']} to {evidence['largest_shape']}"
+
+
+def _library(ledger: Ledger, claim: Claim, where: str) -> str:
     """Where the user's line only starts a trainer, its function says more."""
     samples = Counter[str]()
     for line in ledger.lines(claim.rows[0], claim.account):
-        samples[line.library] += int(line.ns) * (line.where == claim.where)
+        samples[line.library] += int(line.ns) * (line.where == where)
     named = [(library, ns) for library, ns in samples.most_common(2) if library]
-    return f" (in {named[0][0]})" if named and named[0][1] >= samples.total() * thresholds.MINOR_RATIO else ""
+    return f" (in {named[0][0]})" if named and named[0][1] > samples.total() * thresholds.MINOR_RATIO else ""
 
 
 def _span(ledger: Ledger, claim: Claim) -> tuple[str, int | None]:
@@ -181,7 +213,7 @@ def _span(ledger: Ledger, claim: Claim) -> tuple[str, int | None]:
 
 def _health(ledger: Ledger, claim: Claim) -> str:
     log = ledger.job.logs[ledger.positions[claim.rows[0]]]
-    if claim.cause != "compute" or log.profile is None:
+    if claim.cause != "compute" or claim.reason or log.profile is None:
         return ""
     health = {key: own if isinstance(own, str) else f"{own:,.0f}" for key, own in log.profile.health.items()}
     facts = {

@@ -86,6 +86,14 @@ class Ledger:
     def ranks_of(self, rows: Iterable[int]) -> tuple[int, ...]:
         return tuple(sorted(self.job.logs[self.positions[row]].identity.rank for row in rows))
 
+    def facts(self, row: int) -> dict[str, float | str]:
+        profile = self.job.logs[self.positions[row]].profile
+        return profile.facts if profile else {}
+
+    def is_mostly(self, account: str, gauge: str, rows: Rows) -> bool:
+        """Whether a gauge holds most of these ranks' time in an account."""
+        return bool(2 * self.gauges[gauge][rows].sum() > self.ns[account][rows].sum())
+
     def lines(self, row: int, account: str | None = None) -> list[Line]:
         """A rank's stack samples of the whole run, in one account or in all."""
         profile, names = self.job.logs[self.positions[row]].profile, _LINES_OF.get(account or "", (account,))

@@ -1,24 +1,47 @@
-"""Reasons. Each module's `refine(ledger, claim)` says more of a claim if it finds its evidence."""
+"""Reasons. Each module here is one, has its name, and holds its test, its sentence and its advice.
 
+`refine(ledger, claim)` says more of a claim if it finds its evidence. A reason whose remedy gains something
+else than any general rule would claim also has `claims(ledger)`, which runs before those rules.
+"""
+
+import functools
 import importlib
 import pkgutil
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from types import ModuleType
 
-from rankwise.logging._analysis.findings.claim import Claim
+from rankwise.logging._analysis.findings.claim import Claim, lowered
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
 
 @dataclass(frozen=True)
 class Reason:
     activity: str
-    """What the ranks spend the time on, as in `Rank 0 stops for 3 s every 100 steps writing a checkpoint`."""
+    """What the time goes to, as in `Rank 0 stops for 3 s every 100 steps, writing checkpoints`."""
     advice: str
     evidence: dict[str, float | str] = field(default_factory=dict)
+    where: str | None = None
+    """A better line than the claim's."""
+
+
+@functools.cache
+def _modules() -> dict[str, ModuleType]:
+    return {
+        own.name: importlib.import_module(f"{__name__}.{own.name}") for own in pkgutil.iter_modules(__path__)
+    }
+
+
+def own_claims(ledger: Ledger) -> Iterator[Claim]:
+    for name, module in _modules().items():
+        for claim in getattr(module, "claims", lambda _: ())(ledger):
+            yield replace(claim, reason=name)
+            ledger = lowered(ledger, claim)
 
 
 def reason_for(ledger: Ledger, claim: Claim) -> tuple[str, Reason] | None:
-    """A reason's name is that of its module."""
-    for module in pkgutil.iter_modules(__path__):
-        if found := importlib.import_module(f"{__name__}.{module.name}").refine(ledger, claim):
-            return module.name, found
+    for name, module in _modules().items():
+        is_its_own = claim.reason == name if hasattr(module, "claims") else not claim.reason
+        if is_its_own and (found := module.refine(ledger, claim)):
+            return name, found
     return None

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._analysis.findings.claim import Claim, cause_of, extent, placed
+from rankwise.logging._analysis.findings.claim import Claim, cause_of, extent, main_rows, placed
 from rankwise.logging._analysis.findings.rules.work import divided, size_ratio
 from rankwise.logging._analysis.findings.series import Series, noise_of, spells
 from rankwise.logging._analysis.ledger.ledger import WORK, Ledger, Rows
@@ -55,20 +55,22 @@ def _in_stage(
         left = excess[row].copy()
         peer = next((own for own in usual.tolist() if own != row), row - 1)
         for span, base in spells(left, least, noise_of(raw[row] - raw[peer]), len(stage)):
+            began_later, has_ended = extent(ledger, span)
+            span = slice(span.start * began_later, span.stop if has_ended else len(left))
             own = left[span] - base
             # Once mended it would still vary as its peers do.
             kept = (
                 min(np.sqrt(2) * series.steady[usual[0]][span].std() / max(own.std(), 1), 1) if jitter else 0
             )
             own -= (own - np.average(own, weights=ledger.steps[span])) * kept
-            spans, cut = found.setdefault((*extent(ledger, span), base > 0), ([], np.zeros_like(excess)))
+            spans, cut = found.setdefault((began_later, has_ended, base > 0), ([], np.zeros_like(excess)))
             spans.append(span)
             cut[row, span] += own * ledger.steps[span]
             left[span] -= own
 
     for spans, cut in found.values():
         span = slice(min(own.start for own in spans), max(own.stop for own in spans))
-        rows, whole = stage[cut.any(axis=1)], placed(ledger, stage, cut)
+        rows, whole = stage[main_rows(cut.sum(axis=1))], placed(ledger, stage, cut)
         peers = (
             np.setdiff1d(stage[usual], rows)
             if len(np.setdiff1d(stage[usual], rows))

@@ -1,12 +1,13 @@
 """Time lost to moving data: groups whose links are slow, and transfer that computing does not hide."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.arrivals import Arrivals
-from rankwise.logging._analysis.findings.claim import Claim
+from rankwise.logging._analysis.findings.claim import Claim, claim_on, slack_with
 from rankwise.logging._analysis.groups import group_rows, label_of
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._analysis.matching import Match
@@ -19,19 +20,9 @@ def exposed_transfer(ledger: Ledger) -> Iterator[Claim]:
     typical = np.median(np.quantile(cut, 0.5, axis=0, method="lower") / ledger.steps)
     least = max(thresholds.FINDING_SHARE * ledger.step_ns, thresholds.TRANSFER_NS)
     if job.capabilities.exposure and job.capabilities.peers and typical >= least:
-        # Ranks that meet in many calls also wait a little in each, and would not if those were hidden.
-        slack = np.clip(ledger.ns["waiting"].min(axis=0), 0, cut.min(axis=0)) * (not ledger.is_pipelined(0))
-        label, rows = group_rows([job.logs[ledger.positions[0]]])[0].label, np.arange(len(cut))
-        yield Claim(
-            "communication",
-            "transfer",
-            cut,
-            rows,
-            "nothing",
-            thresholds.FINDING_SHARE,
-            slack=slack,
-            label=label,
-        )
+        label = group_rows([job.logs[ledger.positions[0]]])[0].label
+        claim = claim_on("communication", {"transfer": cut}, slack=slack_with(ledger, cut), label=label)
+        yield replace(claim, rows=np.arange(len(cut)))
 
 
 def slow_links(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> Iterator[Claim]:

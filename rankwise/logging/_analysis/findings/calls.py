@@ -1,0 +1,55 @@
+"""The kinds of call that hold a rank up: where each is made, how often and how large it is."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwise._common import words
+from rankwise.logging._analysis.ledger.ledger import Ledger
+from rankwise.logging._model.frames import innermost_of_user
+from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.records import Table, exposed_from
+
+
+class Traffic(NamedTuple):
+    op: str
+    where: str | None
+    calls_per_step: float
+    bytes: int
+    """Of a typical one."""
+    share: float
+    """Of the rank's exposed time."""
+
+    def __str__(self) -> str:
+        count = f"{self.calls_per_step:,.0f}" if self.calls_per_step >= 10 else f"{self.calls_per_step:.2g}"
+        size = f" of {words.size(self.bytes)}" * bool(self.bytes)
+        return f"{count} call{'s' * (count != '1')} of {self.op} a step{size and ', each' + size}"
+
+    @property
+    def evidence(self) -> dict[str, float | str]:
+        return {"op": self.op, "calls_per_step": self.calls_per_step, "bytes": self.bytes}
+
+
+def costliest_calls(ledger: Ledger, max_bytes: int = 2**62) -> Traffic | None:
+    """One operation at one line, among the first rank's recent calls up to that size. `share` is of all."""
+    log, moments = ledger.job.logs[ledger.positions[0]], ledger.moments[0]
+    first = int(np.searchsorted(moments[:-2], log.calls["start"].min(initial=2**62)))
+    calls: Table = log.calls[(log.calls["start"] >= moments[first]) & (log.calls["start"] < moments[-1])]
+    exposed = (calls["end"] - exposed_from(calls)).astype(float)
+    total, calls, exposed = (
+        exposed.sum(),
+        calls[calls["bytes"] <= max_bytes],
+        exposed[calls["bytes"] <= max_bytes],
+    )
+    if not exposed.any():
+        return None
+    op = int(np.bincount(calls["op"], exposed).argmax())
+    own, sites = calls["op"] == op, np.minimum(calls["site"], len(log.sites) - 1)
+    site = int(np.bincount(sites[own], exposed[own] * (sites[own] > 0)).argmax())
+    # When calls come very quickly, only some have their site looked up.
+    count = own.sum() * (np.mean(sites[own & (sites > 0)] == site) if site else 1)
+    own &= sites == site
+    where, size = innermost_of_user(log.sites[site]) or None, int(np.median(calls["bytes"][own]))
+    return Traffic(
+        OPERATIONS[op].name, where, float(count / ledger.steps[first:].sum()), size, exposed.sum() / total
+    )

@@ -1,0 +1,35 @@
+"""A debugging mode is on. What it costs cannot be measured while it is, so the cost is a bound."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankwise.logging._analysis.findings.claim import Claim, claim_on, slack_with
+from rankwise.logging._analysis.findings.reasons import Reason
+from rankwise.logging._analysis.findings.stacks import setting
+from rankwise.logging._analysis.ledger.ledger import Ledger
+
+
+def claims(ledger: Ledger) -> Iterator[Claim]:
+    facts, gauges, compute = ledger.facts(0), ledger.gauges, np.maximum(ledger.ns["compute"], 0)
+    if gauges["anomaly_checks"].any() and ledger.phases:
+        # It saves a traceback for each operator, which is timed, and checks each gradient, which is not.
+        # Without those checks, the backward pass would still take as long as the forward pass.
+        forward = np.maximum(ledger.phases["forward"] - gauges["tracing"], 0)
+        checking = np.maximum(ledger.phases["backward"] - forward, 0) * (gauges["anomaly_checks"] > 0)
+        cut = np.minimum(ledger.phases["forward"] - forward + checking, compute)
+        yield claim_on("compute", {"compute": cut}, label="anomaly detection", is_bound=True)
+    elif ledger.on_device and (variable := facts.get("blocking_launches")):
+        # The host and the device take turns, and would otherwise overlap.
+        yield claim_on("compute", {"compute": compute / 2}, label=f"{variable}=1", is_bound=True)
+    elif facts.get("checks_calls"):
+        cut, label = np.maximum(ledger.ns["transfer"], 0), "TORCH_DISTRIBUTED_DEBUG=DETAIL"
+        yield claim_on(
+            "communication", {"transfer": cut}, slack=slack_with(ledger, cut), label=label, is_bound=True
+        )
+
+
+def refine(ledger: Ledger, claim: Claim) -> Reason:
+    name, is_variable, _ = claim.label.partition("=")
+    advice = f"Unset {name}" if is_variable else setting(ledger, "no anomaly detection")
+    return Reason(f"on a debugging mode, {claim.label}", f"{advice}.", {"mode": claim.label})
