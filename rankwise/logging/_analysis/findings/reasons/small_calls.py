@@ -22,7 +22,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
         parts = {"transfer": np.maximum(ledger.ns["transfer"], 0) * needless}
         # Making a call also takes time outside it, and on the CPU the backend's threads take a core.
         samples = np.array(
-            [(line.ns, line.where == calls.where) for line in ledger.lines(0, "other")] or [(0, 0)]
+            [(line.ns, line.where == calls.where) for line in ledger.lines(0, "other")] or [(0.0, False)]
         )
         parts["other"] = (
             np.maximum(ledger.ns["other"], 0) * samples.prod(axis=1).sum() / max(samples[:, 0].sum(), 1)
