@@ -100,9 +100,11 @@ def new_group(
     if not sort_ranks:
         options["sort_ranks"] = False  # older versions of torch lack it
     name = None if backend is None else TORCH_NAMES.get(backend, backend)
-    group: ProcessGroup = dist.new_group(
-        ranks, timeout, name, pg_options, use_local_synchronization, group_desc, device_id, **options
-    )
+    # Only what was asked for is passed on: Gaudi's bridge replaces this function by one that takes less.
+    asked = {"timeout": timeout, "backend": name, "pg_options": pg_options, "group_desc": group_desc}
+    asked |= {"device_id": device_id, "use_local_synchronization": use_local_synchronization or None}
+    options |= {key: value for key, value in asked.items() if value is not None}
+    group: ProcessGroup = dist.new_group(ranks, **options)
     return group
 
 
