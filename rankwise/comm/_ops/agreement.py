@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rankwise.comm._ops.fallbacks import op_name
 from rankwise.comm._ops.in_flight import tensors_in
 from rankwise.comm._ops.routing import is_gloo, whole_group
 from rankwise.comm._session.logger import tracker
-from rankwise.comm.backends import fast_all_reduce
+from rankwise.comm.backends import gloo_checks
 
 
 class _Places(NamedTuple):
@@ -35,16 +34,17 @@ _PLACES = {
 }
 _OTHER_NAMES = dict.fromkeys(["allgather_fn", "all_gather_coalesced"], "all_gather_into_tensor")
 _OTHER_NAMES["reduce_scatter_fn"] = "reduce_scatter_tensor"
+CHECKED = frozenset(_PLACES | _OTHER_NAMES)
 
 
-def checked(check: Any, name: str, function: Callable[..., Any], *args: Any) -> Any:
+def checked(name: str, function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, through the job's `GlooCheck` if it is a collective on gloo."""
     if is_dynamo_compiling():  # after a graph break, the compiler tries each function that is called
         return function(*args)
     operation = _OTHER_NAMES.get(name, name)
-    places = None if function is fast_all_reduce else _PLACES.get(operation)
-    tensors: list[Tensor] = tensors_in(args[places.tensors]) if places else []
-    if not (places and tensors and is_gloo(args[-2], tensors)):
+    places, check = _PLACES[operation], gloo_checks.get(id(dist.group.WORLD))
+    tensors = tensors_in(args[places.tensors])
+    if check is None or not (tensors and is_gloo(args[-2], tensors)):
         return function(*args)
     has_splits = name == "all_to_all_single" and bool(args[2] or args[3])
     said = str(tensors[0].dtype)

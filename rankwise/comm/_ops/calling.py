@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from rankwise._capture.calls.scopes import Scope
 from rankwise._common.errors import InputError, RankwiseError
 from rankwise.comm._bootstrap.groups import check_peer, require_membership, require_start
-from rankwise.comm._ops.agreement import checked
+from rankwise.comm._ops.agreement import CHECKED, checked
 from rankwise.comm._session.logger import observer
-from rankwise.comm.backends import gloo_checks
+from rankwise.comm.backends import fast_all_reduce, gloo_checks
 from rankwise.logging._model.operations import CODES
 
 Debug = bool | str | None
@@ -29,8 +29,9 @@ def call(
     try:
         if is_dynamo_compiling():
             return function(*args)
-        if gloo_checks and (check := gloo_checks.get(id(dist.group.WORLD))) is not None:
-            function = partial(checked, check, name, function)
+        if gloo_checks and name in CHECKED and function is not fast_all_reduce:
+            is_ours = getattr(args[-2], "stages_through_host", False)  # and so compares for itself
+            function = function if is_ours else partial(checked, name, function)
         if not observer.active:
             return function(*args)
         if name in CODES and not (prof or log_name or debug):

@@ -57,7 +57,9 @@ def all_reduce(tensor: Tensor, op: Op = ReduceOp.SUM, group: Group = None, async
     """Replace `tensor` on every rank with its reduction over the group."""
     op = torch_op(op)
     function = reducing(dist.all_reduce, tensor, op, group, None if async_op else traced_all_reduce)
-    function = guarded(_with(function, config), group, async_op, tensor, traced=True)
+    if config is not None:
+        function = with_option(function, "config", config)
+    function = guarded(function, group, async_op, tensor, traced=True)
     return call("all_reduce", prof, log_name, debug, function, tensor, op, group, async_op)
 
 
@@ -311,9 +313,10 @@ def _sparing_input(function: Function, tensor: Any, group: Group) -> Function:
 
 def _flat(function: Function, output: Any, tensor: Any, group: Group, async_op: bool) -> tuple[Any, Any, Any]:
     """The function and the tensors for a call whose whole may be a stack of its parts, or flat."""
-    output, tensor = flattened(output, tensor)
-    if getattr(output, "ndim", 0) != getattr(tensor, "ndim", 0):  # one is a view, which has yet to be copied
-        function = partial(_on_flattened, function)
+    if getattr(output, "ndim", 0) != getattr(tensor, "ndim", 0):
+        output, tensor = flattened(output, tensor)
+        if getattr(output, "ndim", 0) != getattr(tensor, "ndim", 0):  # one has yet to be copied
+            function = partial(_on_flattened, function)
     return guarded(function, group, async_op, output, tensor, traced=True), output, tensor
 
 

@@ -44,22 +44,25 @@ def guarded(
         if not async_op and (traced or all(tensor.is_contiguous() for tensor in tensors)):
             return function
         return outside_the_graph(guarded, function, group, async_op, written, read, writes)
-    if not unordered and type(function) is not partial and is_plain(written):
-        if read is None and not async_op:
+    if not unordered and type(function) is not partial and (written is None or is_plain(written)):
+        # A blocking call asks for its backend only if its input and output could overlap on the host.
+        if not async_op and (read is None or (not getattr(read, "is_cpu", True) and is_plain(read))):
             return function
-        if is_plain(read) and not is_gloo(group, read if written is None else written):
+        if (read is None or is_plain(read)) and not is_gloo(group, read if written is None else written):
             return (lambda *args: note_ordered(function(*args), written)) if async_op else function
     return partial(_with_care, function, whole_group(group), async_op, writes)
 
 
 def is_plain(argument: Any) -> bool:
     """Whether a tensor's memory holds exactly its values, in order. For a list, whether each one's does."""
-    if isinstance(argument, Tensor):
-        try:
-            return argument.is_contiguous() and not (argument.is_neg() or argument.is_conj())
-        except RuntimeError:  # a compressed sparse layout
+    try:
+        if not argument.is_contiguous() or argument.is_neg():
             return False
-    return argument is None or not isinstance(argument, list | tuple) or all(map(is_plain, argument))
+        return not (argument.dtype.is_complex and argument.is_conj())
+    except AttributeError:
+        return not isinstance(argument, list | tuple) or all(map(is_plain, argument))
+    except RuntimeError:  # a compressed sparse layout
+        return False
 
 
 def plain_copy(tensor: Tensor) -> Tensor:

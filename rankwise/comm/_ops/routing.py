@@ -51,7 +51,7 @@ def whole_group(group: ProcessGroup | None) -> Any:
 def is_gloo(group: ProcessGroup | None, tensors: Any) -> bool:
     """Whether torch's gloo carries the group's calls on a tensor, or on a list of them."""
     whole = _WORLD.WORLD if group is None else group
-    tensor = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+    tensor = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
     key = id(whole), getattr(tensor, "is_cpu", None)
     if (known := _on_gloo.get(key)) is not None:
         return known

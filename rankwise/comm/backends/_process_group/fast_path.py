@@ -38,7 +38,7 @@ def all_reduce(tensor: Tensor, op: Any, group: dist.ProcessGroup) -> bool:
         scheduler = _SCHEDULERS[group] = _connect(group)
     if scheduler is None:
         return False
-    if isinstance(group, HostGroup):
+    if type(group) is HostGroup:
         group.scheduler.await_writers([tensor])
     reduction = reduction_for(op)
     task: Any
