@@ -151,7 +151,7 @@ def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
 
 def _flipped(bits: Tensor) -> Tensor:
     """Turns the bits of floats into integers that have the same order, and back."""
-    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+    return torch.where(bits < 0, ~bits + torch.iinfo(bits.dtype).min, bits)
 
 
 class Encoding:
@@ -226,7 +226,8 @@ class Encoding:
 
     def deliver(self, reduced: Tensor, target: Tensor) -> None:
         target = torch.view_as_real(writable(target)) if target.is_complex() else writable(target)
-        target.copy_(self.decode(reduced).view(target.shape))
+        if (result := self.decode(reduced)).data_ptr() != target.data_ptr():  # or it was reduced in place
+            target.copy_(result.view(target.shape))
 
 
 def traced_all_reduce(limits: Limits, name: str, tensor: Tensor, _op: Any, group: Group, _: bool) -> None:
