@@ -72,14 +72,15 @@ def _given(arguments: dict[str, Any], name: str) -> int:
     return next((int(text) for text in texts if text.isdecimal()), -1)
 
 
-def on_loader_worker(listener: Callable[[int], None]) -> None:
-    """Have each worker of a data loader call `listener` with its id as it starts."""
+def on_loader_worker(listener: Callable[[int, Any], None]) -> None:
+    """Have each worker of a data loader call `listener` with its id and its fetcher as it starts."""
 
     def make(original: Function) -> Function:
         def create_fetcher(*args: Any, **options: Any) -> Any:
+            fetcher = original(*args, **options)
             if (worker := torch.utils.data.get_worker_info()) is not None:
-                listener(worker.id)
-            return original(*args, **options)
+                listener(worker.id, fetcher)
+            return fetcher
 
         return create_fetcher
 

@@ -47,7 +47,7 @@ class Session:
         self.tracker = CompletionTracker(self.observer, self._background)
         training = Training()
         self.steps = StepProbe(training, self.recorder, self.tracker, collector.totals, self._on_training)
-        watcher = Watcher(self.observer.callers)
+        self._watcher = watcher = Watcher(self.recorder, self.observer.callers)
         self._log = RunLog(self.recorder, self.observer, self._background, watcher.locate)
         # Each probe, and when it runs. With a filter, the calls that are left out would look like computing.
         self._probes: dict[Probe, Callable[[Settings], bool]] = {
@@ -129,7 +129,7 @@ class Session:
             try:
                 lifecycle.around_start_up(self.starting)
                 lifecycle.on_new_timeout(self.observer.register)
-                lifecycle.on_loader_worker(workers.watch)
+                lifecycle.on_loader_worker(workers.WorkerWatcher().watch)
                 lifecycle.on_spawned_failure(self._end_job)
             except Exception as error:
                 self.observer.warn_once("some hangs will not be explained", error)
@@ -172,6 +172,7 @@ class Session:
                 self._had_group = True
                 self.observer.register(dist.group.WORLD)  # type: ignore[arg-type]
             if settings.log_dir is not None and self._log.writer is None:
+                self._watcher.begin_job()
                 self._log.open(settings.log_dir, identity, settings.window)
         except Exception as error:
             self.observer.warn_once("no log file is written", error)

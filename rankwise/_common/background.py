@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 
 Task = Callable[[], float]
 """It returns the seconds until it should run again, or infinity, and does not raise."""
@@ -21,6 +21,12 @@ def start_thread(function: Callable[..., object], *args: object) -> None:
 def stay_unlisted() -> None:
     """On such a thread, after code that may have listed it by calling `current_thread()`, as logging does."""
     threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+
+
+def _waits_for_gil() -> bool:
+    began = monotonic()
+    sleep(0.001)
+    return monotonic() - began > _STUCK_SECONDS
 
 
 class Background:
@@ -42,6 +48,8 @@ class Background:
         """Held by the current thread for as long as it lives."""
         self._replace_at = 0.0
         self._starting = threading.Lock()
+        self.sign_of_life: Task = lambda: math.inf
+        """One system call, which replaces the tasks while C code keeps taking the GIL for seconds."""
 
     def schedule(self, task: Task, seconds: float = 0.0) -> None:
         """Run the task within about this time. It never runs twice at once."""
@@ -77,7 +85,12 @@ class Background:
                 except queue.Empty:
                     continue
             else:
-                self._run_task(task, alive)
+                # A task gives the GIL up dozens of times, and would wait that long to get it back each time.
+                while pause < -_STUCK_SECONDS and self._alive is alive and _waits_for_gil():
+                    if self.sign_of_life not in self._running:
+                        self._run_task(self.sign_of_life, alive)
+                if self._alive is alive:
+                    self._run_task(task, alive)
         alive.release()
 
     def _run_task(self, task: Task, alive: _thread.LockType) -> None:

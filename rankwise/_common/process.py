@@ -9,18 +9,13 @@ import time
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType
 
 from rankwise._common import masking
-from rankwise._common.stacks import is_ours, is_users, place
+from rankwise._common.stacks import Position, is_ours, is_users, place
 
 _MAX_FRAMES = 32
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
-
-
-def stack_of(frame: FrameType | None) -> tuple[str, ...]:
-    """The stack that ends in this frame, innermost last."""
-    return _lines(reversed(list(traceback.walk_stack(frame)))) if frame else ()
 
 
 def script() -> str:
@@ -60,7 +55,8 @@ def fatal_exception(error: BaseException | None = None) -> tuple[tuple[str, ...]
     # A SyntaxError's source comes before this line, indented, and any exception's notes come after it.
     text = next(part for part in traceback.format_exception_only(error) if not part.startswith(" "))
     files = filter(is_users, (frame.f_code.co_filename for frame, _ in entries))
-    return _lines(entries), masking.error_text(text.strip().partition("\n")[0], files)
+    lines = lines_of((frame.f_code, line or 0) for frame, line in entries)
+    return lines, masking.error_text(text.strip().partition("\n")[0], files)
 
 
 def reraise_if_from_signal(error: BaseException) -> None:
@@ -76,9 +72,9 @@ def _code_of(handler: object) -> object:
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
-def _lines(entries: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
+def lines_of(stack: Iterable[Position | tuple[CodeType, int]]) -> tuple[str, ...]:
     """The innermost frames, and the innermost of the user's, however deep in a library the stack ends."""
-    codes = [(frame.f_code, line or 0) for frame, line in entries if not is_ours(frame.f_code.co_filename)]
+    codes = [(entry[0], entry[1]) for entry in stack if not is_ours(entry[0].co_filename)]
     outer = [entry for entry in codes[:-_MAX_FRAMES] if is_users(entry[0].co_filename)]
     lines = []
     for code, line in outer[-_MAX_FRAMES:] + codes[-_MAX_FRAMES:]:

@@ -7,7 +7,9 @@ import os
 import re
 import sys
 import threading
-from types import FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python3")
@@ -44,6 +46,30 @@ def current_frames() -> dict[int, FrameType]:
     if own is not None:
         frames[threading.get_ident()] = own
     return frames
+
+
+class Position(NamedTuple):
+    """Where a frame was. `address` stays the same for one invocation, and a later one may get it too."""
+
+    code: CodeType
+    line: int
+    offset: int
+    address: int
+
+
+Stack = tuple[Position, ...]
+
+
+def stacks_of(threads: Iterable[threading.Thread]) -> dict[threading.Thread, Stack]:
+    """Innermost last. No frame is kept, since it would keep the program's tensors alive."""
+    frames, found = current_frames(), {}
+    for thread in threads:
+        frame, stack = frames.get(thread.ident or 0), []
+        while frame is not None:
+            stack.append(Position(frame.f_code, frame.f_lineno or 0, frame.f_lasti, id(frame)))
+            frame = frame.f_back
+        found[thread] = tuple(stack[::-1])
+    return found
 
 
 def is_ours(filename: str) -> bool:

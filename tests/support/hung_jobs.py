@@ -114,8 +114,49 @@ def loading(rank, folder):
 def holding_the_gil(rank, folder):
     some_calls()
     if rank == 1:
+        time.sleep(3)  # just before
         ctypes.PyDLL(None).sleep(FOREVER)  # the C code
     some_calls()
+
+
+@job(1)
+def passing_the_gil(rank, folder):
+    some_calls()
+    for _ in range(FOREVER):
+        ctypes.PyDLL(None).usleep(1_200_000)
+
+
+@job()
+def saving(rank, folder):
+    def slow_disk():
+        while os.read(out, 4096):
+            time.sleep(0.1)
+
+    some_calls()
+    if rank == 0:
+        out, into = os.pipe()
+        threading.Thread(target=slow_disk, daemon=True).start()
+        os.write(into, bytes(2**25))  # the checkpoint
+    some_calls()
+
+
+@job()
+def over_quota(rank, folder):
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    for _ in range(FOREVER):
+        some_calls()
+        time.sleep(0.2)
+
+
+@job(1, starts=False)
+def alone(rank, folder):
+    def train():
+        torch.ones(1, requires_grad=True).sum().backward()
+        threading.Event().wait()  # a lock
+
+    threading.Thread(target=train).start()
+    time.sleep(FOREVER)
 
 
 def spawned(rank):

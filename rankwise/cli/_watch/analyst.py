@@ -13,6 +13,7 @@ from rankwise.logging._analysis.summarize import summary_of
 from rankwise.logging._model.summary import Summary
 from rankwise.logging._render.trend import Trend, trend_of
 from rankwise.logging._storage.follower import Follower
+from rankwise.logging._storage.liveness import Liveness
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Analyst:
         self._process.start()
         theirs.close()
 
-    def begin(self) -> None:
+    def begin(self, liveness: Liveness) -> None:
+        """`liveness` is that of the process which has been watching the files."""
         self.busy = True
         try:
-            self._pipe.send(None)
+            self._pipe.send(liveness)
         except OSError:
             raise self._lost() from None
 
@@ -72,7 +74,7 @@ def _serve(pipe: Connection, other_end: Connection, follower: Follower) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         while True:
-            pipe.recv()
+            follower.liveness = pipe.recv()
             began = time.process_time()
             pipe.send((_analyse(follower), time.process_time() - began))
     except (EOFError, ConnectionError):
@@ -87,5 +89,5 @@ def _analyse(follower: Follower) -> Result | InputError:
     except OSError as error:  # the run was removed as it was being read
         return InputError(f"Cannot read {error.filename}: {error.strerror}.")
     summary = summary_of(run, analyse(run.job, run.stuck_after))
-    is_alive = any(log.status in ("running", "frozen") for log in run.job.logs)
+    is_alive = any(log.is_alive for log in run.job.logs)
     return Result(run.folder, summary, trend_of(run.job), is_alive)

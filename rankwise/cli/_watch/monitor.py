@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rankwise._common.errors import InputError
 from rankwise.cli._watch.analyst import Analyst, Result
+from rankwise.logging._analysis.hangs.evidence import last_heard
 from rankwise.logging._analysis.hangs.root_causes import problems_of
 from rankwise.logging._analysis.hangs.status import notes_on, status_of
 from rankwise.logging._analysis.matching import channels_of
@@ -28,7 +29,7 @@ _CHECK_RESERVE_SECONDS = 6.0  # of CPU time, kept for the moments at which a han
 _PULSE_SECONDS, _ANALYSIS_SECONDS = 0.25, 2.0  # the shortest intervals
 _NEAR_SECONDS = 2.5
 _MARGIN_SECONDS = 0.2
-_DOUBT_SECONDS = 60.0
+_TICK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Budget:
 
 
 class Monitor:
-    """Without `findings`, a run is analysed only when it appears, stalls or ends."""
+    """Without `findings`, a run is analysed only when it appears or ends."""
 
     def __init__(self, log_dir: Path, stuck_after: float, *, findings: bool = True) -> None:
         self._stuck_after, self._wants_findings = stuck_after, findings
@@ -78,9 +79,7 @@ class Monitor:
         self._analysed: Pulse | None = None  # the pulse as the last analysis began
         self._checked: Pulse | None = None
         self._check_at: float | None = None
-        self._doubted_until = 0.0
         self._mismatches: tuple[Problem, ...] = ()
-        self._may_have_stalled, self._stall_denied_after = False, 0.0
 
     def next(self) -> State:
         """Wait for the next pulse, or for an analysis to end, and return what is known then."""
@@ -88,8 +87,11 @@ class Monitor:
         due = (
             min(self._pulse_at, self._check_at) if self._check_at and self._check_at > now else self._pulse_at
         )
-        if self._analyst.wait(max(0, due - now)):
+        has_result = self._analyst.wait(min(max(0, due - now), _TICK_SECONDS))
+        self._follower.liveness.tick()
+        if has_result:
             self._take_analysis()
+        if has_result or due > now + _TICK_SECONDS:
             return self._state
         try:
             pulse = self._take_pulse()
@@ -100,7 +102,7 @@ class Monitor:
         else:
             if not self._analyst.busy and self._needs_analysis(pulse):
                 self._analysed, self._analysis_began = pulse, time.monotonic()
-                self._analyst.begin()
+                self._analyst.begin(self._follower.liveness)
         return self._state
 
     def _take_pulse(self) -> Pulse:
@@ -121,13 +123,6 @@ class Monitor:
         if summary and has_moved:  # the next analysis may be minutes away
             summary = replace(summary, metadata=replace(summary.metadata, timestamp=_date(time.time())))
         self._state = replace(self._state, pulse=pulse, summary=summary, ended=ended, error=error)
-        if before and before.folder == pulse.folder and before.ended and pulse.ended and has_moved:
-            self._doubted_until = time.monotonic() + _DOUBT_SECONDS
-        if pulse.ended and time.monotonic() < self._doubted_until:
-            raise InputError(
-                "Its logs grow, but their times are old. Set this machine's clock by the job's hosts, "
-                "or raise --stuck-after."
-            )
         return pulse
 
     def _needs_check(self, pulse: Pulse) -> bool:
@@ -145,7 +140,10 @@ class Monitor:
         excesses = pulse.quiet_seconds - self._stuck_after, now - self._progressed_at - self._stuck_after
         is_near = not is_hung and min(map(abs, excesses)) < min(_NEAR_SECONDS, self._stuck_after / 2)
         is_open = (
-            excesses[0] >= 0 or summary.status != "running" or len(summary.problems) > len(self._mismatches)
+            excesses[0] >= 0
+            or pulse.has_silent
+            or summary.status != "running"
+            or len(summary.problems) > len(self._mismatches)
         )
         return (is_near or is_open) and self._checks.allows(urgent=is_near)
 
@@ -159,16 +157,14 @@ class Monitor:
             self._checks.spend(time.process_time() - began)
         assert summary is not None
         assert isinstance(summary.metadata, RunMetadata)
-        # A stall is judged against the job's earlier pauses, which only an analysis sees.
-        self._may_have_stalled = _has_stall(problems) and not _has_stall(summary.problems)
         status, self._checked = status_of(run.job, problems, self._stuck_after), pulse
         if status == "running" and 0 < (waited := _longest_wait(run.job)) < self._stuck_after:
             self._check_at = now + self._stuck_after - waited + _MARGIN_SECONDS
         # A job's finish is left to the analysis too, so that it comes with the final figures.
-        if run.folder != pulse.folder or self._may_have_stalled or (pulse.ended and status == "finished"):
+        if run.folder != pulse.folder or (pulse.ended and status == "finished"):
             return
         notes = *run.remarks, *notes_on(run.job, problems, self._stuck_after), *run.faults
-        heard = max(log.taken_at + log.clock_origin for log in run.job.logs) / 1e9
+        heard = max(map(last_heard, run.job.logs)) / 1e9
         metadata = replace(summary.metadata, notes=notes, timestamp=_date(heard))
         problems += () if any(own.kind == "mismatch" for own in problems) else self._mismatches
         summary = replace(summary, status=status, problems=problems, metadata=metadata)
@@ -179,10 +175,8 @@ class Monitor:
         last, state = self._analysed, self._state
         if last is None or (pulse.ended, last.ended) == (True, False):
             return True
-        if self._may_have_stalled and pulse.quiet_seconds >= 2 * self._stall_denied_after:
-            return True
         has_news = (pulse.progress, pulse.ranks) != (last.progress, last.ranks) and self._wants_findings
-        is_due = has_news or self._may_have_stalled or state.summary is None or pulse.ended != state.ended
+        is_due = has_news or state.summary is None or pulse.ended != state.ended
         is_time = time.monotonic() >= self._analysis_began + _ANALYSIS_SECONDS and self._analyses.allows()
         return is_due and is_time
 
@@ -197,11 +191,8 @@ class Monitor:
             return
         summary = result.summary
         self._mismatches = tuple(own for own in summary.problems if own.kind == "mismatch")
-        if self._may_have_stalled and not _has_stall(summary.problems):
-            self._stall_denied_after = max(self._stall_denied_after, before.quiet_seconds)
         if (newer := state.summary) and self._checked_at > self._analysis_began and not before.ended:
             summary = replace(summary, status=newer.status, problems=newer.problems, metadata=newer.metadata)
-        self._may_have_stalled = False
         is_last = state.pulse is not None and state.pulse.ended and state.pulse.progress == before.progress
         ended = before.ended and is_last and not result.is_alive
         self._state = State(state.pulse, summary, result.trend, state.analyses + 1, ended)
@@ -210,12 +201,8 @@ class Monitor:
 def _longest_wait(job: Job) -> float:
     """The seconds for which the oldest unfinished call has been under way."""
     starts = ((log, log.calls["start"][log.calls["end"] == 0]) for log in job.logs)
-    return max((log.taken_at - int(own.min()) for log, own in starts if len(own)), default=0) / 1e9
+    return max((log.ran_since(int(own.min())) for log, own in starts if len(own)), default=0) / 1e9
 
 
 def _date(seconds: float) -> str:
     return datetime.fromtimestamp(seconds).astimezone().isoformat()
-
-
-def _has_stall(problems: tuple[Problem, ...]) -> bool:
-    return any(problem.kind == "stalled" for problem in problems)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rankwise._common import words
 from rankwise.cli._watch.monitor import State
+from rankwise.logging._analysis.hangs.status import subject_of
 from rankwise.logging._model.summary import Finding, Problem, RunMetadata, Summary
 
 
@@ -18,15 +19,16 @@ class News:
     """Of the run or its status, as a sentence. Empty if there is none."""
     problems: tuple[Problem, ...]
     findings: tuple[Finding, ...]
+    notes: tuple[str, ...] = ()
+    """On ranks that others wait for while they work, or that do not write their logs."""
 
     def lines(self) -> list[str]:
         lines = [own.message for own in self.problems] + [
             f"{own.message} {own.advice}" for own in self.findings
         ]
         if self.change:
-            notes = self.summary.notes if self.summary.status == "failed" and not self.problems else ()
-            lines[:1] = [" ".join([self.change, *lines[:1], *(f"{note.rstrip('.')}." for note in notes)])]
-        return [words.printable(line) for line in lines]
+            lines[:1] = [" ".join([self.change, *lines[:1]])]
+        return [words.printable(line) for line in (*lines, *self.notes)]
 
 
 class Announcer:
@@ -40,6 +42,7 @@ class Announcer:
         self._status, self._ended, self._analyses, self._hung_at = "", False, 0, 0.0
         self._named: defaultdict[Hashable, set[int]] = defaultdict(set)
         self._candidates: set[Hashable] = set()
+        self._subjects: dict[str, str] = {}
 
     def news(self, state: State) -> News | None:
         if state.summary is None or state.pulse is None:
@@ -57,7 +60,13 @@ class Announcer:
             if self._is_new((own.kind, own.op) if own.kind == "mismatch" else "hang", own.ranks)
         )
         findings = self._findings(summary, state)
-        return News(summary, change, problems, findings) if change or problems or findings else None
+        said, self._subjects = self._subjects, {subject_of(note): note for note in summary.notes}
+        notes = tuple(note for subject, note in self._subjects.items() if subject and subject not in said)
+        return (
+            News(summary, change, problems, findings, notes)
+            if change or problems or findings or notes
+            else None
+        )
 
     def _change(self, summary: Summary, ended: bool, starting: bool) -> str:
         before, status, was_ended = self._status, summary.status, self._ended
@@ -68,7 +77,7 @@ class Announcer:
             assert isinstance(summary.metadata, RunMetadata)
             script, size = summary.metadata.script or "A job", summary.metadata.world_size
             word = "starting" if starting and status == "running" else status
-            return f"{script} on {size:,} rank{'s' * (size > 1)}, in {summary.metadata.run}: {word}."
+            return f"{script}{f' on {size:,} ranks' * (size > 1)}, in {summary.metadata.run}: {word}."
         if status == before:
             return "The job has ended without recovering." if status == "hung" and ended > was_ended else ""
         if (before, status) == ("hung", "running"):

@@ -260,6 +260,10 @@ class RankLog:
     version: int = 3
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""
 
+    @property
+    def is_alive(self) -> bool:
+        return self.status not in ("exited", "died", "dumped")
+
     def ran_since(self, moment: int) -> int:
         """The nanoseconds from then until the log was taken, without its pauses."""
         paused = sum(max(min(end, self.taken_at) - max(start, moment), 0) for start, end in self.pauses)

@@ -19,12 +19,12 @@ def heading(summary: Summary) -> list[str]:
     metadata = summary.metadata
     if not isinstance(metadata, RunMetadata):
         return []
-    size = f"{metadata.world_size:,} rank{'s' * (metadata.world_size > 1)}"
+    size = f" on {metadata.world_size:,} ranks" * (metadata.world_size > 1)
     if metadata.started is None:
         times = f"Last heard from {_when(metadata.timestamp)}"
     else:
         times = f"Started {_when(metadata.started)}; last heard from {_ago(metadata.timestamp)}"
-    return [f"{words.printable(metadata.script or 'A job')} on {size}: {summary.status}. {times}."]
+    return [f"{words.printable(metadata.script or 'A job')}{size}: {summary.status}. {times}."]
 
 
 def _when(date: str) -> str:

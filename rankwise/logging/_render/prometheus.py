@@ -58,9 +58,8 @@ def metrics(log_dir: Path, summary: Summary | None, trend: Trend | None, *, ende
     one("suspect_rank", "The first rank that a problem, or else a finding, singles out.", suspect)
     if steps:
         one("step_seconds", "The mean step time in the recent calls.", steps.avg_step_ms, 1e-3)
-        one(
-            "exposed_communication_seconds", "Per step, not hidden by computing.", steps.exposed_comm_ms, 1e-3
-        )
+        exposed = steps.exposed_comm_ms if metadata.world_size > 1 else None
+        one("exposed_communication_seconds", "Per step, not hidden by computing.", exposed, 1e-3)
     if steps and steps.phases_ms:
         phases = {name: ms / 1e3 for name, ms in vars(steps.phases_ms).items()}
         each("phase_seconds", "The mean time of each phase of a step.", "phase", phases)

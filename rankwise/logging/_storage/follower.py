@@ -7,10 +7,8 @@ from pathlib import Path
 
 from rankwise._common.errors import InputError
 from rankwise.logging._storage import discovery
-from rankwise.logging._storage.format import STATE_NAME
-from rankwise.logging._storage.live import read_heartbeat
-from rankwise.logging._storage.liveness import is_silent
-from rankwise.logging._storage.reader import read_chosen
+from rankwise.logging._storage.liveness import Liveness
+from rankwise.logging._storage.reader import read_chosen, state_paths
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run
 
@@ -29,21 +27,23 @@ class Pulse:
     ended: bool
     """No rank is writing any more."""
     progress: int
-    """It grows whenever a rank finishes a call."""
+    """It grows whenever a rank finishes a call or a step."""
     quiet_seconds: float
     """The longest that a rank has gone without finishing one."""
     starting: bool
     """No rank has left `init_process_group` yet."""
+    has_silent: bool
+    """Some rank has stopped writing without closing its log."""
 
 
 class Follower:
     def __init__(self, log_dir: str | os.PathLike[str], stuck_after: float) -> None:
-        self._root, self._stuck_after = Path(log_dir).expanduser(), stuck_after
+        self._root, self.liveness = Path(log_dir).expanduser(), Liveness(stuck_after)
         self._rings: dict[bool, RingReader] = {}
         self._run: tuple[discovery.Candidate, list[str]] | None = None
-        self._live: list[str] = []
+        self._paths: list[Path] = []
         self._names, self._surveyed = list[str](), 0.0
-        self._calls: dict[str, int] = {}
+        self._calls: dict[Path, int] = {}
 
     def _chosen(self) -> tuple[discovery.Candidate, list[str]]:
         """Listing every folder is costly, so a complete run is kept until the log folder changes."""
@@ -53,7 +53,7 @@ class Follower:
             names = []
         run = self._run and self._run[0]
         is_complete = (
-            run and run.sample and not run.starting and len(self._live) >= run.sample.identity.world_size
+            run and run.sample and not run.starting and len(self._paths) >= run.sample.identity.world_size
         )
         if (
             self._run
@@ -68,13 +68,7 @@ class Follower:
         self._run, self._names, self._surveyed = discovery.choose(self._root, found), names, time.monotonic()
         if not run or run.name != self._run[0].name:
             self._rings, self._calls = {}, {}
-        states = (
-            own
-            for folder in self._run[0].folders
-            for own in os.scandir(folder)
-            if STATE_NAME.fullmatch(own.name)
-        )
-        self._live = [f"{own.path.removesuffix('json')}live" for own in states]
+        self._paths = state_paths(self._run[0])
         return self._run
 
     def pulse(self) -> Pulse:
@@ -82,20 +76,24 @@ class Follower:
         run, _ = self._chosen()
         if run.sample is None:
             raise InputError(f"{run.folder} holds no log yet.")
-        beats = {path: beat for path in self._live if (beat := read_heartbeat(path))}
-        self._calls |= {path: beat.calls for path, beat in beats.items()}
-        times = [(beat.written_at, beat.progress_at) for beat in beats.values()]
-        times += [(own.last_heard, own.opened_at) for own in run.starting.values() if own.status == "running"]
-        now, size = time.time_ns(), run.sample.identity.world_size
-        ended = all(is_silent(now - written_at, self._stuck_after) for written_at, _ in times)
-        quiet = max((now - progress_at for _, progress_at in times), default=0) / 1e9
-        ranks, progress = len(self._live) + len(run.starting), sum(self._calls.values())
-        return Pulse(run.folder, ranks, size, ended, progress, quiet, starting=not self._live)
+        liveness, waits = self.liveness, [own.still_ns / 1e9 for own in run.starting.values()]
+        liveness.listen(self._paths)
+        for path, heard in liveness.heard.items():
+            if beat := heard.beat:
+                self._calls[path] = beat.progress
+                waits.append((beat.written_at - beat.progress_at) / 1e9 + liveness.now - heard.written)
+        silent = list(map(liveness.is_silent, liveness.heard.values()))
+        ranks, size = len({*self._paths, *run.starting}), run.sample.identity.world_size
+        quiet = max(waits, default=0) if liveness.heard else 0
+        starting = ranks == len(run.starting)
+        return Pulse(
+            run.folder, ranks, size, all(silent), sum(self._calls.values()), quiet, starting, any(silent)
+        )
 
     def read(self, *, calls: bool = True) -> Run:
         """The run with each rank's latest calls or, without `calls`, only its last few."""
         run, remarks = self._chosen()
-        most = max(_MAX_CALLS // max(len(self._live), 1), _FEW_CALLS) if calls else _FEW_CALLS
+        most = max(_MAX_CALLS // max(len(self._paths), 1), _FEW_CALLS) if calls else _FEW_CALLS
         rings = self._rings.setdefault(calls, RingReader(remembers=True))
         rings.most = most
-        return read_chosen(run, remarks, self._stuck_after, rings)
+        return read_chosen(run, remarks, self.liveness, rings)

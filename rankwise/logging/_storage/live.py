@@ -4,6 +4,7 @@ The state is a base and the fields that have changed since. Each is written to a
 and the header then points at it. So a process that dies at any moment leaves a whole state behind.
 """
 
+import contextlib
 import json
 import os
 import struct
@@ -25,8 +26,9 @@ class Heartbeat(NamedTuple):
 
     written_at: int
     progress_at: int
-    """When a call was last seen to have finished."""
-    calls: int
+    """When `progress` last grew."""
+    progress: int
+    """How many calls and steps have finished."""
 
 
 class _Place(NamedTuple):
@@ -46,7 +48,7 @@ class LiveFile:
         self._places = [_Place(_HEADER.size, 0, 0)] * 2
         self._base_at, self._heartbeat = 0.0, Heartbeat(0, time.time_ns(), 0)
 
-    def write(self, state: dict[str, Any], calls: int) -> None:
+    def write(self, state: dict[str, Any], progress: int) -> None:
         fields = {key: json.dumps(value, separators=(",", ":")) for key, value in state.items()}
         changes = {key: text for key, text in fields.items() if text != self._base.get(key)}
         fresh = {key: text for key, text in fields.items() if text != self._previous.get(key)}
@@ -61,12 +63,17 @@ class LiveFile:
             changes = {key: text for key, text in changes.items() if key not in _SLOW_FIELDS}
             places, base_fields = [places[0], self._put(changes, places)], self._base
         old, now = self._heartbeat, time.time_ns()
-        beat = Heartbeat(now, now if calls != old.calls else old.progress_at, calls)
+        beat = Heartbeat(now, now if progress != old.progress else old.progress_at, progress)
         self._publish()
         write_all(self._descriptor, _HEADER.pack(MAGIC, *beat, *places[0], *places[1]), 0)
         self._base_at = self._base_at if base_fields is self._base else time.monotonic()
         self._places, self._base, self._previous, self._heartbeat = places, base_fields, fields, beat
         self._publish()
+
+    def touch(self) -> None:
+        """Show that the rank runs, though it cannot write. This works on a full disk and beyond a quota."""
+        with contextlib.suppress(OSError):
+            os.utime(self._descriptor)
 
     def _put(self, fields: dict[str, str], taken: list[_Place]) -> _Place:
         text = ",".join(f'"{key}":{value}' for key, value in fields.items())
@@ -93,16 +100,18 @@ def write_all(descriptor: int, data: bytes, offset: int) -> None:
         rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
 
 
-def read_heartbeat(path: str) -> Heartbeat | None:
+def read_heartbeat(path: str) -> tuple[Heartbeat | None, int]:
+    """The header, if it is one, and when the file was last written or touched; 0 if there is no file."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            magic, *numbers = _HEADER.unpack(os.read(descriptor, _HEADER.size))
+            header, touched_at = os.read(descriptor, _HEADER.size), os.fstat(descriptor).st_mtime_ns
         finally:
             os.close(descriptor)
-    except (OSError, struct.error):
-        return None
-    return Heartbeat(*numbers[:3]) if magic == MAGIC else None
+    except OSError:
+        return None, 0
+    is_whole = len(header) == _HEADER.size and header.startswith(MAGIC)
+    return Heartbeat(*_HEADER.unpack(header)[1:4]) if is_whole else None, touched_at
 
 
 def read_state(path: Path, max_bytes: int) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._storage import discovery, older
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
 from rankwise.logging._storage.format import START_UP_NAME, STATE_NAME, VERSION
-from rankwise.logging._storage.liveness import as_of_now, caught_up
+from rankwise.logging._storage.liveness import Liveness, caught_up
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run, capped
 from rankwise.logging._storage.stack_file import with_stacks
@@ -27,7 +27,9 @@ _CLOCK_SLACK_NS = 60 * 10**9
 _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
 
 
-def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS) -> Run:
+def read_run(
+    log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS, *, has_ended: bool = False
+) -> Run:
     """The newest run under a folder or, if there is none, the flight recorder's dumps there."""
     root, faults = Path(log_dir).expanduser(), list[str]()
     found = discovery.survey(root)
@@ -42,10 +44,18 @@ def read_run(log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_S
             return run
     if not has_logs:
         raise discovery.nothing_found(root, found, faults)
-    return read_chosen(*discovery.choose(root, found), stuck_after, RingReader())
+    chosen, remarks = discovery.choose(root, found)
+    liveness = Liveness(stuck_after, has_ended=has_ended)
+    liveness.listen(state_paths(chosen))
+    return read_chosen(chosen, remarks, liveness, RingReader())
 
 
-def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float, rings: RingReader) -> Run:
+def state_paths(run: discovery.Candidate) -> list[Path]:
+    paths = (path for folder in run.folders for path in folder.iterdir() if STATE_NAME.fullmatch(path.name))
+    return [*paths, *(path for path, state in run.starting.items() if state.status == "running")]
+
+
+def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness, rings: RingReader) -> Run:
     folder = run.folder
     faults: list[str] = []
     states, unread = _states(run, folder, faults)
@@ -59,7 +69,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
         while states:  # so that no log is in memory twice
             path, state = states.popleft()
             try:
-                log, is_whole = _read_rank(path, state, rings, stuck_after, faults)
+                log, is_whole = _read_rank(path, state, rings, liveness, faults)
                 yield log
             except Damaged as error:
                 faults.append(_unknown(path.relative_to(folder), error))
@@ -77,7 +87,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], stuck_after: float
         faults.append(f"{files} missing, so {words.ranks(absent)} cannot be ruled out as the cause.")
     unknown = damaged | (unread - job.positions.keys()) | _seen_by_others(job, absent)
     job = dataclasses.replace(job, unknown=frozenset(rank for rank in unknown if rank < job.world_size))
-    return Run(folder, job, remarks, faults, stuck_after, first.script, started)
+    return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started)
 
 
 def _states(
@@ -147,22 +157,22 @@ def _too_new(path: Path, version: Newer) -> InputError:
 
 
 def _read_rank(
-    path: Path, state: State, rings: RingReader, stuck_after: float, faults: list[str]
+    path: Path, state: State, rings: RingReader, liveness: Liveness, faults: list[str]
 ) -> tuple[RankLog, bool]:
     """The log, and whether its calls are whole."""
     ring, calls, fault = path.with_suffix(".calls"), np.empty(0, RECORD), ""
     if state.stage == "starting":
-        return as_of_now(state.log(calls), state, stuck_after), True
+        return liveness.as_of_now(state.log(calls), state, path), True
     latest: Table | None = np.zeros(1, RECORD)
     try:
         calls, latest, lost = rings.read(ring, state)
         fault = f"{ring.name} is cut short or damaged: {lost:,} of its calls are left out." * bool(lost)
     except (Damaged, OSError) as error:
         fault = left_out(ring.name, error)
-    log = as_of_now(state.log(calls), state, stuck_after)
+    log = liveness.as_of_now(state.log(calls), state, path)
     if log.version < 3 and not (fault or older.agrees_with_totals(log)):
         fault = f"{ring.name} or {path.name} is damaged: they disagree, so this rank's figures may be wrong."
-    if log.status in ("died", "frozen"):
+    if log.status in ("died", "frozen", "suspended"):
         if latest is None:
             fault = fault or f"{ring.name} is damaged: the last call that this rank began is unknown."
         elif latest["start"][0] > log.taken_at:

@@ -96,6 +96,7 @@ class LogWriter:
         self._ending: _Ending | None = None
         self._final: RankLog | None = None
         self._background, self._locate = background or Background(), locate
+        self._background.sign_of_life = self._touch
         self._flushed_at, self._first_flush = 0.0, threading.Event()
         self._apart = Background()
         self.flush_now()
@@ -168,10 +169,19 @@ class LogWriter:
         except Exception as error:
             if self._final is None:  # the folder of a job that is over may well be gone
                 self._warn_once(error)
+            with contextlib.suppress(Exception):  # a rank that is stuck outside a call falls silent
+                idle_ns = time.perf_counter_ns() - self._locate(False).get("worked_at", 0)
+                if idle_ns < _LINGER_NS or len(self._recorder.unfinished()):
+                    self._touch()
         self._flushed_at = time.monotonic()
         self._first_flush.set()
         if ending is not None:
             ending.written.set()
+        return math.inf
+
+    def _touch(self) -> float:
+        if (live := self._live) is not None:
+            live.touch()
         return math.inf
 
     def _warn_once(self, error: Exception) -> None:
@@ -206,7 +216,7 @@ class LogWriter:
             self._last_start = now
             self._store(dataclasses.replace(log, status="exited"), log.calls[:0], is_final=True)
             self._final = log
-        elif (located := self._located(log, _LINGER_NS)) is not log and not ending.error:
+        elif not ending.error and (located := self._located(log, _LINGER_NS)).stack:
             self._store(located, log.calls[:0])
 
     def _take(self, spare: int) -> tuple[RankLog, Table]:
@@ -224,8 +234,7 @@ class LogWriter:
 
     def _located(self, log: RankLog, quiet_ns: int) -> RankLog:
         """With the rank's stacks, if it has been quiet for that long."""
-        fields = self._locate(log.taken_at - self._last_start >= quiet_ns)
-        return dataclasses.replace(log, **fields) if fields else log
+        return dataclasses.replace(log, **self._locate(log.taken_at - self._last_start >= quiet_ns))
 
     def _own(self, records: Table) -> Table:
         """Those that began in this run."""
@@ -268,7 +277,7 @@ class LogWriter:
             self._live = self._live or LiveFile(
                 live_path, _history_seconds(self._identity.world_size), self._on_local_disk
             )
-            self._live.write(state, self._written)
+            self._live.write(state, self._written + log.steps)
         if is_final or not self._has_state:
             replace_file(self._state, with_checksum({**state, "has_live": not is_final}))
             self._has_state = True

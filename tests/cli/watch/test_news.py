@@ -59,6 +59,15 @@ def test_a_mismatch_in_a_job_that_goes_on_is_announced_once():
     assert texts == ["mismatch (2,).", "", "", ""]
 
 
+def test_a_wait_for_a_rank_at_work_is_announced_once():
+    announcer, told = Announcer(), []
+    for notes in ((), ("At work on rank 0: 10 s.",), ("At work on rank 0: 11 s.", "Other."), ()):
+        summary = Summary(metadata=RunMetadata(None, 4, None, "cpu", "gloo", "", "a", notes))
+        news = announcer.news(State(SimpleNamespace(folder=Path("a"), starting=False), summary))
+        told += news.lines() if news and not news.change else []
+    assert told == ["At work on rank 0: 10 s."]
+
+
 def test_a_job_in_start_up_is_not_said_to_be_running():
     announcer, changes = Announcer(), []
     for run, starting in (("logs", True), ("logs/run-1", False)):

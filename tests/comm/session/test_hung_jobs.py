@@ -1,13 +1,11 @@
 """Real jobs on gloo that hang in each of the known ways. They start together, and each test reads one."""
 
-import subprocess
-import sys
+import shutil
+import sysconfig
 import time
 
-import psutil
 import pytest
 
-from rankwise._capture.stalls import stillness
 from rankwise._common.errors import InputError
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._analysis.summarize import summary_of
@@ -75,20 +73,25 @@ def test_an_evaluation_that_makes_progress_is_no_stall(report):
     assert line("a batch") in report("evaluating", has_lasted).notes[0]
 
 
-def test_a_child_process_at_work_is_no_stall(fresh_ranks):
-    def run():
-        stillness._WORKING_SHARE = 0.01  # on a busy machine the child gets little of a core
-        background = stillness.Background()
-        with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as child:
-            while sum(psutil.Process(child.pid).cpu_times()[:2]) < 1:
-                time.sleep(0.05)
-            busy = background.sample()
-            child.kill()
-        time.sleep(1)
-        return busy, background.sample()
+def test_a_rank_that_writes_to_a_slow_file_while_another_waits_is_at_work(report):
+    summary = report("saving", lambda own: any("At work on rank 0" in note for note in own.notes))
+    assert (summary.problems, summary.status) == ((), "running")
+    assert all(text in summary.notes[0] for text in ("writing", line("the checkpoint"), "rank 1 waited"))
 
-    [(busy, idle)] = fresh_ranks(1).run(run)
-    assert (busy, idle >= 1e9) == (0, True)
+
+def test_a_rank_that_cannot_write_its_log_is_not_taken_for_hung(report):
+    summary = report("over_quota", lambda own: any("No news from rank 1" in note for note in own.notes))
+    assert (summary.problems, summary.status) == ((), "running")
+
+
+def test_c_calls_that_hold_the_gil_one_after_another_are_no_stall(report):
+    summary = report("passing_the_gil", lambda own: any("No news from" in note for note in own.notes))
+    assert (summary.problems, summary.status) == ((), "running")
+
+
+def test_a_single_process_stalls_at_the_line_of_the_thread_that_trains(report):
+    summary = report("alone", says("stalled", [0], "the process made no progress", line("a lock")))
+    assert "rank" not in summary.problems[0].message.lower().replace("rankwise", "")
 
 
 def test_a_rank_that_never_starts_its_group_is_named(report):
@@ -124,14 +127,20 @@ def test_a_stuck_loader_worker_shows_its_own_line(report):
     report("loading", says("missing", [1], "for batch in", line("the sample")))
 
 
-def test_c_code_that_holds_the_gil_is_found_at_its_line(report):
-    report("holding_the_gil", says("missing", [1], "holds the GIL", line("the C code")))
+def test_py_spy_finds_the_line_of_c_code_that_holds_the_gil(report):
+    if not shutil.which("py-spy", path=sysconfig.get_path("scripts")):
+        pytest.skip("py-spy is not installed")
+    report("holding_the_gil", says("missing", [1], "holds the GIL, at ", line("the C code")))
+
+
+def test_without_py_spy_the_last_sampled_line_is_called_that(report, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    report("holding_the_gil", says("missing", [1], "its last sampled line is ", line("just before")))
 
 
 def test_an_exception_in_a_spawned_worker_is_reported_with_its_line(report):
     assert (
-        report("spawning", says("missing", [1], "KeyError: 'label'", line("the exception"))).status
-        == "failed"
+        report("spawning", says("failed", [1], "KeyError: 'label'", line("the exception"))).status == "failed"
     )
 
 

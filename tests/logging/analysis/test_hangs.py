@@ -1,11 +1,13 @@
 """Root causes, from synthetic logs."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
 
-from rankwise.logging._analysis.hangs.status import status_of
+from rankwise.logging._analysis.hangs.root_causes import problems_of
+from rankwise.logging._analysis.hangs.status import notes_on, status_of
 from rankwise.logging._analysis.hangs.waits import closed_cycles
 from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
@@ -83,9 +85,9 @@ def test_a_young_call_is_not_stuck_unless_its_process_has_died():
     ]
 
 
-def test_a_healthy_job_that_was_killed_blames_nobody():
+def test_a_healthy_job_that_was_killed_singles_out_no_rank():
     logs = [log(rank, *[stuck()] * (rank < 2), age=0.01, status="died") for rank in WORLD]
-    assert causes(*logs) == []
+    assert causes(*logs) == [("failed", list(WORLD))]
 
 
 def test_a_chain_of_waits_has_one_root():
@@ -208,8 +210,10 @@ def test_a_rank_that_was_killed_with_calls_in_its_queue_is_missing():
     assert causes(*others, log(2, stuck(queued=1), status="died", age=2)) == [("missing", [2])]
 
 
-def test_a_healthy_job_that_was_killed_ahead_of_its_devices_blames_nobody():
-    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == []
+def test_a_healthy_job_that_was_killed_ahead_of_its_devices_singles_out_no_rank():
+    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == [
+        ("failed", list(WORLD))
+    ]
 
 
 def test_a_rank_that_stopped_inside_the_call_is_found():
@@ -292,7 +296,9 @@ def test_a_crash_is_named_though_the_others_were_stopped_before_they_waited():
     assert problem.message == "Rank 1 (node-0) ended with ValueError: bad batch at train.py:7 in step."
 
 
-@pytest.mark.parametrize(("seconds_before_ctrl_c", "expected"), [(0.01, []), (30, [("missing", [1])])])
+@pytest.mark.parametrize(
+    ("seconds_before_ctrl_c", "expected"), [(0.01, [("failed", list(WORLD))]), (30, [("missing", [1])])]
+)
 def test_ctrl_c_blames_a_rank_only_if_the_others_had_long_been_waiting(seconds_before_ctrl_c, expected):
     ending = {"status": "exited", "error": "KeyboardInterrupt", "age": seconds_before_ctrl_c}
     assert (
@@ -386,3 +392,102 @@ def test_a_job_whose_ranks_all_stop_responding_is_hung():
     analysis = analyse(Job.of(frozen))
     assert [(problem.kind, problem.ranks) for problem in analysis.problems] == [("stalled", WORLD)]
     assert status_of(analysis.job, analysis.problems, 10) == "hung"
+
+
+def verdict(*logs):
+    job = Job.of(logs)
+    found = analyse(job).problems
+    return status_of(job, found, 10), [(own.kind, list(own.ranks), own.reason) for own in found]
+
+
+def working(rank, seconds_ago=0.5, age=60, **fields):
+    return log(rank, age=age, worked_at=int((1 + age - seconds_ago) * SECOND), work="batches", **fields)
+
+
+def test_a_rank_at_work_is_only_noted():
+    job = Job.of([working(0, stack=("train.py:7 in test",)), *(log(rank, stuck()) for rank in (1, 2, 3))])
+    assert verdict(*job.logs) == ("running", [])
+    assert list(notes_on(job, (), 10)) == [
+        "At work on rank 0 (node-0): going through batches. Rank 0 is at train.py:7 in test. So far, "
+        "ranks 1-3 waited 60 s in all_reduce #1 (16.0 B of float32) in the world group."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("idle", "waited", "timeout", "is_hung"),
+    [(11, 60, 1800, True), (9.5, 10.1, 1800, True), (1, 60, 65, True), (1, 60, 70, False), (1, 550, 0, True)],
+)
+def test_work_is_a_hang_once_it_stops_or_the_timeout_is_near(idle, waited, timeout, is_hung):
+    logs = [working(0, idle, waited), *(log(rank, stuck(), age=waited) for rank in (1, 2, 3))]
+    for own in logs:
+        own.groups[0].timeout = timeout
+    assert verdict(*logs) == (("hung", [("missing", [0], None)]) if is_hung else ("running", []))
+
+
+def test_a_rank_at_work_hides_neither_a_hung_one_nor_its_own_death():
+    waiting = [log(rank, stuck()) for rank in (2, 3)]
+    assert verdict(working(0), log(1), *waiting) == ("hung", [("missing", [1], None)])
+    killed = working(0, age=30, status="died")
+    assert verdict(killed, log(1, stuck()), *waiting) == ("hung", [("missing", [0], "killed")])
+
+
+def test_a_job_that_was_cancelled_while_a_rank_worked_was_not_hung():
+    logs = working(0, status="died"), *(log(rank, stuck(), status="died") for rank in (1, 2, 3))
+    assert verdict(*logs) == ("failed", [("failed", [0, 1, 2, 3], "killed")])
+
+
+def test_a_rank_that_finishes_calls_in_another_group_is_at_work():
+    own = call(group=(0, 1), start=60 * SECOND, end=60 * SECOND + 1)
+    assert verdict(
+        *(log(rank, own, worked_at=SECOND) for rank in (0, 1)), log(2, stuck()), log(3, stuck())
+    ) == ("running", [])
+
+
+def test_time_in_which_a_rank_was_suspended_is_no_wait():
+    pauses = ((3 * SECOND, 58 * SECOND),)
+    assert verdict(log(0), *(log(rank, stuck(), pauses=pauses) for rank in (1, 2, 3))) == ("running", [])
+
+
+@pytest.mark.parametrize(
+    ("status", "others", "expected"),
+    [("died", "running", "running"), ("frozen", "running", "running"), ("died", "exited", "finished")],
+)
+def test_peers_whose_calls_finish_prove_a_silent_rank_alive(status, others, expected):
+    later = call(), call(start=50 * SECOND, end=50 * SECOND + 1)
+    job = Job.of(
+        log(1, stuck(), status=status, age=1) if r == 1 else log(r, *later, status=others) for r in WORLD
+    )
+    assert verdict(*job.logs) == (expected, [])
+    assert next(notes_on(job, (), 10)).startswith("No news from rank 1:")
+
+
+@pytest.mark.parametrize("offset", [-60, 0, 60])
+def test_the_first_rank_to_fail_does_not_depend_on_the_hosts_clocks(offset):
+    logs = [log(rank, status="died", age=20 if rank == 2 else 40) for rank in WORLD]
+    for rank in (2, 3):
+        logs[rank] = dataclasses.replace(logs[rank], clock_origin=logs[rank].clock_origin + offset * SECOND)
+    assert verdict(*logs) == ("failed", [("failed", [2], "killed")])
+
+
+@pytest.mark.parametrize(("last_came", "worked", "is_hung"), [(30, 0, True), (3, 0, False), (30, 61, False)])
+def test_start_up_goes_on_while_ranks_come_or_work(last_came, worked, is_hung):
+    first = log(0, stage="starting", still_ns=60 * SECOND, worked_at=worked * SECOND)
+    last = log(1, stage="starting", still_ns=last_came * SECOND)
+    assert verdict(first, last) == (("hung", [("start_up", [2, 3], None)]) if is_hung else ("running", []))
+
+
+def test_a_job_that_has_failed_always_has_a_problem():
+    chance, failures = random.Random(0), 0
+    ends = [{"status": own} for own in ("running", "exited", "died", "frozen", "suspended", "unheard")]
+    ends += [{"status": "exited", "error": own} for own in ("KeyError", "KeyboardInterrupt")]
+    for _ in range(150):
+        calls = [], [], [stuck()], [call(state="failed")]
+        kinds = chance.sample(ends, chance.choice([1, 2, 3]))
+        job = Job.of(
+            log(rank, *chance.choice(calls), age=chance.choice([0.1, 3, 60]), **chance.choice(kinds))
+            for rank in WORLD
+        )
+        found = problems_of(job, [], 10)
+        failures += (has_failed := status_of(job, found, 10) == "failed")
+        assert found or not has_failed
+    assert failures > 30

@@ -48,6 +48,8 @@ class Wait:
 class Absence:
     ranks: Ranks
     wait: Wait
+    at_work: bool = False
+    """They make progress, so this is a problem only when the wait nears the group's timeout."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,14 @@ class AllInside:
 
 @dataclass(frozen=True)
 class Gone:
-    """Ranks that crashed or left no dump, though nobody is seen to wait for them."""
+    """Ranks that left no dump, though nobody is seen to wait for them."""
+
+    ranks: Ranks
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The ranks that ended badly first, while none was waiting for them."""
 
     ranks: Ranks
 
@@ -96,4 +105,6 @@ class StartUp:
     """The job ended after a wait that is normal in start-up."""
 
 
-Fact = Mismatch | CrossedMessage | Absence | StoppedDevice | Cycle | AllInside | Gone | Stall | StartUp
+Fact = (
+    Mismatch | CrossedMessage | Absence | StoppedDevice | Cycle | AllInside | Gone | Failure | Stall | StartUp
+)

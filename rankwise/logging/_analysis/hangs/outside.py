@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rankwise.logging._analysis.hangs.facts import Gone, Stall, StartUp
-from rankwise.logging._analysis.hangs.stuck import LAG_NS
+from rankwise.logging._analysis.hangs.evidence import LAG_NS, is_at_work, last_heard, nears_timeout
+from rankwise.logging._analysis.hangs.facts import Failure, Gone, Stall, StartUp
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER, RankLog
 
@@ -18,7 +18,11 @@ def has_crashed(log: RankLog) -> bool:
 def start_up(job: Job, stuck_after: float) -> StartUp | None:
     starting = [log for log in job.logs if log.stage == "starting"]
     waited = max((log.still_ns for log in starting), default=0)
-    if not any(log.status != "running" or log.still_ns >= stuck_after * 1e9 for log in starting):
+    # Each rank that comes is progress, and so is the work of one that has yet to.
+    goes_on = any(
+        log.still_ns < stuck_after * 1e9 or is_at_work(log, log.still_ns, stuck_after) for log in starting
+    )
+    if not starting or (goes_on and not nears_timeout(waited, 0) and all(log.is_alive for log in starting)):
         return None
     # One that fails at once has not timed out: its port is taken, say, or its arguments are wrong.
     refused = [log.identity.rank for log in starting if has_crashed(log) and log.still_ns < LAG_NS]
@@ -28,16 +32,21 @@ def start_up(job: Job, stuck_after: float) -> StartUp | None:
 
 
 def gone(job: Job) -> Gone | None:
-    """A launcher stops the other ranks at once, often before any of them has come to wait."""
-    if not job.capabilities.processes and (absent := set(range(job.world_size)) - job.positions.keys()):
-        return Gone(tuple(sorted(absent)))
-    if (
-        0
-        < len(crashed := list(filter(has_crashed, job.logs)))
-        < job.world_size - len(job.unknown - job.positions.keys())
-    ):
-        return Gone((min(crashed, key=lambda log: log.taken_at + log.clock_origin).identity.rank,))
-    return None
+    absent = set() if job.capabilities.processes else set(range(job.world_size)) - job.positions.keys()
+    return Gone(tuple(sorted(absent))) if absent else None
+
+
+def failure(job: Job) -> Failure | None:
+    """A launcher stops the other ranks at once, often before any of them has come to wait.
+
+    A rank that was killed last wrote a little before that, so it must be clearly earlier than an exception.
+    """
+    raised = list(filter(has_crashed, job.logs)) or [log for log in job.logs if log.error]
+    killed = [log for log in job.logs if log.status == "died" and not log.error]
+    moment = min(map(last_heard, killed), default=2**63) + 3 * LAG_NS // 2
+    if raised and last_heard(first := min(raised, key=last_heard)) < moment:
+        return Failure(tuple(sorted(log.identity.rank for log in raised if log.error == first.error)))
+    return Failure(tuple(log.identity.rank for log in killed if last_heard(log) < moment)) if killed else None
 
 
 def stall(job: Job, stuck_after: float, has_stuck_calls: bool) -> Stall | None:
@@ -46,13 +55,15 @@ def stall(job: Job, stuck_after: float, has_stuck_calls: bool) -> Stall | None:
     When none of them responds, their logs are old, and the calls that were open then mean nothing.
     """
     remaining = [log for log in job.logs if log.status != "exited"]
-    still = min((log.still_ns for log in remaining), default=0)
+    still = min((log.still_ns * (log.stage != "starting") for log in remaining), default=0)
     in_calls = has_stuck_calls or any(map(_is_in_a_call, remaining))
     if still < max(stuck_after * 1e9, LAG_NS) or (
-        in_calls and any(log.status != "frozen" for log in remaining)
+        in_calls and any(log.status not in ("frozen", "suspended") for log in remaining)
     ):
         return None
-    habit = max((_longest_pause(log) for log in remaining if log.stage == "job"), default=0)
+    habit = max(
+        (max(log.habit_ns, _longest_pause(log)) for log in remaining if log.stage == "job"), default=0
+    )
     return (
         Stall(tuple(log.identity.rank for log in remaining), still, habit)
         if still >= _BEYOND_HABIT * habit

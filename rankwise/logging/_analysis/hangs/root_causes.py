@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from rankwise.logging._analysis.hangs import outside
-from rankwise.logging._analysis.hangs.facts import Absence, Fact, Mismatch
+from rankwise.logging._analysis.hangs.evidence import LAG_NS, is_at_work, last_heard, nears_timeout, trusted
+from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Fact, Mismatch
 from rankwise.logging._analysis.hangs.mismatches import crossed_messages, halted_by, mismatches
 from rankwise.logging._analysis.hangs.sentences import problem
-from rankwise.logging._analysis.hangs.stuck import stuck_collectives
+from rankwise.logging._analysis.hangs.stuck import StuckCollective, stuck_collectives
 from rankwise.logging._analysis.hangs.waits import Waits
 from rankwise.logging._analysis.matching import Channel
 from rankwise.logging._model.job import Job
@@ -14,7 +15,8 @@ from rankwise.logging._model.summary import Problem
 
 
 def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> tuple[Problem, ...]:
-    return tuple(problem(job, fact) for fact in root_causes(job, channels, stuck_after))
+    job = trusted(job)
+    return tuple(problem(job, fact) for fact in root_causes(job, channels, stuck_after)[0])
 
 
 def _on_good_evidence(job: Job, facts: list[Fact], stuck_after: float) -> list[Fact]:
@@ -40,23 +42,60 @@ def _on_good_evidence(job: Job, facts: list[Fact], stuck_after: float) -> list[F
     return kept or unexplained[:1]
 
 
-def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> list[Fact]:
-    """One entry for each root cause, and none for the ranks that merely wait behind it."""
+def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> tuple[list[Fact], list[Absence]]:
+    """Each root cause, without the ranks that merely wait behind it; and the waits for ranks at work."""
+    if {log.status for log in job.logs} - {"exited"} == {"suspended"} and not any(
+        log.error for log in job.logs
+    ):
+        return list(mismatches(job, channels)), []
     stuck_after = stuck_after if job.capabilities.times else 0
     if start_up := outside.start_up(job, stuck_after):
-        return [start_up]
+        return [start_up], []
     blocked = stuck_collectives(job, stuck_after)
     disagreements, crossed = list(mismatches(job, channels)), list(crossed_messages(job, blocked))
     explained = {rank for found in disagreements for rank in halted_by(job, found)}
     waits = Waits(job, blocked, explained.union(*(found.ranks for found in crossed)))
-    inside = list(waits.all_inside(stuck_after))
+    is_late = any(nears_timeout(own.waited, job.groups[own.call["group"]].timeout) for own in blocked)
+    working = _working(job, blocked, stuck_after)
+    inside = [own for own in waits.all_inside(stuck_after) if is_late or not _transfers(job, own, working)]
+    roots, at_work = list[Fact](), list[Absence]()
     # A call that failed on all of its ranks is more likely an effect of another problem than one of its own.
     hanging = [found for found in inside if not found.stuck.failed]
-    found: list[Fact] = [*disagreements, *crossed, *waits.roots(hanging), *waits.cycles(), *hanging]
+    for root in waits.roots(hanging):
+        busy = tuple(rank for rank in root.ranks if rank in working and isinstance(root, Absence))
+        at_work += [Absence(busy, root.wait, at_work=True)] if busy else []
+        roots += [replace(root, ranks=idle)] if (idle := tuple(sorted({*root.ranks} - {*busy}))) else []
+    found: list[Fact] = [*disagreements, *crossed, *roots, *waits.cycles(), *hanging]
+    found = found or [*at_work] * is_late
     if not found and not job.capabilities.times and blocked:
         found = [waits.likeliest()]
     found = _on_good_evidence(job, found, stuck_after) if job.unknown else found
-    last_resort = (
-        next(iter(inside), None) or outside.gone(job) or outside.stall(job, stuck_after, bool(blocked))
+    failure = outside.failure(job)
+    # A job that stalled and was then killed is explained by the stall.
+    stall = (
+        None if any(map(outside.has_crashed, job.logs)) else outside.stall(job, stuck_after, bool(blocked))
     )
-    return found or ([last_resort] if last_resort else [])
+    last_resort = next(iter(inside), None) or outside.gone(job) or stall or failure
+    return found or ([last_resort] if last_resort else []), at_work
+
+
+def _working(job: Job, blocked: list[StuckCollective], stuck_after: float) -> set[int]:
+    """The ranks that are at work, or were until the whole job was killed."""
+    if not (blocked and job.capabilities.processes) or any(own.failed for own in blocked):
+        return set()
+    waited = max(own.waited for own in blocked)
+    ended_at = 2**63 if any(log.is_alive for log in job.logs) else max(map(last_heard, job.logs))
+    return {
+        log.identity.rank
+        for log in job.logs
+        if (
+            log.status in ("running", "unheard")
+            or (log.status == "died" and last_heard(log) > ended_at - 1.5 * LAG_NS)
+        )
+        and is_at_work(log, waited, stuck_after)
+    }
+
+
+def _transfers(job: Job, fact: AllInside, working: set[int]) -> bool:
+    """A large call over sockets takes long, and its ranks are seen to move bytes."""
+    return any(job.log_of(rank).work == "files" for rank in working.intersection(fact.ranks))

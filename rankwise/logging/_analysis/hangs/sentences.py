@@ -1,15 +1,17 @@
 """Puts a root cause into words, with the stacks that show where it is."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 from rankwise._common import words
+from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._analysis.hangs.facts import (
     Absence,
     AllInside,
     CrossedMessage,
     Cycle,
     Fact,
+    Failure,
     Gone,
     Mismatch,
     Stall,
@@ -17,6 +19,7 @@ from rankwise.logging._analysis.hangs.facts import (
     StoppedDevice,
     Wait,
 )
+from rankwise.logging._analysis.hangs.outside import has_crashed
 from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, SEND
@@ -26,6 +29,20 @@ from rankwise.logging._model.summary import Problem, Stack
 _MAX_CLAUSES = 4
 _MAX_STACKS = 16
 _PLURALS = {"is": "are", "was": "were"}
+
+_COMPILERS = (
+    "/_dynamo/convert_frame.py",
+    "/_inductor/compile_fx.py",
+    "/triton/compiler/",
+    "/cpp_extension.py",
+)
+_WORK = {
+    "batches": "going through batches",
+    "files": "reading or writing",
+    "python": "running Python code",
+    "native": "computing in native code",
+    "children": "with a child process busy",
+}
 
 _Labelled = tuple[int, str, Frames]
 
@@ -63,6 +80,8 @@ def problem(job: Job, fact: Fact) -> Problem:
                 _last_call(job, fact.ranks[0]),
                 [f"{job.name_ranks(fact.ranks)} {_place(job, fact.ranks[0])}"],
             )
+        case Failure():
+            kind, call, text = "failed", None, _failure(job, fact)
         case Stall():
             kind, call, text = "stalled", None, _stall(job, fact)
         case StartUp():
@@ -71,7 +90,20 @@ def problem(job: Job, fact: Fact) -> Problem:
     if isinstance(fact, Absence) and any(frames for *_, frames in stacks):
         stacks += _few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
-    return Problem(kind, fact.ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks))
+    reason = _reason(job, fact) if isinstance(fact, Absence | Failure) else None
+    return Problem(kind, fact.ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks), reason)
+
+
+def _reason(job: Job, fact: Absence | Failure) -> Literal["exception", "killed"] | None:
+    """A rank that hung until the whole job was stopped did not fail by that."""
+    is_failure, end = isinstance(fact, Failure), max(map(last_heard, job.logs))
+    for log in (job.log_of(rank) for rank in fact.ranks if rank in job.positions):
+        if log.error if is_failure else has_crashed(log):
+            return "exception"
+        has_failed = isinstance(fact, Absence) and fact.wait.stuck.failed and fact.wait.stuck.waited < LAG_NS
+        if log.status == "died" and (is_failure or has_failed or last_heard(log) < end - 1.5 * LAG_NS):
+            return "killed"
+    return None
 
 
 # Each kind of root cause
@@ -113,7 +145,7 @@ def _absence(job: Job, fact: Absence) -> Iterator[str]:
     if not fact.ranks:
         unknown = words.ranks(job.unknown.intersection(fact.wait.awaited))
         yield f"{job.name_call(stuck.call)} did not finish; {_fate(job, fact.wait)}"
-        yield f"the log of {unknown} is lost or damaged, so whether the fault lies there is unknown"
+        yield f"the log of {unknown} is lost, damaged or stale, so whether the fault lies there is unknown"
         return
     if stuck.reached(fact.ranks[0]):
         what = "stopped inside"
@@ -123,6 +155,31 @@ def _absence(job: Job, fact: Absence) -> Iterator[str]:
         what = "never reached"
     yield f"{job.name_ranks(fact.ranks)} {what} {job.name_call(stuck.call)}; {_fate(job, fact.wait)}"
     yield from whereabouts(job, fact.ranks)
+    if fact.at_work:
+        timeout = job.groups[stuck.call["group"]].timeout
+        limit = f"the group's timeout of {words.duration(timeout * 1e9)}" if timeout else "the usual timeout"
+        yield f"it is still at work, but the wait nears {limit}: raise that, or share the work"
+
+
+def at_work(job: Job, fact: Absence) -> str:
+    """The note on a wait that is no problem. Up to its colon, it stays the same while the wait lasts."""
+    stuck, log = fact.wait.stuck, job.log_of(fact.ranks[0])
+    waiting = f"so far, {_fate(job, fact.wait, f' in {job.name_call(stuck.call)}')}"
+    places = map(words.sentence, whereabouts(job, fact.ranks))
+    opening = f"At work on {job.name_ranks(fact.ranks)}: {_work(log)}."
+    return " ".join([opening, *places, words.sentence(waiting)])
+
+
+def _work(log: RankLog) -> str:
+    if any(part in frame for frame in log.stack for part in _COMPILERS):
+        return "compiling"
+    return _WORK.get(log.work, "making calls or steps of its own")
+
+
+def _failure(job: Job, fact: Failure) -> Iterator[str]:
+    yield from whereabouts(job, fact.ranks, hosts=True)
+    if len(fact.ranks) > 1 and not job.log_of(fact.ranks[0]).error:
+        yield "they ended together, so the logs cannot tell whether one came first"
 
 
 def _stopped_device(job: Job, fact: StoppedDevice) -> Iterator[str]:
@@ -184,8 +241,10 @@ def _all_inside(job: Job, fact: AllInside) -> Iterator[str]:
 
 def _stall(job: Job, fact: Stall) -> Iterator[str]:
     exited = [log.identity.rank for log in job.logs if log.status == "exited"]
+    exited = [rank for rank in exited if rank not in job.unknown]
     length = words.duration(fact.still_ns)
-    text = f"{job.name_ranks(fact.ranks)} made no progress for {length}, outside any call"
+    text = _clause(job, fact.ranks, f"made no progress for {length}", hosts=True)
+    text += ", outside any call" * job.capabilities.peers
     text += (
         f"; the job's longest pause before was {words.duration(fact.habit_ns)}"
         if fact.habit_ns >= 1e8
@@ -217,20 +276,27 @@ def _start_up(job: Job, fact: StartUp) -> Iterator[str]:
 # Where ranks are
 
 
-def whereabouts(job: Job, ranks: Iterable[int]) -> Iterator[str]:
+def whereabouts(job: Job, ranks: Iterable[int], *, hosts: bool = False) -> Iterator[str]:
     """Ranks grouped by the line that they are on, the fewest first, since those are the likeliest cause."""
     places: dict[str, list[int]] = {}
     for rank in ranks:
         places.setdefault(_place(job, rank), []).append(rank)
     ordered = sorted(places, key=lambda place: len(places[place]))
-    yield from (_clause(places[place], place) for place in ordered[:_MAX_CLAUSES])
+    yield from (_clause(job, places[place], place, hosts=hosts) for place in ordered[:_MAX_CLAUSES])
     if rest := [rank for place in ordered[_MAX_CLAUSES:] for rank in places[place]]:
-        yield _clause(rest, "is elsewhere")
+        yield _clause(job, rest, "is elsewhere")
 
 
-def _clause(ranks: list[int], place: str) -> str:
+def _clause(job: Job, ranks: Sequence[int], place: str, *, hosts: bool = False) -> str:
     verb, _, rest = place.partition(" ")
-    return f"{words.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
+    who = (
+        "the process"
+        if not job.capabilities.peers
+        else job.name_ranks(ranks)
+        if hosts
+        else words.ranks(ranks)
+    )
+    return f"{who} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
 
 
 def _place(job: Job, rank: int) -> str:
@@ -246,21 +312,26 @@ def _place(job: Job, rank: int) -> str:
     last = (
         "before any call was logged" if call is None else f"after {job.name_call(call)}{_at(job, rank, call)}"
     )
+    last = f"after {log.steps:,} step{'s' * (log.steps != 1)}" if call is None and log.steps else last
     line = line_of(_main_stack(log))
     where = f"at {line.rstrip(':')}" if line else last
+    if log.status in ("frozen", "died") and not (log.holds_gil or log.error) and (line or log.sampled):
+        where = f"{last}; its last sampled line is {(line or log.sampled).rstrip(':')}"
     where += "".join(f", with a data loader's worker at {line_of(own)}" for own in log.workers[:1])
     if log.status == "dumped":
         return f"stopped making calls on the host{'' if call is None else f' {last}'}"
     if log.status == "exited":
         return f"ended with {log.error} {where}" if log.error else f"exited {last}"
     if log.holds_gil:
-        return f"{'is' if log.status == 'frozen' else 'was last seen'} in C code that holds the GIL, {where}"
+        return f"is in C code that holds the GIL, {where}"
+    if log.status == "suspended":
+        return f"is suspended by a signal or a debugger, {where}"
     if log.status == "died":
         return f"was killed or crashed {where}"
     if log.stage == "shutdown":
         return "is still alive after Python's exit handlers have run: suspect a library's destructor"
     if log.status == "frozen":
-        return f"is suspended, held by the GIL or unable to write a log; last seen {where}"
+        return f"is in C code that holds the GIL, or cannot write its log, {where}"
     if log.stage == "ended":
         return f"is still alive after the job ended, {where}"
     return (

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
 from rankwise.logging._model.records import NEVER, PAUSED, RankLog, Table, Timing, placed
 
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
-LAG_NS = 1_000_000_000  # how far behind a rank's log may be
 
 _COUNTERPARTS = {SEND: RECV, RECV: SEND}
 
@@ -48,7 +48,7 @@ class StuckCollective:
     @cached_property
     def waited(self) -> int:
         return max(
-            int(call["end"] or self._log(rank).taken_at) - int(call["start"])
+            int(call["end"] - call["start"]) if call["end"] else self._log(rank).ran_since(int(call["start"]))
             for rank, call in self.calls.items()
         )
 
@@ -91,7 +91,7 @@ class StuckCollective:
         if log.status == "dumped":
             return True
         # A rank that died with calls in its queue is missing, and its device is not to blame.
-        seen_for = int(call["end"] or log.taken_at) - int(call["issued"])
+        seen_for = int(call["end"] - call["issued"]) if call["end"] else log.ran_since(int(call["issued"]))
         return seen_for >= (LAG_NS if log.status == "running" else max(LAG_NS, self.waited // 2))
 
     def _just_interrupted(self, rank: int) -> bool:
@@ -120,7 +120,7 @@ class StuckCollective:
         return self.job.log_of(rank)
 
     def _last_heard(self, rank: int) -> int:
-        return self._log(rank).taken_at + self._log(rank).clock_origin
+        return last_heard(self._log(rank))
 
     def reached(self, rank: int) -> bool:
         if rank in self.calls:
@@ -141,7 +141,11 @@ class StuckCollective:
         return bool(group.issued(counterpart, next(iter(self.calls))) > call["number"])
 
     def _long_enough(self, rank: int) -> bool:
-        if self.failed or rank not in self.job.positions or self._log(rank).status in ("exited", "frozen"):
+        if (
+            self.failed
+            or rank not in self.job.positions
+            or self._log(rank).status in ("exited", "frozen", "suspended")
+        ):
             return True
         return max(self.waited, self._last_heard(rank) - self.began) >= _BRIEF_NS
 
@@ -188,7 +192,8 @@ def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
     doubtful = (calls["timing"] == Timing.UNTIMED) & (calls["number"] >= 0) & job.capabilities.times
     if doubtful.any():
         doubtful &= calls["issued"] > calls["issued"][placed(calls)].max(initial=0)
-        doubtful &= calls["issued"] <= log.taken_at - max(stuck_after * 1e9, LAG_NS)
+        ages = map(log.ran_since, calls["issued"][doubtful].tolist())
+        doubtful[doubtful] = [age >= max(stuck_after * 1e9, LAG_NS) for age in ages]
         for code in np.unique(calls["group"][doubtful]).tolist():
             own = doubtful & (calls["group"] == code)
             unended |= (
@@ -219,9 +224,9 @@ def _stuck_calls(log: RankLog, unended: Table, stuck_after_ns: int) -> Iterator[
         elif is_pair and call["lead_us"] == NEVER and (went_on or log.status == "exited"):
             is_stuck = False  # a receive posted ahead, for which nobody is waiting yet
         elif call["queued"]:  # a host may be far ahead of a device that is making progress
-            is_stuck = log.taken_at - max(call["issued"], last_end) >= stuck_after_ns
+            is_stuck = log.ran_since(int(max(call["issued"], last_end))) >= stuck_after_ns
         else:
-            is_stuck = log.status != "running" or log.taken_at - call["start"] >= stuck_after_ns
+            is_stuck = log.status != "running" or log.ran_since(int(call["start"])) >= stuck_after_ns
         channel = (int(call["group"]), int(call["op"]), int(call["peer"])) if is_pair else int(call["group"])
         if is_stuck and channel not in seen:
             seen.add(channel)

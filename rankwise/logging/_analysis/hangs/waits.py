@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from rankwise.logging._analysis.hangs.evidence import LAG_NS
 from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Cycle, StoppedDevice, Wait
-from rankwise.logging._analysis.hangs.stuck import LAG_NS, StuckCollective
+from rankwise.logging._analysis.hangs.stuck import StuckCollective
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 
