@@ -11,7 +11,7 @@ mkdir -p "$RANKWISE_LOG_DIR"
 srun --kill-on-bad-exit "$@" &
 job=$!
 
-# STUCK_AFTER must be longer than any wait that is part of the work, such as for a checkpoint.
+# STUCK_AFTER is for how long a rank may show no progress at all, as in one request to a server.
 rankwise watch "$RANKWISE_LOG_DIR" --fail-on problem --stuck-after "${STUCK_AFTER:-300}" --json >"$news" &
 watch=$!
 

@@ -149,6 +149,16 @@ def over_quota(rank, folder):
         time.sleep(0.2)
 
 
+@job(1)
+def ending_over_quota(rank, folder):
+    while not any(folder.glob("ending_over_quota/*/rank0.json")):
+        time.sleep(0.1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    some_calls()
+    dist.destroy_process_group()
+    os._exit(0)
+
+
 @job(1, starts=False)
 def alone(rank, folder):
     def train():

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 MAGIC = b"RWLIVE\0\0"
 _HEADER = struct.Struct("<8s3q6I")  # the magic, the heartbeat, and the places of the base and the changes
+EXITED_AT = 10**9
+"""The time that a rank gives the file if its job ends well and it cannot write that."""
 _SMALL_BYTES = 300
 _READ_ATTEMPTS = 4
 _SLOW_FIELDS = {"profile"}
@@ -70,10 +72,10 @@ class LiveFile:
         self._places, self._base, self._previous, self._heartbeat = places, base_fields, fields, beat
         self._publish()
 
-    def touch(self) -> None:
-        """Show that the rank runs, though it cannot write. This works on a full disk and beyond a quota."""
+    def touch(self, *, has_exited: bool = False) -> None:
+        """Give a sign without writing. This works on a full disk and beyond a quota."""
         with contextlib.suppress(OSError):
-            os.utime(self._descriptor)
+            os.utime(self._descriptor, (0, EXITED_AT // 10**9) if has_exited else None)
 
     def _put(self, fields: dict[str, str], taken: list[_Place]) -> _Place:
         text = ",".join(f'"{key}":{value}' for key, value in fields.items())

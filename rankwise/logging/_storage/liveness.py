@@ -19,7 +19,7 @@ from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._storage import py_spy
 from rankwise.logging._storage.decoding import Damaged, Newer, Process, State, read_state
 from rankwise.logging._storage.format import START_UP_NAME
-from rankwise.logging._storage.live import Heartbeat, read_heartbeat
+from rankwise.logging._storage.live import EXITED_AT, Heartbeat, read_heartbeat
 
 _LEAST_SILENCE_SECONDS = 3.0
 _LATE_SECONDS = 2.0  # a rank writes more often than this, and a reader that runs ticks more often
@@ -76,13 +76,20 @@ class Liveness:
         self._limit = limit - any(self._silence(own, own.stirred) >= limit for own in self.heard.values())
 
     def is_silent(self, heard: Heard) -> bool:
-        return heard.is_dead or self._silence(heard, heard.stirred) >= self._limit
+        return (
+            heard.is_dead
+            or heard.touched_at == EXITED_AT
+            or self._silence(heard, heard.stirred) >= self._limit
+        )
 
     def _is_in_doubt(self, heard: Heard) -> bool:
         return abs(heard.age) >= self._limit and heard.stirred == heard.written and not self._is_proven(heard)
 
     def _is_proven(self, heard: Heard) -> bool:
-        needed = 1.0 if heard.age > _DAY_SECONDS else _LEAST_SILENCE_SECONDS
+        """A file that was touched just now may have been copied, or be a rank's that can only touch it."""
+        is_touched = time.time() - heard.touched_at / 1e9 < STUCK_AFTER_SECONDS
+        needed = min(self._limit, STUCK_AFTER_SECONDS) if is_touched else _LEAST_SILENCE_SECONDS
+        needed = 1.0 if heard.age > _DAY_SECONDS else needed
         return heard.is_dead or self.now - heard.written >= needed
 
     def _silence(self, heard: Heard, since: float) -> float:
@@ -142,12 +149,19 @@ class Liveness:
             unwritten = silence = 0
         elif heard is not None:
             unwritten, silence = self._silence(heard, heard.written), self._silence(heard, heard.stirred)
+        if heard is not None and heard.touched_at == EXITED_AT:
+            return dataclasses.replace(log, status="exited", calls=log.calls[log.calls["end"] != 0], stack=())
+        if (
+            heard
+            and alive
+            and unwritten >= self._limit
+            and self.now - heard.stopped_at < _LEAST_SILENCE_SECONDS
+        ):
+            return dataclasses.replace(log, status="suspended")
         if log.status == "running" and alive is not False and silence < self._limit:
             is_unheard = silence < unwritten and unwritten >= min(self._limit, STUCK_AFTER_SECONDS)
             return dataclasses.replace(log, status="unheard", still_ns=0) if is_unheard else log
         if alive and own is not None and silence >= self._limit:
-            if heard is not None and self.now - heard.stopped_at < _LEAST_SILENCE_SECONDS:
-                return dataclasses.replace(log, status="suspended")
             log = dataclasses.replace(log, status="frozen", still_ns=int(silence * 1e9))
             return self._from_outside(log, own.pid)
         if log.status != "running":

@@ -171,7 +171,7 @@ class LogWriter:
                 self._warn_once(error)
             with contextlib.suppress(Exception):  # a rank that is stuck outside a call falls silent
                 idle_ns = time.perf_counter_ns() - self._locate(False).get("worked_at", 0)
-                if idle_ns < _LINGER_NS or len(self._recorder.unfinished()):
+                if ending is not None or idle_ns < _LINGER_NS or len(self._recorder.unfinished()):
                     self._touch()
         self._flushed_at = time.monotonic()
         self._first_flush.set()
@@ -180,8 +180,9 @@ class LogWriter:
         return math.inf
 
     def _touch(self) -> float:
-        if (live := self._live) is not None:
-            live.touch()
+        live, ending = self._live, self._ending
+        if live is not None:
+            live.touch(has_exited=ending is not None and not ending.error)
         return math.inf
 
     def _warn_once(self, error: Exception) -> None:

@@ -84,6 +84,10 @@ def test_a_rank_that_cannot_write_its_log_is_not_taken_for_hung(report):
     assert (summary.problems, summary.status) == ((), "running")
 
 
+def test_a_job_that_ends_well_with_no_room_for_its_log_has_finished(report):
+    assert report("ending_over_quota", lambda own: own.status != "running").status == "finished"
+
+
 def test_c_calls_that_hold_the_gil_one_after_another_are_no_stall(report):
     summary = report("passing_the_gil", lambda own: any("No news from" in note for note in own.notes))
     assert (summary.problems, summary.status) == ((), "running")
@@ -135,7 +139,7 @@ def test_py_spy_finds_the_line_of_c_code_that_holds_the_gil(report):
 
 def test_without_py_spy_the_last_sampled_line_is_called_that(report, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
-    report("holding_the_gil", says("missing", [1], "its last sampled line is ", line("just before")))
+    report("holding_the_gil", says("missing", [1], "the last sampled line is ", line("just before")))
 
 
 def test_an_exception_in_a_spawned_worker_is_reported_with_its_line(report):

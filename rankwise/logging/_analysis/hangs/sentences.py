@@ -316,7 +316,7 @@ def _place(job: Job, rank: int) -> str:
     line = line_of(_main_stack(log))
     where = f"at {line.rstrip(':')}" if line else last
     if log.status in ("frozen", "died") and not (log.holds_gil or log.error) and (line or log.sampled):
-        where = f"{last}; its last sampled line is {(line or log.sampled).rstrip(':')}"
+        where = f"{last}; the last sampled line is {(line or log.sampled).rstrip(':')}"
     where += "".join(f", with a data loader's worker at {line_of(own)}" for own in log.workers[:1])
     if log.status == "dumped":
         return f"stopped making calls on the host{'' if call is None else f' {last}'}"
