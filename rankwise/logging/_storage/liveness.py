@@ -83,13 +83,13 @@ class Liveness:
         )
 
     def _is_in_doubt(self, heard: Heard) -> bool:
-        return abs(heard.age) >= self._limit and heard.stirred == heard.written and not self._is_proven(heard)
+        return abs(heard.age) >= self._limit and not self._is_proven(heard)
 
     def _is_proven(self, heard: Heard) -> bool:
         """A file that was touched just now may have been copied, or be a rank's that can only touch it."""
         is_touched = time.time() - heard.touched_at / 1e9 < STUCK_AFTER_SECONDS
         needed = min(self._limit, STUCK_AFTER_SECONDS) if is_touched else _LEAST_SILENCE_SECONDS
-        needed = 1.0 if heard.age > _DAY_SECONDS else needed
+        needed = 1.0 if heard.age > _DAY_SECONDS or heard.stirred != heard.written else needed
         return heard.is_dead or self.now - heard.written >= needed
 
     def _silence(self, heard: Heard, since: float) -> float:

@@ -54,7 +54,7 @@ def test_time_in_which_the_watch_did_not_run_is_no_silence(tmp_path, monkeypatch
     monkeypatch.setattr(time, "monotonic", lambda: now)
     now, path, silent = 0, tmp_path / "rank0.json", []
     liveness = Liveness(10)
-    for now in (0, 1, 100, *range(101, 109)):  # noqa: B007
+    for now in (0, 1, 100, *range(101, 109)):
         liveness.listen([path])
         silent += [now] * liveness.is_silent(liveness.heard[path])
     assert 105 <= silent[0] <= 108
