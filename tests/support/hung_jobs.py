@@ -162,7 +162,10 @@ def ending_over_quota(rank, folder):
 @job(1, starts=False)
 def alone(rank, folder):
     def train():
-        torch.ones(1, requires_grad=True).sum().backward()
+        optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)])
+        for _ in range(3):
+            weight.sum().backward()
+            optimizer.step()
         threading.Event().wait()  # a lock
 
     threading.Thread(target=train).start()

@@ -41,6 +41,8 @@ class Heard:
     """How old the file claimed to be when it was first seen; 0 once it has been seen to change."""
     process: Process | None = None
     is_dead: bool = False
+    is_copy: bool = False
+    """Or unreadable: either way, nothing is gained by watching it."""
     stopped_at: float = -math.inf
     """When a signal or a debugger was last seen to hold its process."""
     counts: tuple[float, int, int] | None = None
@@ -86,11 +88,11 @@ class Liveness:
         return abs(heard.age) >= self._limit and not self._is_proven(heard)
 
     def _is_proven(self, heard: Heard) -> bool:
-        """A file that was touched just now may have been copied, or be a rank's that can only touch it."""
+        """Whether it has been watched for long enough. A rank that can only touch it may do so rarely."""
         is_touched = time.time() - heard.touched_at / 1e9 < STUCK_AFTER_SECONDS
         needed = min(self._limit, STUCK_AFTER_SECONDS) if is_touched else _LEAST_SILENCE_SECONDS
         needed = 1.0 if heard.age > _DAY_SECONDS or heard.stirred != heard.written else needed
-        return heard.is_dead or self.now - heard.written >= needed
+        return heard.is_dead or heard.is_copy or self.now - heard.written >= needed
 
     def _silence(self, heard: Heard, since: float) -> float:
         has_stirred = since != heard.written
@@ -106,7 +108,7 @@ class Liveness:
             age = time.time() - (beat.written_at if beat else touched_at) / 1e9
             heard = Heard(beat, touched_at, self.now, self.now, age)
         elif beat != heard.beat or (is_starting and touched_at != heard.touched_at):
-            return Heard(beat, touched_at, self.now, self.now, 0, heard.process)
+            return Heard(beat, touched_at, self.now, self.now, 0)
         elif touched_at != heard.touched_at:
             heard.touched_at, heard.stirred = touched_at, self.now
         if self.now - heard.written + abs(heard.age) > _LATE_SECONDS and not heard.is_dead:
@@ -119,8 +121,14 @@ class Liveness:
 
         if heard.counts is None:
             heard.counts = -1.0, 0, 0
-            with contextlib.suppress(Damaged, Newer, OSError):
-                heard.process = heard.process or read_state(path).process
+            try:
+                state, gap = read_state(path), heard.touched_at - path.stat().st_mtime_ns
+            except (Damaged, Newer, OSError):
+                heard.is_copy = True
+                return
+            # Where a rank writes, its two files' times are as far apart as its log is long.
+            is_long = heard.beat is not None and state.last_heard - state.opened_at > 5e8
+            heard.process, heard.is_copy = state.process, is_long and abs(gap) < 2.5e8
         if (own := heard.process) is None or (
             is_alive := process.is_alive(own.pid, own.began, own.space)
         ) is None:

@@ -137,7 +137,7 @@ def test_a_hang_is_not_put_down_to_a_rank_whose_state_is_lost(tmp_path, name, da
     [problem] = (summary := report(tmp_path / "b"))["problems"]
     assert (summary["status"], problem["ranks"]) == ("hung", [])
     assert (
-        "The log of rank 1 is lost or damaged, so whether the fault lies there is unknown"
+        "The log of rank 1 is lost, damaged or stale, so whether the fault lies there is unknown"
         in problem["message"]
     )
 
