@@ -91,7 +91,7 @@ class Liveness:
         """Whether it has been watched for long enough. A rank that can only touch it may do so rarely."""
         is_touched = time.time() - heard.touched_at / 1e9 < STUCK_AFTER_SECONDS
         needed = min(self._limit, STUCK_AFTER_SECONDS) if is_touched else _LEAST_SILENCE_SECONDS
-        needed = 1.0 if heard.age > _DAY_SECONDS or heard.stirred != heard.written else needed
+        needed = 0.0 if heard.age > _DAY_SECONDS else 1.0 if heard.stirred != heard.written else needed
         return heard.is_dead or heard.is_copy or self.now - heard.written >= needed
 
     def _silence(self, heard: Heard, since: float) -> float:
