@@ -72,6 +72,7 @@ class Session:
         with self._lock:
             if settings.log_dir != self._settings.log_dir:
                 self._had_group = False
+                self.steps.build()
                 self._log.close()
             if settings.log_dir is not None:
                 os.environ.setdefault(workers.VARIABLE, "")  # adding one later could crash a backend's thread
@@ -164,8 +165,6 @@ class Session:
             return
         try:
             self._hook_exit()
-            for poll in self._polls.values():
-                self._background.schedule(poll)
             identity = self.identity()
             self.observer.on_finish = self._print if settings.verbose and identity.rank == 0 else None
             if has_group:
@@ -176,6 +175,8 @@ class Session:
                 self._log.open(settings.log_dir, identity, settings.window)
         except Exception as error:
             self.observer.warn_once("no log file is written", error)
+        for poll in self._polls.values():  # only now, so that the log gets what has been marked so far
+            self._background.schedule(poll)
 
     def _print(self, call: Call) -> None:
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # standard output is closed or in use

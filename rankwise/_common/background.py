@@ -13,9 +13,9 @@ Task = Callable[[], float]
 _STUCK_SECONDS = _STOP_SECONDS = 1.0
 
 
-def start_thread(function: Callable[..., object], *args: object) -> None:
+def start_thread(function: Callable[..., object], *args: object) -> int:
     """Start a daemon that `threading.enumerate()` does not list, since some programs join those it does."""
-    _thread.start_new_thread(function, args)
+    return _thread.start_new_thread(function, args)
 
 
 def stay_unlisted() -> None:

@@ -102,3 +102,34 @@ def test_a_group_with_a_slow_link_is_named_with_its_hosts(job):
     assert summary["findings"][0]["lost_share"] == pytest.approx((67 - 22) / 167, abs=0.05)
     assert socket.gethostname() in summary["findings"][0]["advice"]
     assert [row["label"] for row in summary["groups"]] == ["dp", "tp", "world"]
+
+
+def test_a_step_in_a_captured_graph_is_timed_as_it_is_replayed_with_no_process_group(fresh_ranks, tmp_path):
+    def program():
+        import rankwise.comm
+
+        weight = torch.ones(4, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+
+        def step(ms):
+            cuda_jobs.compute(ms)
+            weight.sum().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(12):
+                step(100)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step(0)
+        for _ in range(40):
+            graph.replay()
+            cuda_jobs.compute(10)  # the fake driver's replays take no time
+        torch.cuda.synchronize()
+        rankwise.comm.configure(log_dir=tmp_path / "next")  # these processes are killed, and do not exit
+
+    fresh_ranks(1, RANKWISE_LOG_DIR=tmp_path / "logs").run(program)
+    summary = report(tmp_path / "logs")
+    assert (summary["steps"]["count"], summary["findings"], summary["stragglers"]) == (52, [], None)
+    assert 8 < summary["steps"]["avg_step_ms"] < 25
+    assert summary["time_s"]["start_up"] > 1.1

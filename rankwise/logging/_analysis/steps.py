@@ -171,8 +171,12 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
             for name, own in columns_of(rows).items()
         }
         phases = {name: float(ns) for name, ns in as_phases(columns).items()}
-        elapsed, exposed = max(sum(phases.values()), 1), phases["communication"]
-        count = round(columns["steps"]) or count  # logging may have been off for a while
+        if columns["steps"] or not (len(calls) and has_span[within].all() and calls["start"][0] <= edges[0]):
+            count = round(columns["steps"]) or count  # logging may have been off for a while
+            elapsed, exposed = max(sum(phases.values()), 1), phases["communication"]
+        else:  # slices of time begin and end in mid-step, and the calls are exact
+            scale = (elapsed - exposed) / max(sum(phases.values()) - phases["communication"], 1)
+            phases = {name: ns * scale for name, ns in phases.items()} | {"communication": exposed}
     ms = 1 / count / 1e6
     wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * ms
     exposed_ms = exposed * ms if phases or (exposure and has_span[within].all()) else None

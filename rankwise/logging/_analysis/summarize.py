@@ -38,11 +38,12 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     )
     if not job.capabilities.times or all(log.stage == "starting" for log in job.logs):
         return summary
+    times = times_of(job.logs)
     has_group = job.capabilities.peers or first_rank.backend is not None
     return replace(
         summary,
         recoverable_share=analysis.recoverable_share,
-        time_s=times_of(job.logs),
+        time_s=times if run.is_first or not times else replace(times, repeated=None, down=None),
         findings=analysis.findings,
         steps=analysis.mean_steps,
         straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,

@@ -103,6 +103,9 @@ class Times:
     evaluation: float
     checkpoint: float
     other: float
+    repeated: float | None = 0.0
+    down: float | None = 0.0
+    """These two are None where earlier runs may have been attempts of the same job."""
 
 
 Cause = Literal[

@@ -193,7 +193,9 @@ class Recorder:
         with self.lock:
             self._on_device = on_device
             for accumulator in self._accumulators:
-                if len(own := rows[rows["begin"] + lengths_of(rows) > accumulator.since]):
+                # A process with no group opens its log only as its start-up ends.
+                since = 0 if rows["start_up"].any() else accumulator.since
+                if len(own := rows[rows["begin"] + lengths_of(rows) > since]):
                     accumulator.history.add(own, lines if len(own) == len(rows) else ())
 
     def uncount_steps(self, count: int) -> None:

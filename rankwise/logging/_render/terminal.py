@@ -153,7 +153,8 @@ def lead(summary: Summary) -> Iterator[tuple[str, str]]:
 
 def _time_line(summary: Summary, times: Times) -> str:
     parts = {
-        name.replace("_", "-"): seconds / max(times.total, 1e-9) for name, seconds in vars(times).items()
+        name.replace("_", "-"): (seconds or 0) / max(times.total, 1e-9)
+        for name, seconds in vars(times).items()
     }
     shown = sorted(
         (own for own in parts.items() if own[0] != "total" and own[1] >= 0.005), key=lambda own: -own[1]

@@ -31,6 +31,7 @@ class Candidate:
     sample: State | None = None
     began: int = 0
     last_heard: int = 0
+    is_first: bool = True
     damaged: list[Path] = field(default_factory=list)
     """The start-up files that cannot be read, and so may be of any run."""
 
@@ -128,7 +129,7 @@ def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
     parts, runs = runs, [run for run in runs if not owners[run.name]] or runs
     chosen = next((run for run in reversed(runs) if run.starting or _has_states(run)), runs[-1])
     chosen.damaged = [path for path in found.start_up_files if not any(path in run.starting for run in parts)]
-    remarks = []
+    remarks, chosen.is_first = [], chosen is runs[0]
     if (count := runs.index(chosen) + 1) > 1:
         which = _place(root, chosen) if chosen.folders else "a job that is still in start-up or never left it"
         remarks.append(

@@ -87,7 +87,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness
         faults.append(f"{files} missing, so {words.ranks(absent)} cannot be ruled out as the cause.")
     unknown = damaged | (unread - job.positions.keys()) | _seen_by_others(job, absent)
     job = dataclasses.replace(job, unknown=frozenset(rank for rank in unknown if rank < job.world_size))
-    return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started)
+    return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started, run.is_first)
 
 
 def _states(

@@ -20,6 +20,8 @@ class Run:
     script: str = ""
     started: int | None = None
     """In nanoseconds since 1970."""
+    is_first: bool = True
+    """Whether its log folder holds no earlier run."""
 
 
 def capped(notes: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """One result on every backend, whatever the call, dtype, values, strides and group."""
 
+import _thread
 import os
-import threading
 import time
 import warnings
 from unittest import mock
@@ -225,15 +225,15 @@ def test_a_message_of_another_dtype_is_an_error_on_shm(expendable):
 
 def test_polled_receives_leave_few_threads(job, backend):
     def exercise():
-        rank, before = dist.get_rank(), threading.active_count()
+        rank, before = dist.get_rank(), _thread._count()
         works = [dist.irecv(torch.zeros(1), 0, tag=tag) for tag in range(50)] if rank else []
         assert not any(work.is_completed() for work in works)
         dist.barrier()
         for work in works or [dist.isend(torch.ones(1), 1, tag=tag) for tag in range(50)]:
             work.wait()
         deadline = time.monotonic() + 30
-        while threading.active_count() > before + 5 and time.monotonic() < deadline:
+        while _thread._count() > before + 5 and time.monotonic() < deadline:
             time.sleep(0.01)
-        return threading.active_count() - before
+        return _thread._count() - before
 
     assert max(job(backend, 2).run(exercise)) <= 5

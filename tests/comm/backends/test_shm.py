@@ -43,20 +43,21 @@ def test_the_memory_has_no_name_to_leave_behind_and_is_private(job):
 
 def test_destroyed_groups_give_their_memory_and_threads_back(job):
     def exercise():
+        import _thread
         import gc
-        import threading
 
         counts = []
-        for _ in range(3):
+        for _ in range(8):
             dist.all_reduce(
                 torch.ones(1), group=(group := dist.new_group()), async_op=True
             ).get_future().wait()
             dist.destroy_process_group(group)
             gc.collect()
-            counts.append((len(shared_files()), threading.active_count()))
-        return len(set(counts))
+            counts.append((len(shared_files()), _thread._count()))
+        files, threads = zip(*counts, strict=True)
+        return len(set(files)), threads[-1] - threads[0] <= 2  # the last group's may still be ending
 
-    assert job("shm", 2).run(exercise) == [1, 1]
+    assert job("shm", 2).run(exercise) == [(1, True)] * 2
 
 
 def test_ranks_that_disagree_get_an_error_and_not_a_wrong_sum(expendable):

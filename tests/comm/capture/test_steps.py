@@ -42,6 +42,41 @@ def test_a_step_is_counted_once(ranks, after_backward, count):
     assert ranks(1).run(steps_of, train, after_backward) == [count]
 
 
+@pytest.mark.parametrize(
+    ("turns", "count"),
+    [
+        pytest.param("cccccg" * 40, 40, id="five critic steps to one of the generator"),
+        pytest.param("gcccccccccc" * 12, 12, id="the generator first"),
+        pytest.param("cg" * 9, 9, id="in turn"),
+        pytest.param("c" * 20 + "g" * 10, 30, id="one after the other"),
+        pytest.param(("c" * 50 + "g") * 3, 150, id="one that seldom steps"),
+    ],
+)
+def test_of_several_optimizers_the_cycle_is_the_step(ranks, turns, count):
+    def run():
+        weight = torch.ones(1, requires_grad=True)
+        optimizers = {name: torch.optim.SGD([weight], lr=0.1) for name in "cg"}
+        for name in turns:
+            weight.sum().backward()
+            optimizers[name].step()
+
+    assert ranks(1).run(steps_of, run) == [count]
+
+
+def test_an_iteration_whose_step_the_scaler_skips_still_counts(ranks):
+    def run():
+        weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for step in range(12):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * (torch.inf if step % 3 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert weight.item() == pytest.approx(0.6)
+
+    assert ranks(1).run(steps_of, run) == [12]
+
+
 @pytest.mark.parametrize("compiles", ["the model", "the whole step"])
 def test_compiled_training_has_the_same_graphs_and_warnings_and_is_still_split(ranks, compiles):
     def run(enabled):

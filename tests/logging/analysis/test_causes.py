@@ -13,7 +13,7 @@ from rankwise.logging._analysis.pipeline import analyse
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.profile import INTERVAL, Line
 from rankwise.logging._recording.history import MAX_LINES, MAX_ROWS, RECENT_STEPS, History
-from support.planted import CAUSES, healthy_plan, plant
+from support.planted import CAUSES, healthy_plan, plant, step_ms
 from support.synthetic import Plan, simulate
 
 
@@ -195,3 +195,84 @@ def test_a_steady_delay_is_no_spell_because_every_rank_slowed_down_later():
     shared, own = analyse(Job.of(logs)).findings
     assert (shared.ranks, shared.since_step, own.ranks, own.since_step) == ((0, 1), 200, (1,), None)
     assert ms_a_step(own) == pytest.approx(60, rel=0.05)
+
+
+def always(ms, since=0):
+    return lambda step: ms * (step >= since)
+
+
+EVERYONE = range(4)
+FAULTS = {
+    "two that begin at different steps": [("input", {1: always(120, 20)}), ("other", {2: always(150, 60)})],
+    "two on one rank": [("input", {1: always(50, 20)}), ("backward", {1: always(70, 60)})],
+    "a slow loader that gets slower": [
+        ("input", dict.fromkeys(EVERYONE, lambda step: 60 + 130 * (step > 50)))
+    ],
+    "a loader that keeps slowing": [("input", dict.fromkeys(EVERYONE, lambda step: 30 + 2 * step))],
+    "three of four ranks": [("backward", dict.fromkeys((0, 1, 3), always(50)))],
+    "two ranks that hide each other": [("input", {0: always(40)}), ("backward", {1: always(40)})],
+    "three at once": [
+        ("input", {1: always(40)}),
+        ("gc", dict.fromkeys(EVERYONE, always(30))),
+        ("checkpoint", {0: lambda step: 900 * (step % 25 == 24)}),
+    ],
+}
+
+
+@pytest.mark.parametrize("layout", [{}, {"data": 2, "tensor": 2}, {"data": 2, "pipeline": 2}], ids=str)
+@pytest.mark.parametrize("faults", FAULTS)
+def test_what_can_be_saved_is_what_the_mended_job_saves(faults, layout):
+    if "pipeline" in layout and faults == "three of four ranks":
+        pytest.skip("a whole stage that is slower is a heavy stage, whose work does not go away")
+    healthy = Plan(**layout, steps=100, delays_in="input")
+    logs = simulate(dataclasses.replace(healthy, more_delays=tuple(FAULTS[faults])))
+    analysis = analyse(Job.of(logs))
+    true = 1 - step_ms(simulate(healthy)) / step_ms(logs)
+    assert analysis.recoverable_share == pytest.approx(true, abs=0.05), analysis.findings
+    assert {rank for own in analysis.findings for rank in own.ranks} >= {*FAULTS[faults][0][1]}
+
+
+@pytest.mark.parametrize("period", [20, 25])
+@pytest.mark.parametrize("account", ["other", "input", "checkpoint"])
+def test_a_period_is_exact(account, period):
+    delays = {0: lambda step: 800 * (step % period == period - 1)}
+    [finding] = analyse(Job.of(simulate(Plan(steps=110, delays=delays, delays_in=account)))).findings
+    assert f"every {period} steps" in finding.message
+    assert finding.evidence["stop_ms"] == pytest.approx(800, rel=0.02)
+
+
+def test_evaluation_is_a_saving_only_while_ranks_wait_for_it():
+    def findings(ranks):
+        delays = dict.fromkeys(ranks, lambda step: 2000 * (step % 20 == 19))
+        return analyse(Job.of(simulate(Plan(steps=100, delays=delays, delays_in="evaluation")))).findings
+
+    [alone] = findings([0])
+    assert (findings(EVERYONE), alone.reason, alone.ranks) == ((), "evaluation", (0,))
+    assert alone.lost_share == pytest.approx(7500 / (98 * 105 + 10_000), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("noise", "is_data", "causes"), [(0.1, False, []), (0.1, True, ["imbalance"]), (0.3, False, ["unknown"])]
+)
+def test_advice_about_data_needs_batches_that_differ(noise, is_data, causes):
+    analysis = analyse(Job.of(simulate(Plan(noise=noise, noise_is_data=is_data, delays_in="input"))))
+    assert [own.cause for own in analysis.findings] == causes
+    assert any("pack" in own.advice for own in analysis.findings) == is_data
+
+
+def test_uneven_batches_in_a_pipeline_with_a_heavy_stage_are_priced_together():
+    even = Plan(data=16, pipeline=2, noise=0, delays_in="input")
+    logs = simulate(dataclasses.replace(even, noise=0.2, noise_is_data=True, stage_work=(0.8, 1.2)))
+    analysis = analyse(Job.of(logs))
+    assert {own.cause for own in analysis.findings} == {"imbalance", "stage"}
+    assert analysis.recoverable_share == pytest.approx(1 - step_ms(simulate(even)) / step_ms(logs), abs=0.05)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_without_the_slow_ranks_log_the_network_is_not_blamed(size):
+    logs = simulate(Plan(data=size, delays={1: always(60)}, delays_in="input"))
+    analysis = analyse(Job.of(logs[:1] + logs[2:]))
+    [finding] = analysis.findings
+    assert (finding.cause, "rank 1, for which there is no usable log" in finding.message) == ("unknown", True)
+    assert (analysis.stragglers.ranks, analysis.attribution.transfer.sum()) == ((), pytest.approx(0, abs=1e4))
+    assert "no calls of rank 1" in analysis.stragglers.message

@@ -72,6 +72,8 @@ class DeviceCall:
     """These two are held only until the call is waited for or ends, which is as long as the backend does."""
     is_complete: Callable[[], bool] | None = None
     wait: StreamWait | None = None
+    host_wait: StreamWait | None = None
+    """Where the host itself waits, the computing stream runs dry whichever stream the call is on."""
     waited_alone: bool = True
     done: Timestamp | None = None
     backend_stream: Any = None
@@ -100,8 +102,9 @@ class DeviceCall:
         # A wait that times out says nothing of the end of a call on a stream.
         if error is not None and (self.done is None or not self.channel.in_order):
             self.outcome = timing_after(error)
-        if (wait := self.wait) is not None and wait.after is None:
-            wait.after = self.timer.clock.stamp(wait.stream)
+        for wait in (self.wait, self.host_wait):
+            if wait is not None and wait.after is None:
+                wait.after = self.timer.clock.stamp(wait.stream)
 
     def writes(self, storages: set[int]) -> bool:
         return not storages.isdisjoint(storages_of(self.outputs))
@@ -222,6 +225,8 @@ class DeviceTimer:
         if pending.wait is not None:
             pending.waited_alone = alone
             self.stalls.open.append(pending.wait)
+            if not pending.channel.in_order and pending.wait.stream != self.stalls.computing:
+                pending.host_wait = self.begin_stall()
         self._release(pending)
 
     def begin_stall(self, stream: Any = None) -> StreamWait | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
+from rankwise._common.background import start_thread, stay_unlisted
+
 _MOST_IDLE = 4  # a polled receive takes a thread while it waits, and there may be thousands at once
 
 
@@ -19,10 +21,11 @@ class Executable(Protocol):
 class ThreadPool:
     """Threads that start when needed and are reused. An `ordered` pool has one, so tasks run in order."""
 
-    def __init__(self, name: str, *, ordered: bool = False) -> None:
-        self._name, self._ordered = name, ordered
+    def __init__(self, *, ordered: bool = False) -> None:
+        self._ordered = ordered
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[int, threading.Event] = {}
+        """By id, each with the event of its end."""
         self._idle = 0
         self._spawn_lock = threading.Lock()
 
@@ -32,29 +35,33 @@ class ThreadPool:
             if self._idle:
                 self._idle -= 1
             elif not (self._ordered and self._threads):
-                self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
-                self._threads[-1].start()
+                ended = threading.Event()
+                self._threads[start_thread(self._serve, ended)] = ended
 
     def is_current(self) -> bool:
-        return threading.current_thread() in self._threads
+        return threading.get_ident() in self._threads
 
     def stop(self) -> None:
         """Let the threads finish their tasks and end. One that is stuck is left behind after a second."""
         with self._spawn_lock:
-            threads, self._threads, self._idle = self._threads, [], 0
+            threads, self._threads, self._idle = self._threads, {}, 0
             for _ in threads:
                 self._tasks.put(None)
         deadline = time.monotonic() + 1
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        for thread, ended in threads.items():
+            if thread != threading.get_ident():
+                ended.wait(max(0, deadline - time.monotonic()))
 
-    def _serve(self) -> None:
+    def _serve(self, ended: threading.Event) -> None:
+        with self._spawn_lock:  # until this thread is in `_threads`
+            pass
         while (task := self._tasks.get()) is not None:
             task()
             del task  # or its tensors would live until the next one
+            stay_unlisted()
             if not self._ordered and self._retires():
-                return
+                break
+        ended.set()
 
     def _retires(self) -> bool:
         """Whether this thread, which has finished a task, should end instead of waiting for another."""
@@ -64,17 +71,17 @@ class ThreadPool:
             if self._idle < _MOST_IDLE:
                 self._idle += 1
                 return False
-            self._threads.remove(threading.current_thread())
+            del self._threads[threading.get_ident()]
             return True
 
 
 class SerialExecutor:
     """Runs collectives one at a time, in the order of their calls. Whoever holds `lock` may run one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         self.queue: deque[Executable] = deque()
         self.lock = threading.Lock()
-        self.thread = ThreadPool(name, ordered=True)
+        self.thread = ThreadPool(ordered=True)
         self.stuck: str | None = None  # the error of a failed call that is still running
 
     def submit(self, call: Executable) -> None:

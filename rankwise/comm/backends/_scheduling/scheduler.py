@@ -18,8 +18,8 @@ ROUND_SECONDS = 0.25  # between two inspections
 
 
 @cache
-def _shared_executor(backend: str) -> SerialExecutor:
-    return SerialExecutor(f"rankwise-{backend}")
+def _shared_executor(_backend: str) -> SerialExecutor:
+    return SerialExecutor()
 
 
 class Scheduler:
@@ -28,13 +28,12 @@ class Scheduler:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.pending: dict[Work, None] = {}
-        name = f"rankwise-{transport.name}"
         # The backend that blocks, oneCCL, is not thread-safe either, so all its groups share one thread.
         polls = transport.collectives_poll
-        self.executor = SerialExecutor(name) if polls else _shared_executor(transport.name)
+        self.executor = SerialExecutor() if polls else _shared_executor(transport.name)
         # Futures' callbacks have a thread of their own, since they may make calls and wait for them.
-        self.callback_thread = ThreadPool(f"{name}-futures", ordered=True)
-        self._transfer_pool = ThreadPool(f"{name}-transfers")
+        self.callback_thread = ThreadPool(ordered=True)
+        self._transfer_pool = ThreadPool()
         self._closed = False
 
     def acquire_inline(self) -> bool:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rankwise._common.background import start_thread, stay_unlisted
 from rankwise._common.process import uncaught_exception
 from rankwise.comm.backends._scheduling.scheduler import ROUND_SECONDS, Scheduler
 
@@ -35,7 +36,7 @@ class _Watchdog:
             reader.settimeout(ROUND_SECONDS)
             writer.setblocking(False)
             self._swap_wakeup(-1, writer.fileno())
-            threading.Thread(target=self._run, args=(reader,), name="rankwise-watchdog", daemon=True).start()
+            start_thread(self._run, reader)
 
     def close(self, scheduler: Scheduler, *, drain: bool) -> None:
         try:
@@ -58,6 +59,7 @@ class _Watchdog:
             except OSError:
                 time.sleep(ROUND_SECONDS)  # the program has closed descriptors that it did not open
             self._inspect()
+            stay_unlisted()
 
     def _inspect(self) -> None:
         with self._inspecting:

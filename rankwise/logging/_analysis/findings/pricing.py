@@ -51,35 +51,23 @@ class Pricing:
         return is_steady and claim.account != "transfer" and self._ledger.is_pipelined(claim.rows[0])
 
     @cached_property
-    def _recent(self) -> slice:
-        return slice(max((claim.span.start or 0 for claim in self._replayed), default=0), None)
-
-    @cached_property
     def _replay(self) -> Replay | None:
         ledger = self._ledger
         worst = np.argsort(-sum(claim.cut.sum(axis=1) for claim in self._replayed))
         order = [ledger.positions[row] for row in worst.tolist()]
-        return Replay.of(ledger.job, ledger.layout, self._arrivals, order, ledger.lengths[self._recent].sum())
+        return Replay.of(ledger.job, ledger.layout, self._arrivals, order, ledger.lengths.sum())
 
     def _in_a_pipeline(self, claims: Sequence[Claim]) -> Values:
-        ledger, recent = self._ledger, self._recent
-        if not claims or self._replay is None:
+        """Intervals before the replayed ones gain in proportion to what is claimed in them."""
+        ledger, replay = self._ledger, self._replay
+        if not claims or replay is None:
             return np.zeros_like(ledger.lengths)
-        lasting, length = (
-            [claim for claim in claims if claim.against != "in turn"],
-            ledger.lengths[recent].sum(),
-        )
-        cuts = [
-            (
-                dict(zip(ledger.positions, claim.cut[:, recent].sum(axis=1) / length, strict=True)),
-                claim.account,
-            )
-            for claim in lasting
-        ]
-        share = self._replay.saving(cuts, evenly=len(lasting) < len(claims))
-        # Earlier intervals gain in proportion to what is claimed in them.
-        claimed = (
-            sum(claim.cut.max(axis=0) for claim in lasting) if len(lasting) == len(claims) else ledger.lengths
-        )
-        gain: Values = claimed * share * length / max(claimed[recent].sum(), 1)  # type: ignore[index]
+        lasting = [claim for claim in claims if claim.against != "in turn"]
+        cuts = [(dict(zip(ledger.positions, claim.cut, strict=True)), claim.account) for claim in lasting]
+        moments = dict(zip(ledger.positions, ledger.moments, strict=True))
+        is_recent = np.cumsum(ledger.lengths[::-1])[::-1] - ledger.lengths / 2 <= replay.length
+        ns = replay.saving(cuts, moments, evenly=len(lasting) < len(claims)) * ledger.lengths[is_recent].sum()
+        claimed = np.sum([claim.cut.max(axis=0) for claim in claims], axis=0)
+        claimed = claimed if claimed[is_recent].any() else ledger.lengths
+        gain: Values = claimed * ns / max(claimed[is_recent].sum(), 1)
         return gain

@@ -22,6 +22,7 @@ from rankwise.logging._model.spans import Times, covered
 _MAX_RANKS, _MAX_CALLS, _MAX_CALLS_EACH = 64, 40_000, 2000
 _STOP_RATIO = 8
 _Key = tuple[int, ...]
+ByRank = Mapping[int, Values]
 
 
 class _Event(NamedTuple):
@@ -39,7 +40,7 @@ class _Rank:
     kinds: Times
     """Equal for the gaps that hold the same work in different steps, and on ranks of one stage."""
     opens_step: NDArray[np.bool_]
-    length: float
+    moments: Times
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Replay:
     """Each event as its rank and position, after all that it waits for."""
     layout: Layout
     before: float
+    length: float
 
     @classmethod
     def of(
@@ -66,29 +68,36 @@ class Replay:
             longest = min(longest, calls["end"].max() - calls["start"][0])
         kinds: dict[_Key, int] = {}
         ranks = {member: _rank(job, arrivals, member, longest, kinds) for member in members}
-        if (order := _order(ranks)) is None:
+        if not all(own.events for own in ranks.values()) or (order := _order(ranks)) is None:
             return None
-        return cls(
-            ranks, order, layout, _time(ranks, order, {member: own.gaps for member, own in ranks.items()})
-        )
+        before = _time(ranks, order, {member: own.gaps for member, own in ranks.items()})
+        return cls(ranks, order, layout, before, longest)
 
-    def saving(self, cuts: Sequence[tuple[Mapping[int, float], str]], evenly: bool) -> float:
-        """The share of the time saved. A cut is the share that each rank loses, and the account."""
+    def saving(self, cuts: Sequence[tuple[ByRank, str]], moments: ByRank, evenly: bool) -> float:
+        """The share of the time saved. A cut is what each rank loses between its moments, and the account."""
         gaps = {member: own.gaps.copy() for member, own in self.ranks.items()}
-        for shares, account in cuts:
-            for member, own in self.ranks.items():
-                if share := shares.get(member):
-                    gaps[member] -= self._spread(member, share * own.length, account, shares)
+        for cut, account in cuts:
+            for member in (member for member in self.ranks if member in cut and cut[member].any()):
+                own = self.ranks[member]
+                interval = np.clip(np.searchsorted(moments[member], own.moments) - 1, 0, len(cut[member]) - 1)
+                # The calls may cover more than the first or the last interval, or a part of it.
+                covers = np.bincount(interval, np.diff(own.moments, prepend=own.moments[0]), len(cut[member]))
+                ns = cut[member] * covers / np.maximum(np.diff(moments[member]), 1)
+                weights = self._weights(member, ns.sum(), account, cut)
+                part = weights / np.maximum(np.bincount(interval, weights), 1)[interval]
+                gaps[member] = np.maximum(gaps[member] - part * ns[interval], 0)
         for member, own in self.ranks.items() if evenly else ():
             is_usual = gaps[member] <= _STOP_RATIO * _by_kind(own.kinds, gaps[member], np.median)
             gaps[member][is_usual] = _by_kind(own.kinds[is_usual], gaps[member][is_usual], np.mean)
         return max(1 - _time(self.ranks, self.order, gaps) / max(self.before, 1), 0)
 
-    def _spread(self, member: int, ns: float, account: str, shares: Mapping[int, float]) -> Values:
+    def _weights(self, member: int, ns: float, account: str, cut: ByRank) -> Values:
         """It matters where in the step a rank loses its time. A peer that does not lose it shows where."""
         own, weights = self.ranks[member], self.ranks[member].gaps
         peers = (
-            self.ranks[at] for at in self.layout.stage[member] if at in self.ranks and not shares.get(at)
+            self.ranks[at]
+            for at in self.layout.stage[member]
+            if at in self.ranks and at in cut and not cut[at].any()
         )
         if ns > 0 and (peer := next(peers, None)) is not None:
             usual = dict(zip(peer.kinds.tolist(), _by_kind(peer.kinds, peer.gaps, np.mean), strict=True))
@@ -98,9 +107,7 @@ class Replay:
             weights = own.gaps * own.opens_step
         elif ns > 0 and (account != "compute" or len(self.layout.stage[member]) == 1):
             weights = own.gaps - _capped(own.gaps, own.gaps.sum() - ns)  # it is in the longest stretches
-        weights = weights if weights.sum() >= ns / 2 else own.gaps
-        spread: Values = np.minimum(weights * ns / max(weights.sum(), 1), own.gaps)
-        return spread
+        return weights if weights.sum() >= ns / 2 else own.gaps
 
 
 def _by_kind(kinds: Times, gaps: Values, summary: Callable[[Values], Any]) -> Values:
@@ -155,7 +162,7 @@ def _rank(job: Job, arrivals: Arrivals, member: int, length: float, kinds: dict[
         gaps,
         np.array(codes),
         opens_step,
-        float(np.ptp(moments)) if timeline else 0,
+        moments,
     )
 
 

@@ -10,7 +10,7 @@ from rankwise.logging._model.records import RankLog, exposed_from
 from rankwise.logging._model.spans import covered
 from rankwise.logging._model.summary import Times
 
-_PARTS = [own.name for own in fields(Times) if own.name != "total"]
+_PARTS = [own.name for own in fields(Times) if own.name not in ("total", "repeated", "down")]
 
 
 def times_of(logs: Sequence[RankLog]) -> Times | None:
