@@ -145,7 +145,12 @@ def lead(summary: Summary) -> Iterator[tuple[str, str]]:
         and (stragglers.verdict != "none" or not (findings or summary.problems) or not stragglers.by_rank)
     ):
         yield "detail" if findings else stragglers.verdict, stragglers.message
-    if steps and steps.avg_step_ms and (parts := _step_parts(steps)) and not summary.problems:
+    if (
+        steps
+        and steps.avg_step_ms
+        and (parts := _step_parts(steps, bool(summary.summary)))
+        and not summary.problems
+    ):
         whose = "the average rank's" if summary.metadata.rank is None else f"rank {summary.metadata.rank}'s"
         whose = whose if summary.metadata.world_size > 1 else "the"
         yield "detail", f"In {whose} recent steps, in ms: {parts}."
@@ -166,14 +171,18 @@ def _time_line(summary: Summary, times: Times) -> str:
     return f"{whose} {words.duration(times.total * 1e9)}: {listed}."
 
 
-def _step_parts(steps: Steps) -> str:
+def _step_parts(steps: Steps, has_calls: bool) -> str:
     if steps.phases_ms:
         parts = {name.replace("comm", "exposed comm"): ms for name, ms in vars(steps.phases_ms).items()}
     elif steps.exposed_comm_ms is not None:
         parts = {"exposed communication": steps.exposed_comm_ms}
     else:
         parts = {"a call under way": steps.avg_comm_ms, "waiting for other ranks": steps.avg_wait_ms}
-    return ", ".join(f"{name} {ms:,.1f}" for name, ms in parts.items() if ms is not None)
+    return ", ".join(
+        f"{name} {ms:,.1f}"
+        for name, ms in parts.items()
+        if ms is not None and (has_calls or "comm" not in name)
+    )
 
 
 def _why_empty(settings: Settings) -> str:
