@@ -213,8 +213,12 @@ def mean_step(by_rank: list[Steps]) -> Steps | None:
     for name in ("avg_step_ms", "avg_comm_ms", "avg_wait_ms", "comm_share", "exposed_comm_ms"):
         known = [value for steps in by_rank if (value := getattr(steps, name)) is not None]
         means[name] = sum(known) / len(known) if known else None
-    if phases := [dataclasses.astuple(steps.phases_ms) for steps in by_rank if steps.phases_ms]:
+    if phases := [
+        dataclasses.astuple(steps.phases_ms) for steps in by_rank if steps.phases_ms and steps.avg_step_ms
+    ]:
         means["phases_ms"] = Phases(
-            *(np.mean(phases, axis=0) * means["avg_step_ms"] / np.sum(phases, axis=1).mean()).tolist()
+            *(
+                np.mean(phases, axis=0) * means["avg_step_ms"] / max(np.sum(phases, axis=1).mean(), 1e-9)
+            ).tolist()
         )
     return Steps(**means)

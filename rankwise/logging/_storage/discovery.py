@@ -239,13 +239,28 @@ def _attempts(paths: list[Path]) -> list[Candidate]:
 
 
 def _is_same_job(earlier: Candidate, attempt: Candidate) -> bool:
-    if earlier.sample is None or attempt.sample is None or attempt.began > earlier.last_heard + _OVERLAP_NS:
+    if earlier.sample is None or attempt.sample is None:
+        return False
+    if attempt.began > earlier.last_heard + _OVERLAP_NS and not _were_written_together(earlier, attempt):
         return False
     first, second = earlier.sample, attempt.sample
     has_ended = earlier.folders and first.status != "running" and first.last_heard < attempt.began
     return not has_ended and (first.identity.world_size, first.helper_of) == (
         second.identity.world_size,
         second.helper_of,
+    )
+
+
+def _were_written_together(earlier: Candidate, attempt: Candidate) -> bool:
+    """Two hosts' clocks may differ, but one file system dates the files of both."""
+    if not (earlier.starting and earlier.sample and attempt.sample):
+        return False
+    try:
+        first, second = (max(path.stat().st_mtime_ns for path in own.starting) for own in (earlier, attempt))
+    except OSError:  # a rank has just left start-up
+        return False
+    return (
+        earlier.sample.identity.host != attempt.sample.identity.host and abs(first - second) < 2 * _OVERLAP_NS
     )
 
 

@@ -88,13 +88,15 @@ def test_no_thread_of_ours_is_there_to_be_joined(ranks, backend):
     assert ranks(2, backend).run(run) == [["MainThread"]] * 2
 
 
-def test_a_task_that_blocks_does_not_hold_up_the_others(monkeypatch):
-    monkeypatch.setattr("rankwise._common.background._STUCK_SECONDS", 0)
+def test_a_task_that_blocks_does_not_hold_up_the_others():
     background, blocked, released, ran = Background(), *(threading.Event() for _ in range(3))
     background.schedule(lambda: (blocked.set(), released.wait(60), float("inf"))[-1])
     assert blocked.wait(60)
-    background.schedule(lambda: (ran.set(), float("inf"))[-1])
-    assert ran.wait(30)
+    for _ in range(300):  # as a program's calls would
+        background.schedule(lambda: (ran.set(), float("inf"))[-1])
+        if ran.wait(0.1):
+            break
+    assert ran.is_set()
     released.set()
     background.stop()
 

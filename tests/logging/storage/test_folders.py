@@ -1,6 +1,7 @@
 """Log folders as people bring them: copied from several hosts, renamed, nested, mixed or packed."""
 
 import contextlib
+import os
 import shutil
 import time
 
@@ -85,10 +86,10 @@ def test_without_logs_the_error_says_what_opens_one(tmp_path, name):
         read_run(tmp_path / name)
 
 
-def time_out_in_start_up(folder, ranks):
+def time_out_in_start_up(folder, ranks, host=""):
     with contextlib.suppress(TimeoutError), contextlib.ExitStack() as starting:
         for rank in ranks:
-            starting.enter_context(start_up_log(folder, Identity(rank, 4), ""))
+            starting.enter_context(start_up_log(folder, Identity(rank, 4, host), ""))
         time.sleep(1.1)
         raise TimeoutError
 
@@ -99,6 +100,16 @@ def test_a_failed_start_is_reported_in_place_of_older_runs_and_older_starts(tmp_
         yesterday.setattr(time, "time_ns", lambda now=time.time_ns: now() - 86_400 * 10**9)
         time_out_in_start_up(tmp_path, [2])
     time_out_in_start_up(tmp_path, [0, 1, 3])
+    assert [(own["kind"], own["ranks"]) for own in report(tmp_path)["problems"]] == [("start_up", [2])]
+
+
+def test_a_host_whose_clock_is_behind_is_not_blamed_for_a_stuck_start(tmp_path, monkeypatch):
+    with monkeypatch.context() as behind:
+        behind.setattr(time, "time_ns", lambda now=time.time_ns: now() - 60 * 10**9)
+        time_out_in_start_up(tmp_path, [0, 1], "node-a")
+    time_out_in_start_up(tmp_path, [3], "node-b")
+    for path in tmp_path.iterdir():
+        os.utime(path)
     assert [(own["kind"], own["ranks"]) for own in report(tmp_path)["problems"]] == [("start_up", [2])]
 
 

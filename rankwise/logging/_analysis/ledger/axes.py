@@ -68,7 +68,7 @@ def _count_alike(job: Job) -> bool:
     most = int(steps.argmax())
     by_calls = steps[most] * calls / max(calls[most], 1)
     is_behind = (steps > 0) & (np.minimum(by_calls, steps[most]) > steps * thresholds.UNEQUAL_RATIO + 2)
-    return not is_behind.any()
+    return not (is_behind & (2 * by_calls > steps + steps[most])).any()
 
 
 def _by_time(job: Job, matches: list[Match]) -> Axis | None:
@@ -83,7 +83,11 @@ def _by_time(job: Job, matches: list[Match]) -> Axis | None:
         times = shared - (timeline.of(at, own[:1]) - own[:1])
         times -= timeline.of(at, times) - shared  # clocks drift
         if log.profile:
-            first, last = log.profile.history["begin"][0], log.taken_at
+            rows = log.profile.history
+            first, last = (
+                rows["begin"][0],
+                log.calls["end"].max(initial=int(rows["begin"][-1] + lengths_of(rows[-1:])[0])),
+            )
         else:
             first, last = log.calls["start"].min(initial=2**62), log.calls["end"].max(initial=0)
         moments[at] = times, (times >= first) & (times <= last + 10**7)
