@@ -50,6 +50,15 @@ class Model(nn.Linear):
         return super().forward(batch).sum()
 
 
+class Frozen(nn.Module):
+    """TorchScript needs its source, which a function that is sent to a rank lacks."""
+
+    def forward(self, x):
+        with torch.no_grad():
+            y = x.sin()
+        return x + y
+
+
 def save_checkpoint(seconds):
     time.sleep(seconds)
 

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
 from rankwise._capture._torch import backward_pass as backward_pass
+from rankwise._capture._torch import is_fake as is_fake
 from rankwise._capture._torch import never_compile
 from rankwise._common import stacks
 
@@ -51,15 +52,15 @@ def workers_of(subject: Any) -> tuple[int, bool]:
     if isinstance(subject, dataloader.DataLoader):
         return subject.num_workers, getattr(subject, "_iterator", None) is None
     workers = getattr(subject, "_num_workers", 0)
-    is_at_an_end = not subject._num_yielded or not getattr(subject, "_tasks_outstanding", 1)
-    return workers, is_at_an_end and not subject._persistent_workers
+    is_at_an_end = not (getattr(subject, "_num_yielded", 1) and getattr(subject, "_tasks_outstanding", 1))
+    return workers, is_at_an_end and not getattr(subject, "_persistent_workers", True)
 
 
 def worker_line(iterator: Any) -> str | None:
     """The dataset's function that a loader's worker processes run, if it has workers."""
     if not getattr(iterator, "_num_workers", 0):
         return None
-    dataset = iterator._dataset
+    dataset = getattr(iterator, "_dataset", None)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset
     name = "__iter__" if isinstance(dataset, torch.utils.data.IterableDataset) else "__getitem__"

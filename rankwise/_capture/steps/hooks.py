@@ -25,6 +25,12 @@ _BRIEF_NS = 100_000
 _MAX_SITES = 1024
 
 
+@_torch.never_compiled
+def _leave_out_this_frame(error: Exception) -> None:
+    """A wrapper's frame in the traceback of the program's own error would make us the suspect."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
 class Hooks:
     def __init__(self, marker: Marker, on_error: Callable[[Exception], None]) -> None:
         self.active = False
@@ -79,14 +85,18 @@ class Hooks:
             @functools.wraps(original, updated=())
             def observed(*args: Any, **options: Any) -> Any:
                 outer, result = marker.account, None
-                if outer in ("input", "backward") or get_ident() != marker.thread_id or is_compiling():
-                    return original(*args, **options)
-                enter(args)
+                is_phase = outer not in ("input", "backward") and get_ident() == marker.thread_id
+                if is_phase := is_phase and not is_compiling():
+                    enter(args)
                 try:
                     result = original(*args, **options)
                     return result
+                except Exception as error:
+                    _leave_out_this_frame(error)
+                    raise
                 finally:
-                    leave("other" if outer == "start_up" else outer, result if gives_batch else None)
+                    if is_phase:
+                        leave("other" if outer == "start_up" else outer, result if gives_batch else None)
 
             return observed
 
@@ -100,8 +110,13 @@ class Hooks:
 
         @functools.wraps(original)
         def save(*args: Any, **options: Any) -> Any:
-            is_inner = sys._getframe(1).f_code.co_filename.startswith(_TORCH)
-            return (original if is_inner else observed)(*args, **options)
+            caller = sys._getframe().f_back  # as an exit handler it has none
+            is_inner = caller and caller.f_code.co_filename.startswith(_TORCH)
+            try:
+                return (original if is_inner else observed)(*args, **options)
+            except Exception as error:
+                _leave_out_this_frame(error)
+                raise
 
         save.__module__ = "torch"  # where pickle must find this very function
         return save
@@ -109,6 +124,7 @@ class Hooks:
     def _tracing(self, original: Function) -> Function:
         """Samples would miss much of this, since it holds the GIL. The traceback stays as it would be."""
 
+        @functools.wraps(original)
         def format_stack() -> list[str]:
             began, lines = now(), original()
             self._marker.tracing_ns += now() - began
@@ -140,7 +156,11 @@ class Hooks:
 
         @functools.wraps(original)
         def step(scaler: Any, optimizer: Any, *args: Any, **options: Any) -> Any:
-            result = original(scaler, optimizer, *args, **options)
+            try:
+                result = original(scaler, optimizer, *args, **options)
+            except Exception as error:
+                _leave_out_this_frame(error)
+                raise
             if get_ident() == self._marker.thread_id:
                 after(optimizer)
             return result
@@ -153,9 +173,13 @@ class Hooks:
 
         @functools.wraps(original)
         def observed(*args: Any, **options: Any) -> Any:
-            result = original(*args, **options)
+            try:
+                result = original(*args, **options)
+            except Exception as error:
+                _leave_out_this_frame(error)
+                raise
             if has_gradients() == (self._off is not None) and get_ident() == marker.thread_id:
-                changed(sys._getframe(1))
+                changed(sys._getframe().f_back or sys._getframe())
             return result
 
         return observed

@@ -148,7 +148,7 @@ class Marker:
             self._training.timer is None
             and device
             and device.type not in ("cpu", "meta")
-            and not self._is_capturing
+            and not (self._is_capturing or _torch.is_fake(tensor))
         ):
             self._training.timer = self._tracker.timer_for(device)
         self._on_training(device.type if device else None)

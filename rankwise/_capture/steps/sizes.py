@@ -19,7 +19,14 @@ def shapes_in(batch: Any, depth: int = _MAX_DEPTH) -> Iterator[Sequence[int]]:
     if type(batch) is Tensor and not batch.is_nested:
         yield batch.shape
     elif depth and isinstance(batch, dict | list | tuple):
-        for item in itertools.islice(dict.values(batch) if isinstance(batch, dict) else batch, _MAX_ITEMS):
+        read: Any = (
+            dict.values
+            if isinstance(batch, dict)
+            else list.__iter__
+            if isinstance(batch, list)
+            else tuple.__iter__
+        )
+        for item in itertools.islice(read(batch), _MAX_ITEMS):
             yield from shapes_in(item, depth - 1)
 
 
@@ -43,7 +50,9 @@ class Sizes:
         self._name, self._facts, self._least, self._most = name, facts, math.inf, 0
 
     def count(self, shapes: Iterator[Sequence[int]]) -> dict[str, int]:
-        total = sum(map(math.prod, found := list(shapes)))
+        # Comparing a symbolic size would add a guard to the graph that is being traced.
+        found = [shape for shape in shapes if all(type(size) is int for size in shape)]
+        total = sum(map(math.prod, found))
         if total and not self._least <= total <= self._most:
             text = str(list(max(found, key=math.prod)))
             if total < self._least:
