@@ -19,22 +19,22 @@ from rankwise.logging._recording.recorder import Recorder
 _PERIOD_SECONDS = 1.0
 _WARMUP_STEPS = 2
 _STACKS = {
-    "transformers": "Trainer",
-    "lightning": "Lightning",
+    "transformers.trainer": "Trainer",
+    "lightning.pytorch": "Lightning",
     "pytorch_lightning": "Lightning",
-    "deepspeed": "DeepSpeed",
-    "accelerate": "Accelerate",
+    "lightning.fabric": "Fabric",
+    "lightning_fabric": "Fabric",
+    "accelerate.": "Accelerate",
+    "deepspeed.": "DeepSpeed",
 }
-"""By package. The first of them that calls the backward pass counts, since it may call the later ones."""
+"""By module. The first of them that calls the backward pass counts, since it may call the later ones."""
 
 
 def of_training_thread() -> dict[str, float | str]:
     """On that thread, as a backward pass begins."""
-    packages = {
-        stacks.package_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe())
-    }
-    stack = next((name for package, name in _STACKS.items() if package in packages), "")
-    return {"stack": stack, "threads": torch.get_num_threads()}
+    modules = {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())}
+    found = (name for start, name in _STACKS.items() if any(own.startswith(start) for own in modules))
+    return {"stack": next(found, ""), "threads": torch.get_num_threads()}
 
 
 class Facts(Probe):
@@ -44,7 +44,6 @@ class Facts(Probe):
         self._recorder = recorder
         self._seen: set[str] = set()
         self._recompiles = Counter[str]()
-        self._step = 0
 
     def poll(self) -> float:
         self._recorder.facts |= _cores() | _debug_modes() | self._recompiling()

@@ -30,6 +30,7 @@ _TORCH_FILES = {
 _FUNCTIONS = {"forward": "model", "_call_impl": "model"}
 _SAVING = {"save_file", "save_pretrained", "save_checkpoint", "_save_checkpoint", "save_state", "save_model"}
 """As safetensors, transformers, Lightning, DeepSpeed and Accelerate name it."""
+_Line = tuple[str, int, str]
 
 
 class Sampler(Probe):
@@ -48,17 +49,20 @@ class Sampler(Probe):
         if not stacks.may_sample():
             return math.inf
         training, timer = self._training, self._training.timer
-        line, library, kind = _locate(stacks.current_frames().get(training.thread.ident or 0))
+        line, caller, library, kind = _locate(stacks.current_frames().get(training.thread.ident or 0))
         moment, collected = now(), self._collected_ns() - self._collected
         # The collector holds the GIL, so a sample that falls due during a collection is taken just after it.
         in_collection = collected >= moment - self._due >= _LATE_NS
         if self._began:
             where = training.worker_line or (stacks.place(*line) if line else "")
+            library *= not training.worker_line
             idle = timer is None or (timer.trusts_handles and timer.is_idle())
             ns, kind = (
                 (collected, "gc") if in_collection else (max(moment - self._sampled - collected, 0), kind)
             )
-            training.builder.samples.append(Sample(moment, ns, where, library, kind, idle))
+            training.builder.samples.append(
+                Sample(moment, ns, where, library, kind, idle, stacks.place(*caller) if caller else "")
+            )
         self._began, self._collected = self._began or moment, self._collected + collected
         mean = _EARLY_PAUSE_NS if moment - self._began < _EARLY_NS else _PAUSE_NS
         # Random pauses cannot fall into step with the program. A collection's end is no random moment.
@@ -68,21 +72,23 @@ class Sampler(Probe):
         return (self._due - moment) / 1e9
 
 
-def _locate(frame: FrameType | None) -> tuple[tuple[str, int, str] | None, str, str]:
-    """The innermost line of the user's on a stack, the library function that it is in, and the stack's kind.
+def _locate(frame: FrameType | None) -> tuple[_Line | None, _Line | None, str, str]:
+    """The user's innermost line, the same outside any model, the library function, and the stack's kind.
 
     Nothing here may release the GIL. The thread would run on, and the frames would keep its tensors alive.
     """
-    line, library, kind = None, "", len(_KINDS) - 1
+    line, caller, library, kind = None, None, "", len(_KINDS) - 1
     while frame is not None:
         code = frame.f_code
         is_users, function, own = _describe(code.co_filename, code.co_name)
-        if line is None and is_users:
-            line = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
+        if is_users and caller is None:
+            caller = code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
+            line = line or caller
         elif line is None:
             library = library or function
+        caller = None if _KINDS[own] == "model" else caller
         kind, frame = min(kind, own), frame.f_back
-    return line, "" if _KINDS[kind] == "model" else library, _KINDS[kind]
+    return line, caller, "" if _KINDS[kind] == "model" else library, _KINDS[kind]
 
 
 @functools.lru_cache(8192)

@@ -22,7 +22,8 @@ class StepCounter:
     """One optimizer leads. Of several that take turns, as in a GAN, it is the one that steps least often."""
 
     def __init__(self) -> None:
-        self.backward_passes = self.updates = 0
+        self.backward_passes = self.updates = self._updated_after = 0
+        """Optimizers that step on the same gradients make one update together."""
         self._seen: weakref.WeakKeyDictionary[object, _Seen] = weakref.WeakKeyDictionary()
         self._lead: _Seen | None = None
         self._lead_steps = 0
@@ -34,7 +35,8 @@ class StepCounter:
         )
         if own.backward_passes == self.backward_passes > 0:  # ZeRO steps once for each group of parameters
             return 0, 0
-        self.updates += 1
+        self.updates += self._updated_after != self.backward_passes
+        self._updated_after = self.backward_passes
         between, lead = self._lead_steps - own.lead_steps, self._lead or own
         own.backward_passes, own.count, own.alone = (
             self.backward_passes,

@@ -54,6 +54,8 @@ class Sample(NamedTuple):
     kind: str
     """What the stack was inside: `model`, `torch` (its other code), `other`, or an account."""
     device_idle: bool
+    caller: str = ""
+    """The line that called the model. For an evaluation it says more than a line of the model's."""
 
 
 class StepBuilder:
@@ -118,6 +120,8 @@ class StepBuilder:
             is_ahead = sample.host < at[stretch] and sample.kind in ("other", "checkpoint", "gc")
             if stretch >= 0 and not is_ahead and (sample.kind == "gc" or not in_call):
                 taken.append((stretch, sample))
+            elif stretch >= 0 and in_call and sample.library:  # it tells which of a library's functions calls
+                taken.append((stretch, sample._replace(kind="communication")))
         return taken
 
     def _judged(
@@ -128,7 +132,7 @@ class StepBuilder:
         The loader and the code between two batches of an evaluation belong to it.
         """
         for stretch, sample in samples:
-            if (site := int(sites[stretch + 1])) and sample.kind != "gc":
+            if (site := int(sites[stretch + 1])) and sample.kind not in ("gc", "communication"):
                 self._sampled[site] += 1
                 self._in_model[site] += sample.kind == "model"
         for site in set(sites.tolist()) - {0}:
@@ -153,7 +157,9 @@ def _exposed(finished: Table, unfinished: Table, until: int) -> tuple[Times, Tim
 
 
 def _account_of(sample: Sample, stretch: str) -> str:
-    if sample.kind in ("gc", "compile") or (sample.kind == "checkpoint" and stretch in ("forward", "other")):
+    if sample.kind in ("gc", "compile", "communication") or (
+        sample.kind == "checkpoint" and stretch in ("forward", "other")
+    ):
         return sample.kind
     return "other" if stretch == "forward" and sample.kind == "other" and sample.device_idle else stretch
 
@@ -179,7 +185,9 @@ def _columns(
         left[:] -= ns
 
     # A device hides the host's pauses for as long as it has work.
-    idle = sum(sample.ns for _, _, sample in samples if sample.device_idle)
+    idle = sum(
+        sample.ns for _, account, sample in samples if sample.device_idle and account != "communication"
+    )
     felt = min(idle / max(np.sum(spent.gc + spent.without_core), 1), 1) if on_device else 1
     carve("communication", np.diff(covered(*exposed, at)) * has_begun)
     carve("compile", spent.compile)
@@ -205,9 +213,8 @@ def _lines(samples: list[tuple[int, str, Sample]], row_of: Times, start_up: int)
     by_row: dict[tuple[int, str], Counter[tuple[str, str]]] = {}
     for stretch, account, sample in samples:
         if stretch > start_up:
-            by_row.setdefault((row_of[stretch], account), Counter())[sample.where, sample.library] += (
-                sample.ns
-            )
+            where = (account == "evaluation" and sample.caller) or sample.where
+            by_row.setdefault((row_of[stretch], account), Counter())[where, sample.library] += sample.ns
     lines = []
     for (_, account), own in by_row.items():
         stops = account in ("other", "checkpoint", "evaluation") and own.total() >= _STOP_NS

@@ -19,11 +19,15 @@ class Traffic(NamedTuple):
     """Of a typical one."""
     share: float
     """Of the rank's exposed time."""
+    largest: int
 
     def __str__(self) -> str:
         count = f"{self.calls_per_step:,.0f}" if self.calls_per_step >= 10 else f"{self.calls_per_step:.2g}"
-        size = f" of {words.size(self.bytes)}" * bool(self.bytes)
-        return f"{count} call{'s' * (count != '1')} of {self.op} a step{size and ', each' + size}"
+        size = words.size(self.largest) if self.largest >= 1024 else f"{self.largest:,} bytes"
+        size = f", {'each ' * (count != '1')}of {'up to ' * (self.largest > self.bytes)}{size}" * bool(
+            self.largest
+        )
+        return f"{count} call{'s' * (count != '1')} of {self.op} a step{size}"
 
     @property
     def evidence(self) -> dict[str, float | str]:
@@ -46,10 +50,13 @@ def costliest_calls(ledger: Ledger, max_bytes: int = 2**62) -> Traffic | None:
     op = int(np.bincount(calls["op"], exposed).argmax())
     own, sites = calls["op"] == op, np.minimum(calls["site"], len(log.sites) - 1)
     site = int(np.bincount(sites[own], exposed[own] * (sites[own] > 0)).argmax())
+    with_data = calls["op"][(sites == site) & (calls["bytes"] > 0)]
+    if OPERATIONS[op].name == "barrier" and site and 2 * len(with_data) >= (own & (sites == site)).sum():
+        op = int(np.bincount(with_data).argmax())  # Lightning puts a barrier before each value
+        own = calls["op"] == op
     # When calls come very quickly, only some have their site looked up.
     count = own.sum() * (np.mean(sites[own & (sites > 0)] == site) if site else 1)
     own &= sites == site
-    where, size = innermost_of_user(log.sites[site]) or None, int(np.median(calls["bytes"][own]))
-    return Traffic(
-        OPERATIONS[op].name, where, float(count / ledger.steps[first:].sum()), size, exposed.sum() / total
-    )
+    where, sizes = innermost_of_user(log.sites[site]) or None, calls["bytes"][own]
+    per_step, share = float(count / ledger.steps[first:].sum()), exposed.sum() / total
+    return Traffic(OPERATIONS[op].name, where, per_step, int(np.median(sizes)), share, int(sizes.max()))

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from rankwise.logging._analysis.ledger.ledger import Ledger
+from rankwise.logging._model.profile import Values
 
 
 class Load(NamedTuple):
@@ -14,7 +17,8 @@ class Load(NamedTuple):
 
     @property
     def spare(self) -> int:
-        return self.cores - self.threads - self.workers
+        """Cores for more workers. All but one of a rank's threads are idle while it waits for its loader."""
+        return self.cores - self.ranks - self.workers
 
 
 def load_of(ledger: Ledger, row: int) -> Load | None:
@@ -33,6 +37,12 @@ def load_of(ledger: Ledger, row: int) -> Load | None:
     cores = min(mask.bit_count(), max(round(number(ranks[0], "core_quota")), 0) or mask.bit_count())
     threads = sum(1 if ledger.on_device else int(number(facts, "threads")) or 1 for facts in ranks)
     return Load(cores, len(ranks), threads, sum(int(number(facts, "workers")) for facts in ranks))
+
+
+def computing(ledger: Ledger, ns: Values) -> dict[str, Values]:
+    """A part of the model's phases, by account: the waiting for a core goes with the work that waits."""
+    waits = np.clip(ledger.ns["cpu"] * ns / np.maximum(ledger.busy, 1), 0, ns)
+    return {"compute": np.minimum(ns - waits, ledger.ns["compute"].clip(0)), "cpu": waits}
 
 
 def number(facts: dict[str, float | str], name: str) -> float:

@@ -80,10 +80,10 @@ def _general(ledger: Ledger, claim: Claim) -> Reason:
     _, activity, advice = _WORDS.get(claim.cause, ("", "", ""))
     more = {"peers": "more ", "before": "more than before "}.get(claim.against, "") * (not claim.is_stops)
     if claim.cause == "communication" and (calls := costliest_calls(ledger)):
-        group = f" in {claim.label!r}" * bool(claim.label)
+        group = f", in the group {claim.label!r}" * bool(claim.label)
         return Reason(f"{more}{activity}, mostly in {calls}{group}", advice, calls.evidence, calls.where)
     load = load_of(ledger, claim.rows[0]) if claim.cause == "input" else None
-    if load and load.spare > 0:
+    if load and load.spare >= load.ranks:
         advice = f"{advice[:-1]}, or raise {setting(ledger, 'workers')}."
     return Reason(more + activity, advice)
 
@@ -187,7 +187,9 @@ def _shapes(ledger: Ledger, claim: Claim, evidence: Evidence) -> str:
 def _library(ledger: Ledger, claim: Claim, where: str) -> str:
     """Where the user's line only starts a trainer, its function says more."""
     samples = Counter[str]()
-    for line in ledger.lines(claim.rows[0], claim.account):
+    for line in ledger.lines(
+        claim.rows[0], "communication" if claim.account == "transfer" else claim.account
+    ):
         samples[line.library] += int(line.ns) * (line.where == where)
     named = [(library, ns) for library, ns in samples.most_common(2) if library]
     return f" (in {named[0][0]})" if named and named[0][1] > samples.total() * thresholds.MINOR_RATIO else ""

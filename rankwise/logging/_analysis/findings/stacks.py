@@ -35,6 +35,7 @@ _SETTINGS = {
         "": "Run all but a step's last forward and backward pass under model.no_sync()",
         "Trainer": "Accumulate with gradient_accumulation_steps, and leave sync_each_batch off",
         "Lightning": "Use accumulate_grad_batches, or self.trainer.strategy.block_backward_sync()",
+        "Fabric": "Run all but a step's last micro-batch under fabric.no_backward_sync(model)",
         "Accelerate": "Run each micro-batch under accelerator.accumulate(model)",
         "DeepSpeed": "Set gradient_accumulation_steps in the config",
     },
@@ -45,11 +46,12 @@ _SETTINGS = {
     },
     "even batches": {
         "": "Give each rank the same work in a step: pack the sequences, or batch them by length",
-        "Trainer": "Pack the sequences, or have the Trainer group them by length",
+        "Trainer": 'Pack the sequences, or set train_sampling_strategy="group_by_length"',
     },
     "fused optimizer": {
         "": "Pass fused=True to it",
         "Trainer": 'Set optim="adamw_torch_fused"',
+        "DeepSpeed": "Name the optimizer in the config, without torch_adam",
     },
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankwise.logging._analysis.findings.claim import Claim, claim_on, slack_with
+from rankwise.logging._analysis.findings.hosts import computing
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
@@ -17,8 +18,8 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
         # Without those checks, the backward pass would still take as long as the forward pass.
         forward = np.maximum(ledger.phases["forward"] - gauges["tracing"], 0)
         checking = np.maximum(ledger.phases["backward"] - forward, 0) * (gauges["anomaly_checks"] > 0)
-        cut = np.minimum(ledger.phases["forward"] - forward + checking, compute)
-        yield claim_on("compute", {"compute": cut}, label="anomaly detection", is_bound=True)
+        cut = ledger.phases["forward"] - forward + checking
+        yield claim_on("compute", computing(ledger, cut), label="anomaly detection", is_bound=True)
     elif ledger.on_device and (variable := facts.get("blocking_launches")):
         # The host and the device take turns, and would otherwise overlap.
         yield claim_on("compute", {"compute": compute / 2}, label=f"{variable}=1", is_bound=True)

@@ -9,5 +9,5 @@ def refine(ledger: Ledger, claim: Claim) -> Reason | None:
     if claim.account != "gc" or not ledger.is_mostly("gc", "asked_gc", claim.rows):
         return None
     seconds = ledger.gauges["asked_gc"][claim.rows].sum(axis=1).mean() / 1e9
-    advice = "Remove that call, or make it once in an epoch: Python frees tensors without it."
+    advice = "Remove that call, or make it far less often: Python frees tensors without it."
     return Reason("in its calls of gc.collect()", advice, {"collect_s": seconds})

@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.findings.claim import Claim, claim_on
-from rankwise.logging._analysis.findings.hosts import number
+from rankwise.logging._analysis.findings.hosts import computing, number
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
@@ -22,9 +22,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
             backward.mean(axis=0) / ledger.steps,
         )
         mended = np.clip(np.polyfit(steps[early], per_step[early], 1)[1], 0, per_step.min())
-        cut = np.maximum(backward - mended * ledger.steps, 0)
-        waits = np.minimum(ledger.ns["cpu"] * cut / np.maximum(ledger.busy, 1), cut)
-        yield claim_on("compute", {"compute": cut - waits, "cpu": waits})
+        yield claim_on("compute", computing(ledger, np.maximum(backward - mended * ledger.steps, 0)))
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason:

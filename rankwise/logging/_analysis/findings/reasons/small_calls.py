@@ -14,9 +14,10 @@ _SMALL_BYTES, _MANY = 2**14, 8
 
 
 def claims(ledger: Ledger) -> Iterator[Claim]:
-    """A pipeline's messages cannot be put together."""
+    """A pipeline's messages cannot be put together, and each reduction of the gradients makes a few calls."""
+    many = _MANY * max(ledger.gauges["reductions"][0].sum() / ledger.steps.sum(), 1)
     calls = costliest_calls(ledger, _SMALL_BYTES) if ledger.job.capabilities.peers else None
-    if calls and calls.calls_per_step >= _MANY and calls.op not in ("send", "recv"):
+    if calls and calls.calls_per_step >= many and calls.op not in ("send", "recv"):
         # A late rank makes the others wait in the first of them, which is no cost of theirs.
         needless = calls.share * (1 - 1 / calls.calls_per_step)
         parts = {"transfer": np.maximum(ledger.ns["transfer"], 0) * needless}

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from rankwise.logging._analysis.findings.claim import Claim, claim_on
+from rankwise.logging._analysis.findings.hosts import computing
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
@@ -14,9 +13,9 @@ _SAVED = 0.9  # the fused kernel passes over the memory once, and the plain one 
 
 def claims(ledger: Ledger) -> Iterator[Claim]:
     if ledger.facts(0).get("unfused_optimizer") and ledger.phases:
-        ns = np.minimum(ledger.phases["optimizer"], ledger.ns["compute"]).clip(0)
+        ns = ledger.phases["optimizer"].clip(0)
         if ns.mean(axis=0).sum() >= ledger.lengths.sum() / 2:
-            yield claim_on("compute", {"compute": ns * _SAVED}, is_bound=True)
+            yield claim_on("compute", computing(ledger, ns * _SAVED), is_bound=True)
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason:
