@@ -78,7 +78,10 @@ def test_a_killed_rank_leaves_a_report_and_nothing_else(seed, tmp_path, capsys):
     output = capsys.readouterr()
     if list(tmp_path.glob("logs/*/*.json")):
         assert status == 0, output.err
-        assert all(problem["ranks"] == [victim] for problem in json.loads(output.out)["problems"]), output.out
+        for problem in json.loads(output.out)["problems"]:
+            assert problem["ranks"] == ([] if "cannot tell whether" in problem["message"] else [victim]), (
+                problem
+            )
     elif list(tmp_path.glob("logs/starting-*.json")):  # the ranks had yet to meet
         assert status == 0, output.err
         for problem in json.loads(output.out)["problems"]:

@@ -13,7 +13,7 @@ from rankwise.logging._model.spans import Times, covered
 from rankwise.logging._model.summary import Phases, Steps
 
 _REGULAR_SHARE = 0.8  # a call marks the step if this share of its repeats come at one distance
-_CYCLE_SHARE = 0.1  # times between equal calls that differ by this much may form a cycle, which is the step
+_CYCLE_SHARE = 0.5  # times between equal calls that differ by this much may form a cycle, which is the step
 _MAX_CYCLE, _MAX_WARMUP_CALLS = 64, 200
 
 

@@ -100,7 +100,7 @@ def test_the_slow_stage_of_a_pipeline_is_named(ranks):
             dist.send(tensor, rank + 1)
 
     first, middle, last = ranks(3).run(lambda: judged(step, steps=14))
-    assert first["stragglers"]["ranks"] == [1]
+    assert first["stragglers"]["ranks"] == [1], (first["stragglers"]["message"], first["findings"])
     assert {name: rows[32]["count"] for name, rows in middle["straggler_analysis"].items()} == {
         "send": 14,
         "recv": 14,

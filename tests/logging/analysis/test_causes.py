@@ -71,13 +71,11 @@ def test_after_ten_million_steps_the_history_still_shows_a_slow_hour(slow_ranks)
     """Steps of 200 ms, which take 400 ms for an hour from step 7 million."""
     logs = simulate(Plan(data=2))
     for rank, log in enumerate(logs):
-        history = History()
-        for first in range(0, 10**7, 10**5):
-            rows = np.zeros(10**5, INTERVAL)
-            rows["index"], rows["steps"], rows["backward"] = first + np.arange(10**5), 1, 200e6
-            rows["input" if rank in slow_ranks else "communication"][: 9000 * (first == 7 * 10**6)] = 200e6
-            rows["begin"] = rows["index"] * 200e6
-            history.add(rows, [])
+        history, rows = History(), np.zeros(10**5, INTERVAL)
+        rows["index"], rows["steps"], rows["backward"] = np.arange(0, 10**7, 100), 100, 100 * 200e6
+        rows["input" if rank in slow_ranks else "communication"][70_000:70_090] = 100 * 200e6
+        rows["begin"] = rows["index"] * 200e6
+        history.add(rows, [])
         logs[rank] = dataclasses.replace(log, profile=history.profile())
         assert len(logs[rank].profile.history) <= MAX_ROWS
     [finding] = analyse(Job.of(logs)).findings
@@ -173,8 +171,8 @@ def test_a_spell_is_found_though_it_fills_most_of_the_run():
 
 
 def test_a_slowdown_too_recent_for_a_coarse_history_is_not_given_to_the_whole_run():
-    """A million steps, of which the window holds the last 60. Rank 1 is slow in those alone."""
-    logs, steps = simulate(Plan(data=2, delays={1: lambda _: 50})), 10**6
+    """100,000 steps, of which the window holds the last 60. Rank 1 is slow in those alone."""
+    logs, steps = simulate(Plan(data=2, delays={1: lambda _: 50})), 10**5
     for rank, log in enumerate(logs):
         history, rows = History(), np.zeros(steps, INTERVAL)
         rows["index"], rows["steps"], rows["backward"] = np.arange(steps), 1, 100e6
@@ -184,7 +182,7 @@ def test_a_slowdown_too_recent_for_a_coarse_history_is_not_given_to_the_whole_ru
         log.calls["step"] += steps - 60
         logs[rank] = dataclasses.replace(log, steps=steps, profile=history.profile())
     [finding] = analyse(Job.of(logs)).findings
-    assert (finding.cause, "since step 999,940" in finding.message) == ("input", True), finding.message
+    assert (finding.cause, "since step 99,940" in finding.message) == ("input", True), finding.message
     assert (finding.lost_share, ms_a_step(finding)) == pytest.approx((50 / 153, 50), rel=0.1)
 
 

@@ -87,7 +87,7 @@ def test_a_young_call_is_not_stuck_unless_its_process_has_died():
 
 def test_a_healthy_job_that_was_killed_singles_out_no_rank():
     logs = [log(rank, *[stuck()] * (rank < 2), age=0.01, status="died") for rank in WORLD]
-    assert causes(*logs) == [("failed", list(WORLD))]
+    assert causes(*logs) == [("failed", [])]
 
 
 def test_a_chain_of_waits_has_one_root():
@@ -211,9 +211,7 @@ def test_a_rank_that_was_killed_with_calls_in_its_queue_is_missing():
 
 
 def test_a_healthy_job_that_was_killed_ahead_of_its_devices_singles_out_no_rank():
-    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == [
-        ("failed", list(WORLD))
-    ]
+    assert causes(*(log(rank, stuck(queued=1), status="died", age=2) for rank in WORLD)) == [("failed", [])]
 
 
 def test_a_rank_that_stopped_inside_the_call_is_found():
@@ -433,7 +431,7 @@ def test_a_rank_at_work_hides_neither_a_hung_one_nor_its_own_death():
 
 def test_a_job_that_was_cancelled_while_a_rank_worked_was_not_hung():
     logs = working(0, status="died"), *(log(rank, stuck(), status="died") for rank in (1, 2, 3))
-    assert verdict(*logs) == ("failed", [("failed", [0, 1, 2, 3], "killed")])
+    assert verdict(*logs) == ("failed", [("failed", [], "killed")])
 
 
 def test_a_rank_that_finishes_calls_in_another_group_is_at_work():

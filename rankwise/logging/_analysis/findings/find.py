@@ -44,7 +44,12 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
             lambda left: peers.slow_ranks(left) if any(own.account == "other" for own in claims) else (),
             uneven.heavy_stages,
             partial(transfers.slow_links, matches=matches, arrivals=arrivals),
-            transfers.exposed_transfer,
+            # What a reason leaves of the transfers is what its remedy cannot avoid.
+            lambda left: (
+                ()
+                if any(own.reason and own.account == "transfer" for own in claims)
+                else transfers.exposed_transfer(left)
+            ),
             uneven.unexplained_waiting,
         ]
     for rule in rules:

@@ -79,6 +79,7 @@ def spells(excess: Values, least: float, jitter: float, searches: int = 1) -> It
         own = excess[run] - base
         deviations = np.sqrt(thresholds.DEVIATIONS**2 + 2 * np.log(searches * len(excess) / len(own)))
         error = max(own.std(), jitter) / np.sqrt(max(len(own) - 2, 1))
-        if len(own) >= thresholds.MIN_REPEATS and own.mean() >= max(least, deviations * error):
+        is_plain = len(own) == len(excess) and own.min() >= thresholds.DEVIATIONS * least  # for a short run
+        if len(own) >= thresholds.MIN_REPEATS and (is_plain or own.mean() >= max(least, deviations * error)):
             yield run, base
         excess[run] = base

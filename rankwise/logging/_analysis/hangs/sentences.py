@@ -91,7 +91,13 @@ def problem(job: Job, fact: Fact) -> Problem:
         stacks += _few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
     reason = _reason(job, fact) if isinstance(fact, Absence | Failure) else None
-    return Problem(kind, fact.ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks), reason)
+    # If all were killed together, most of them are innocent.
+    ranks = (
+        ()
+        if kind == "failed" and reason == "killed" and len(fact.ranks) == job.world_size > 1
+        else fact.ranks
+    )
+    return Problem(kind, ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks), reason)
 
 
 def _reason(job: Job, fact: Absence | Failure) -> Literal["exception", "killed"] | None:

@@ -64,6 +64,8 @@ def slowing_down(ledger: Ledger) -> Iterator[Claim]:
             series = Series.of(ledger, ledger.sum_of(accounts)[stage].mean(axis=0, keepdims=True))
             steady, step_ns = series.steady[0], np.median((ledger.lengths / ledger.steps)[early])
             least = max(step_ns * thresholds.NOISE_SHARE / (1 - thresholds.NOISE_SHARE), thresholds.STEP_NS)
+            if accounts in (("gc",), ("cpu",)) and np.median(steady[early]) >= least:
+                continue  # it is a finding throughout, and its swings are the host's
             left = steady - np.median(steady[early])
             lowest = smooth(left)[early].min()  # it may have been growing from the start
             for span, base in spells(left.copy(), least, noise_of(steady + series.stops[0] / ledger.steps)):
