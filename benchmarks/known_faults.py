@@ -1,19 +1,26 @@
 """What the report says can be saved, against what a stopwatch gains when the fault is mended.
 
 Each program of tests/support/known_faults runs beside its mended twin, on two CPU ranks. It needs idle cores.
+With `--record`, the first pair of each program becomes the logs that the tests replay.
 """
 
 import argparse
+import dataclasses
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
 from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._model.frames import of_user
 from rankwise.logging._storage.reader import read_run
+from support.synthetic import write_run
 
 PROGRAMS = Path(__file__).parents[1] / "tests/support/known_faults"
 
@@ -27,7 +34,9 @@ def run(program, folder, mended):
             "MENDED": str(int(mended)),
             "OMP_NUM_THREADS": "1",
         }
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            command, env=os.environ | variables, cwd=PROGRAMS, capture_output=True, text=True, check=True
+        )
         seconds.write_text(re.search(r"LOOP (\S+)", done.stdout)[1])
     return float(seconds.read_text()), analyse(read_run(folder / "logs").job)
 
@@ -51,6 +60,22 @@ def measure(program, folder, repeats):
     print(f"| `{program.stem}` | {medians} | {spread} | {with_findings} | {said[0]} |", flush=True)
 
 
+def record(kept):
+    """Without the stacks, which only hangs need and which hold the paths of libraries."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for folder in sorted(kept.glob("*/*-0")):
+            logs = [
+                dataclasses.replace(
+                    log, stack=(), threads=(), sampled=(), sites=tuple(map(of_user, log.sites))
+                )
+                for log in read_run(folder / "logs").job.logs
+            ]
+            target = Path(scratch, folder.parent.name, folder.name.removesuffix("-0"))
+            write_run(target / "logs", logs)
+            shutil.copy(folder / "loop.txt", target)
+        shutil.make_archive(str(PROGRAMS / "recorded"), "xztar", scratch)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="programs to run; all by default")
@@ -58,6 +83,7 @@ def main():
     parser.add_argument(
         "--keep", type=Path, help="a folder for the logs; runs that it holds are not repeated"
     )
+    parser.add_argument("--record", action="store_true", help="renew the logs that the tests replay")
     options = parser.parse_args()
     print(
         "| Program | True | Reported | True, from and to | Runs with a finding | The first run's findings |"
@@ -68,6 +94,8 @@ def main():
             measure(
                 PROGRAMS / f"{name}.py", (options.keep or Path(scratch)).absolute() / name, options.repeats
             )
+        if options.record:
+            record(options.keep or Path(scratch))
 
 
 if __name__ == "__main__":

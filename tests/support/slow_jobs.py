@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -73,6 +74,14 @@ def train(steps=30, base=0.1, loading=nothing, forward=nothing, saving=nothing, 
         model(batch, lambda: time.sleep(base + forward(rank, step))).backward()  # noqa: B023
         optimizer.step()
         save_checkpoint(saving(rank, step))
+
+
+def uneven_lengths(steps=30):
+    model = DistributedDataParallel(Model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for seconds in (0.02 + uneven(dist.get_rank(), step) for step in range(steps)):
+        model(torch.ones(int(1000 * seconds), 4), partial(time.sleep, seconds)).backward()
+        optimizer.step()
 
 
 def train_with(work, steps=25):

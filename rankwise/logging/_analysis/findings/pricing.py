@@ -17,7 +17,9 @@ class Pricing:
 
     def __init__(self, ledger: Ledger, arrivals: Arrivals, claims: Sequence[Claim]) -> None:
         self._ledger, self._arrivals = ledger, arrivals
-        self._own = ledger.busy + ledger.ns["transfer"]
+        # A wait that computing hides still delays the transfers that are queued behind it.
+        self._own = ledger.busy + ledger.ns["transfer"] - ledger.gauges["hidden_waiting"]
+        self._wholes = ledger.sum_of(ledger.ns).sum(axis=1)
         self._teams = list(ledger.sets_of(ledger.layout.team))
         self._replayed = [claim for claim in claims if self._may_fall_into_bubbles(claim)]
         self._known: dict[frozenset[Claim], Values] = {}
@@ -39,8 +41,7 @@ class Pricing:
             gain = self._own[team].max(axis=0) - mended[team].max(axis=0)
             gain += sum(own.slack for own in claims if own.slack is not None and own.rows[0] in team)
             # Ranks that meet less often than each step average their lateness out.
-            whole = (self._own + self._ledger.ns["waiting"])[team].sum(axis=1).max()
-            most = max(whole - mended[team].sum(axis=1).max(), 0)
+            most = max(self._wholes[team].max() - mended[team].sum(axis=1).max(), 0)
             gains.append(gain * min(most / max(gain.sum(), 1), 1))
         average: Values = np.average(gains, axis=0, weights=[len(team) for team in self._teams])
         return average if claims else np.zeros_like(lengths)

@@ -27,11 +27,14 @@ def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals
     if (axis := axis_of(job, matches)) is None:
         return None
     shape = len(axis.positions), len(axis.numbers) - 1
-    recorded, from_calls = np.zeros((len(_COLUMNS), *shape)), np.zeros((4, *shape))
+    recorded, from_calls = np.zeros((len(_COLUMNS), *shape)), np.zeros((5, *shape))
     for row, at in enumerate(axis.positions):
         recorded[:, row] = _recorded(job.logs[at], axis.moments[row])
         from_calls[:, row] = _from_calls(job, arrivals, at, axis.moments[row].astype(np.int64))
-    columns, (held, waiting, collecting, in_window) = dict(zip(_COLUMNS, recorded, strict=True)), from_calls
+    columns, (held, waiting, collecting, early, in_window) = (
+        dict(zip(_COLUMNS, recorded, strict=True)),
+        from_calls,
+    )
     ns = {name: np.sum([columns[own] for own in parts], axis=0) for name, parts in _SUMS.items()}
     in_calls, ns["unknown"] = columns["communication"], np.zeros(shape)
     if not axis.by_step:
@@ -40,11 +43,13 @@ def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals
     ns["waiting"] = _waiting(in_calls, held, waiting, in_window.min(axis=0) > 0, job.capabilities.peers)
     ns["transfer"] = in_calls - ns["waiting"]
 
+    columns["hidden_waiting"] = np.clip(early - waiting, 0, ns["transfer"].clip(0))
+
     steps, kept = _steps(axis, columns)
     phases = None if ns["unknown"].any() else as_phases(columns)
     for table in (ns, columns, phases or {}):
         table |= {name: values[:, kept] for name, values in table.items()}
-    edges, gauges = np.append(kept, True), {name: columns[name] for name in GAUGES}
+    edges, gauges = np.append(kept, True), {name: columns[name] for name in (*GAUGES, "hidden_waiting")}
     numbers = axis.numbers[edges] if axis.counts_steps else None
     return Ledger(
         job, layout, axis.positions, ns, gauges, phases, steps[kept], numbers, axis.moments[:, edges]
@@ -71,7 +76,10 @@ def _recorded(log: RankLog, moments: Values) -> Values:
 
 
 def _from_calls(job: Job, arrivals: Arrivals, position: int, moments: Times) -> list[Values]:
-    """The time held in calls, waiting in them and collecting garbage, and whether the window has it."""
+    """The time held in calls, waiting in them, collecting garbage and ahead of the last rank.
+
+    The last says whether the window has the interval's calls.
+    """
     log, spans = job.logs[position], (arrivals.held(job, position), arrivals.waiting(job, position))
     calls = log.calls
     held, waiting = (np.diff(covered(*own, moments)).astype(float) for own in spans)
@@ -83,7 +91,8 @@ def _from_calls(job: Job, arrivals: Arrivals, position: int, moments: Times) -> 
     in_window = is_whole | (moments[:-1] >= calls["start"].min(initial=2**62)) & (
         moments[:-1] < calls["end"].max(initial=0)
     )
-    return [held, waiting, _binned(calls["start"], calls["gc_us"] * 1e3, moments), in_window]
+    others = calls["gc_us"] * 1e3, arrivals.early[job.part(position)]
+    return [held, waiting, *(_binned(calls["start"], own, moments) for own in others), in_window]
 
 
 def _binned(times: Times, values: Values | Times, moments: Times) -> Values:
