@@ -1,11 +1,13 @@
 """What the report says can be saved, against what a stopwatch gains when the fault is mended.
 
 Each program of tests/support/known_faults runs beside its mended twin, on two CPU ranks. It needs idle cores.
-With `--record`, the first pair of each program becomes the logs that the tests replay.
+With `--record`, each program's quickest runs, which are the least disturbed, become the logs that the
+tests replay.
 """
 
 import argparse
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -63,14 +65,18 @@ def measure(program, folder, repeats):
 def record(kept):
     """Without the stacks, which only hangs need and which hold the paths of libraries."""
     with tempfile.TemporaryDirectory() as scratch:
-        for folder in sorted(kept.glob("*/*-0")):
+        for program, twin in itertools.product(sorted(kept.iterdir()), ("faulty", "mended")):
+            runs = sorted(program.glob(f"{twin}-*"), key=lambda own: float((own / "loop.txt").read_text()))
+            if not runs:
+                continue
+            folder = runs[0]
             logs = [
                 dataclasses.replace(
                     log, stack=(), threads=(), sampled=(), sites=tuple(map(of_user, log.sites))
                 )
                 for log in read_run(folder / "logs").job.logs
             ]
-            target = Path(scratch, folder.parent.name, folder.name.removesuffix("-0"))
+            target = Path(scratch, program.name, twin)
             write_run(target / "logs", logs)
             shutil.copy(folder / "loop.txt", target)
         shutil.make_archive(str(PROGRAMS / "recorded"), "xztar", scratch)

@@ -91,7 +91,7 @@ def columns_of(rows: NDArray[np.void]) -> dict[str, Values]:
         length = (columns["forward"] + columns[NO_CORE["forward"]]) / np.maximum(columns["steps"], 1)
         pool = (np.log2(length + 1) * _LENGTH_BINS_PER_DOUBLING).astype(int)
         outside, sampled = (np.bincount(pool, columns[name]) for name in ("outside", "sampled"))
-        share = (outside / np.maximum(sampled, 1))[pool]
+        share = np.minimum(outside / np.maximum(sampled, 1), 1)[pool]
         for source, target in (("forward", "other"), (NO_CORE["forward"], NO_CORE["other"])):
             columns[target] += columns[source] * share
             columns[source] *= 1 - share

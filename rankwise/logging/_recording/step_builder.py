@@ -201,7 +201,8 @@ def _columns(
     for name in set(accounts):
         columns[name] += left * (accounts == name)
     return columns | {
-        "sampled": sampled * is_forward,
+        # The host's samples say nothing of the time in which a device works ahead of it.
+        "sampled": (lengths - columns["communication"] if on_device else sampled) * is_forward,
         "asked_gc": np.asarray(spent.asked_gc, float),
         "outside": seen["other"] * is_forward,
         "blocked": blocked * (is_forward | (accounts == "other")) * (not on_device),

@@ -141,7 +141,9 @@ class LogWriter:
         self._ending = ending
         self._background.schedule(self._poll)
         if earlier is None or earlier.written.is_set():
-            ending.written.wait(TIMEOUT_SECONDS)
+            if not ending.written.wait(TIMEOUT_SECONDS / 2):
+                self._background.schedule(self._poll)  # a new thread takes over if another task is stuck
+                ending.written.wait(TIMEOUT_SECONDS / 2)
         if earlier is None:
             self._recorder.close_accumulator(self._accumulator)
         if self._is_done():

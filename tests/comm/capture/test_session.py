@@ -1,5 +1,6 @@
 """The session: programs with no process group, its one thread, and its patches of torch."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -98,6 +99,21 @@ def test_a_task_that_blocks_does_not_hold_up_the_others():
             break
     assert ran.is_set()
     released.set()
+    background.stop()
+
+
+def test_no_turn_is_lost_however_soon_it_is_due():
+    background, done, turns = Background(), threading.Event(), itertools.count()
+
+    def task():
+        if (turn := next(turns)) < 5000:
+            background.schedule(lambda: float("inf"))
+            return turn % 40 * 1e-6
+        done.set()
+        return float("inf")
+
+    background.schedule(task)
+    assert done.wait(60)
     background.stop()
 
 

@@ -62,9 +62,11 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
     pricing, found = Pricing(ledger, arrivals, claims), []
     for claim in claims:
         # Claims that hide each other each get the cost that they would have alone.
-        last = pricing.gain(claims) - pricing.gain([own for own in claims if own is not claim])
+        # A link that sets the pace is no such claim: faster computing really gains little then.
+        others = [own for own in claims if own is not claim and own.account != "transfer"]
+        last = pricing.gain([*others, claim]) - pricing.gain(others)
         gain = last if claim.against == "in turn" else max(pricing.gain([claim]), last, key=np.sum)
-        if _is_enough(ledger, claim, gain, pricing.gain(claims) - last):
+        if _is_enough(ledger, claim, gain, pricing.gain(others)):
             found.append(
                 Priced(
                     claim,

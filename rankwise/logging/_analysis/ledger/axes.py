@@ -68,6 +68,7 @@ def _count_alike(job: Job) -> bool:
     most = int(steps.argmax())
     by_calls = steps[most] * calls / max(calls[most], 1)
     is_behind = (steps > 0) & (np.minimum(by_calls, steps[most]) > steps * thresholds.UNEQUAL_RATIO + 2)
+    is_behind &= [log.status in ("running", "exited") for log in job.logs]  # others' steps are out of date
     return not (is_behind & (2 * by_calls > steps + steps[most])).any()
 
 

@@ -91,7 +91,7 @@ def _from_calls(job: Job, arrivals: Arrivals, position: int, moments: Times) -> 
     in_window = is_whole | (moments[:-1] >= calls["start"].min(initial=2**62)) & (
         moments[:-1] < calls["end"].max(initial=0)
     )
-    others = calls["gc_us"] * 1e3, arrivals.early[job.part(position)]
+    others = calls["gc_us"] * 1e3, arrivals.early[job.part(position)].astype(float)
     return [held, waiting, *(_binned(calls["start"], own, moments) for own in others), in_window]
 
 

@@ -10,13 +10,15 @@ from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
+_WITH_STORING = 1.2  # only the making of a traceback is timed, and torch then stores it
+
 
 def claims(ledger: Ledger) -> Iterator[Claim]:
     facts, gauges, compute = ledger.facts(0), ledger.gauges, np.maximum(ledger.ns["compute"], 0)
     if gauges["anomaly_checks"].any() and ledger.phases:
         # It saves a traceback for each operator, which is timed, and checks each gradient, which is not.
         # Without those checks, the backward pass would still take as long as the forward pass.
-        forward = np.maximum(ledger.phases["forward"] - gauges["tracing"], 0)
+        forward = np.maximum(ledger.phases["forward"] - gauges["tracing"] * _WITH_STORING, 0)
         checking = np.maximum(ledger.phases["backward"] - forward, 0) * (gauges["anomaly_checks"] > 0)
         cut = ledger.phases["forward"] - forward + checking
         yield claim_on("compute", computing(ledger, cut), label="anomaly detection", is_bound=True)
