@@ -15,6 +15,7 @@ from rankwise.launcher._agent.output import RankLogs, Relay
 from rankwise.launcher._agent.setup import HostSetup
 from rankwise.launcher._common import processes
 from rankwise.launcher._common.cores import CoreSet
+from rankwise.launcher._common.events import Events
 from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS, start_thread
 from rankwise.launcher._common.protocol import AgentSpec, Link, LinkLost, Message, write_all
 
@@ -31,7 +32,7 @@ class Supervisor:
     def __init__(self, link: Link, spec: AgentSpec, setup: HostSetup, logs: RankLogs | None) -> None:
         self._link, self._spec, self._setup, self._logs = link, spec, setup, logs
         self._relay = Relay(link, logs)
-        self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._events = Events()
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._input_fd: int | None = None
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -99,8 +100,7 @@ class Supervisor:
             if now >= self._kill_at:
                 self._signal(signal.SIGKILL)
                 processes.signal_descendants(signal.SIGKILL)
-            with contextlib.suppress(queue.Empty):
-                self._handle(self._events.get(timeout=0.1))
+            self._handle(self._events.get(timeout=0.1))
 
     def _handle(self, event: Message) -> None:
         match event["kind"]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import queue
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ from rankwise import __version__
 from rankwise._common import words
 from rankwise._common.addresses import is_loopback
 from rankwise._common.errors import SetupError
+from rankwise.launcher._common.events import Events
 from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS
 from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Message, write_all
 from rankwise.launcher._controller.agent_pool import AgentPool
@@ -58,7 +58,7 @@ class Controller:
 
     def __init__(self, plan: Plan, log_reader: str) -> None:
         self._plan, self._spec = plan, plan.agents[0]
-        self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._events = Events()
         self._console = Console(
             plan.options, self._spec.world_size, lambda: self._events.put({"kind": "reader_gone"})
         )
@@ -155,10 +155,7 @@ class Controller:
         if (now := time.monotonic()) >= self._next_heartbeat:
             self._agents.broadcast("heartbeat")
             self._next_heartbeat = now + HEARTBEAT_INTERVAL
-        try:
-            return self._events.get(timeout=0.02 if self._wants_input else 0.1)
-        except queue.Empty:
-            return {"kind": "nothing"}
+        return self._events.get(timeout=0.02 if self._wants_input else 0.1)
 
     def _watch(self) -> None:
         timeout = self._spec.grace_on_signal + KILL_TIMEOUT + 2
