@@ -140,10 +140,9 @@ class LogWriter:
             ending.stack, ending.error = earlier.stack, earlier.error
         self._ending = ending
         self._background.schedule(self._poll)
-        if earlier is None or earlier.written.is_set():
-            if not ending.written.wait(TIMEOUT_SECONDS / 2):
-                self._background.schedule(self._poll)  # a new thread takes over if another task is stuck
-                ending.written.wait(TIMEOUT_SECONDS / 2)
+        if (earlier is None or earlier.written.is_set()) and not ending.written.wait(TIMEOUT_SECONDS / 2):
+            self._background.schedule(self._poll)  # a new thread takes over if another task is stuck
+            ending.written.wait(TIMEOUT_SECONDS / 2)
         if earlier is None:
             self._recorder.close_accumulator(self._accumulator)
         if self._is_done():

@@ -101,6 +101,22 @@ def test_a_killed_run_of_format_2_opens_with_its_history():
     assert not [note for note in summary["metadata"]["notes"] if "left out" in note or "ends early" in note]
 
 
+def test_a_killed_run_of_format_3_opens_whole():
+    """Two CPU ranks made 65 steps with a forward pass of 50 ms. Every 20 steps rank 1 took 1.5 s to save.
+
+    Then it was killed while rank 0 waited in a barrier.
+    """
+    summary = report(SAMPLE.with_name("version-3"))
+    [finding], [problem] = summary["findings"], summary["problems"]
+    assert (finding["reason"], finding["ranks"]) == ("checkpoint", [1])
+    assert finding["where"] == "train.py:11 in flush"
+    assert (problem["kind"], problem["ranks"], problem["op"]) == ("missing", [1], "barrier")
+    assert summary["time_s"]["checkpoint"] == pytest.approx(3 * 1.5 / 2, abs=0.05)
+    assert summary["steps"]["phases_ms"]["forward"] == pytest.approx(50, abs=3)
+    assert (summary["steps"]["count"], summary["summary"]["all_reduce"][288]["count"]) == (65, 130)
+    assert len(pandas.DataFrame(load(SAMPLE.with_name("version-3")))) == 141
+
+
 def test_a_state_may_lack_untallied_calls(tmp_path):
     feed = Feed(4)
     writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4)
