@@ -72,7 +72,7 @@ def record(kept):
             folder = runs[0]
             logs = [
                 dataclasses.replace(
-                    log, stack=(), threads=(), sampled=(), sites=tuple(map(of_user, log.sites))
+                    log, stack=(), threads=(), sampled="", sites=tuple(map(of_user, log.sites))
                 )
                 for log in read_run(folder / "logs").job.logs
             ]

@@ -23,7 +23,11 @@ pytestmark = pytest.mark.cuda
     ],
 )
 def test_a_slow_gpu_is_named_with_its_true_cost(job, strategy, slowdown, ranks):
-    summary = report(job(strategy, slowdown, FAKE_LINK_GBPS=2)[1])
+    def program():
+        cuda_jobs.LAYER_MS *= 2  # so that a busy host still stays ahead of its device
+        strategy(slowdown)
+
+    summary = report(job(program, FAKE_LINK_GBPS=2)[1])
     assert (summary["stragglers"]["ranks"], summary["problems"]) == (ranks, [])
     assert not any(row["untimed"] for rows in summary["summary"].values() for row in rows.values())
     if ranks:
@@ -32,9 +36,9 @@ def test_a_slow_gpu_is_named_with_its_true_cost(job, strategy, slowdown, ranks):
 
 @fake_only
 def test_where_the_link_sets_the_pace_a_slow_gpu_costs_only_its_delay_to_the_first_bucket(job):
-    """A bucket takes 30 ms. The first starts after 100 ms or, slowed, 120: a step takes 360 ms, not 340."""
-    stragglers = report(job(cuda_jobs.ddp, 1.2, FAKE_LINK_GBPS=0.07)[1])["stragglers"]
-    assert stragglers["lost_share"] == pytest.approx(20 / 360, abs=0.04)
+    """A bucket takes 30 ms. The first starts after 100 ms or, slowed, 140: a step takes 380 ms, not 340."""
+    stragglers = report(job(cuda_jobs.ddp, 1.4, FAKE_LINK_GBPS=0.07)[1])["stragglers"]
+    assert stragglers["lost_share"] == pytest.approx(40 / 380, abs=0.04)
 
 
 @own_cards(2)
