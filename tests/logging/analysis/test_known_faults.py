@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.cuda import report
+from support.synthetic import Plan, simulate, write_run
 
 PROGRAMS = Path(__file__).parents[2] / "support" / "known_faults"
 BOTH = [0, 1]
@@ -102,3 +103,10 @@ def test_the_time_adds_up_and_is_in_the_right_account(recorded, name, twin, acco
     assert times.pop("total") == pytest.approx(sum(times.values()))
     assert times[account] / seconds == pytest.approx(share, abs=0.15)
     assert sum(times.values()) - times["start_up"] >= seconds
+
+
+def test_a_rank_that_is_far_later_is_the_straggler_though_the_other_has_a_finding_too(tmp_path):
+    delays = {0: lambda step: 90 * (step % 5 == 0), 1: lambda _: 40}
+    summary = report(write_run(tmp_path, simulate(Plan(data=2, delays=delays))))
+    assert sorted(own["ranks"] for own in summary["findings"]) == [[0], [1]]
+    assert summary["stragglers"]["ranks"] == [1]

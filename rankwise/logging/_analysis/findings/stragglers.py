@@ -27,12 +27,10 @@ def stragglers_of(
     waited = float(attribution.waited.sum())
     result = Stragglers(message="", lost_ms=waited / 1e6, by_rank=attribution.rows(job))
     late = [own for own in found if ledger and _singles_out(ledger, own.claim)]
-    if (
-        ledger
-        and late
-        and len({row for own in late for row in own.claim.rows.tolist()}) < len(ledger.positions)
-    ):
-        return _blaming(ledger, late, arrivals, attribution, result)
+    # Where every rank has a finding, the small ones must not hide the rank that is far later.
+    for blamed in (late, [own for own in late if own.share > late[0].share / 2]):
+        if ledger and 0 < len({row for own in blamed for row in own.claim.rows}) < len(ledger.positions):
+            return _blaming(ledger, blamed, arrivals, attribution, result)
     unseen = sorted({*range(job.world_size)} - {log.identity.rank for log in job.logs if len(log.calls)})
     uneven = [
         own for own in found if ledger and (own.claim.cause == "imbalance" or _rotates(ledger, own.claim))
