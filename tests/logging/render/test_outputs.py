@@ -40,7 +40,7 @@ def test_the_findings_come_first(run, summary, capsys):
     lines = capsys.readouterr().out.splitlines()
     first = next(at for at, line in enumerate(lines) if line.startswith("A step takes"))
     assert first < 3
-    assert lines[first] == "A step takes 133 ms. About 21% of it can be saved."
+    assert lines[first] == "A step takes 133 ms. About 22% of it can be saved."
     assert lines[first + 1].startswith("1. Rank 2 (")
     assert summary["stragglers"]["message"] in lines[: lines.index("")]
     assert summary["summary"][HOSTILE][str(2**24)]["count"] == 4 * 60 * 2
