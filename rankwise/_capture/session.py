@@ -23,7 +23,9 @@ from rankwise._capture.calls.kernels import CallProbe
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.collector import Collector
 from rankwise._capture.facts import Facts
+from rankwise._capture.memory import MemoryProbe
 from rankwise._capture.probe import Probe
+from rankwise._capture.profiling import Profiling
 from rankwise._capture.run_log import RunLog
 from rankwise._capture.sampler import Sampler
 from rankwise._capture.stalls import workers
@@ -56,6 +58,8 @@ class Session:
             self.steps: lambda settings: settings.prof_all,
             Facts(self.recorder): lambda settings: settings.prof_all,
             Sampler(training, collector.total_ns): lambda settings: settings.prof_all,
+            MemoryProbe(training, self.recorder): lambda _: True,
+            Profiling(training, self.recorder, self._log): lambda settings: settings.log_dir is not None,
             watcher: lambda settings: settings.log_dir is not None,
         }
         self._polls = {probe: functools.partial(self._poll, probe) for probe in self._probes}

@@ -1,6 +1,7 @@
 """What the probes share about the thread that trains."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rankwise._capture.calls.device.timer import DeviceTimer
@@ -15,4 +16,6 @@ class Training:
     """Of the device that it trains on."""
     worker_line: str | None = None
     """While a batch is awaited from worker processes, which are not sampled: their dataset's function."""
+    on_step: list[Callable[[int], None]] = field(default_factory=list)
+    """Called on the training thread as a step ends, with the number of the next."""
     builder: StepBuilder = field(default_factory=StepBuilder)

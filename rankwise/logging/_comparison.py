@@ -107,7 +107,7 @@ def _answer(payloads: list[bytes]) -> Answer:
         analysis = analyse(_aligned(Job.of(map(decoded, payloads)), quiet))
         shared = {
             name: getattr(analysis, name)
-            for name in ("stragglers", "problems", "findings", "recoverable_share")
+            for name in ("stragglers", "problems", "findings", "recoverable_share", "device")
         }
         shared["time_s"] = times_of(analysis.job.logs)
         return packed(shared), [

@@ -56,6 +56,12 @@ def workers_of(subject: Any) -> tuple[int, bool]:
     return workers, is_at_an_end and not getattr(subject, "_persistent_workers", True)
 
 
+def batch_size_of(iterator: Any) -> int | None:
+    """None unless the loader makes batches of one size."""
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return size if type(size) is int else None
+
+
 def worker_line(iterator: Any) -> str | None:
     """The dataset's function that a loader's worker processes run, if it has workers."""
     if not getattr(iterator, "_num_workers", 0):

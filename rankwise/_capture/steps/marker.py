@@ -46,6 +46,7 @@ class Marker:
         """Of the stretch that is under way."""
         self._training, self._recorder, self._tracker = training, recorder, tracker
         self._collected_ns, self._on_training, self._compiling = collected_ns, on_training, CompileClock()
+        self._batch_size: int | None = None
         self._graphs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many steps each captured graph holds."""
 
@@ -59,6 +60,7 @@ class Marker:
             sizes.Sizes(name, self._recorder.facts) for name in ("elements", "activations")
         )
         self._loading_as, self._reductions, self._step_began_at = "", self._tracker.reductions, 0
+        self._batch_began = 0, 0
         self.follow_this_thread()
         clocks = self._clocks() if since is None else Clocks()
         self.marks.append(
@@ -88,6 +90,8 @@ class Marker:
         )
         if steps:
             self._recorder.step, self._step_began_at = index + steps, graph_size
+            for callback in self._training.on_step:
+                callback(index + steps)
 
     def cut(self) -> None:
         """The same from any thread, which cannot tell whether the graph has grown."""
@@ -101,15 +105,30 @@ class Marker:
 
     def before_batch(self, args: Any) -> None:
         workers, is_starting = _torch.workers_of(args[0])
+        self._note_skipped_backward()
         self.mark("input", worker_starts=bool(workers and is_starting and isinstance(args[0], DataLoader)))
         self._loading_as = "starting_workers" * is_starting if workers else "loading"
         self._has_loader, self._training.worker_line = True, _torch.worker_line(args[0])
+        self._batch_size = _torch.batch_size_of(args[0])
         if torch.is_grad_enabled():
             self._recorder.facts["workers"] = workers
 
+    def _note_skipped_backward(self) -> None:
+        """The last batch had a forward pass with gradients, but no backward pass."""
+        graph_size, passes = _torch.graph_size(), self._counter.backward_passes
+        graph_size_then, passes_then = self._batch_began
+        if self.trains and self._has_loader and passes == passes_then and graph_size != graph_size_then:
+            known = self._recorder.facts
+            known["skipped_backward"] = int(known.get("skipped_backward", 0)) + 1
+            known.setdefault("first_skipped_backward", self._recorder.step)
+        self._batch_began = graph_size, passes
+
     def after_batch(self, outer: str, batch: Any) -> None:
-        self._training.worker_line, elements = None, self._elements.count(sizes.shapes_in(batch))
-        self.mark(outer, 0, self._loading_as, batches=batch is not None, **elements)
+        self._training.worker_line, shapes = None, list(sizes.shapes_in(batch))
+        counts = {"samples": sizes.samples_in(shapes, self._batch_size), **self._elements.count(iter(shapes))}
+        self.mark(
+            outer, 0, self._loading_as, batches=batch is not None, **(counts if batch is not None else {})
+        )
         self._batches += batch is not None
         self._recorder.activity += 1
         if self._batches == _BATCHES_OF_A_JOB:

@@ -30,6 +30,19 @@ def shapes_in(batch: Any, depth: int = _MAX_DEPTH) -> Iterator[Sequence[int]]:
             yield from shapes_in(item, depth - 1)
 
 
+def samples_in(shapes: Sequence[Sequence[int]], batch_size: int | None) -> int:
+    """Of a batch with tensors of these shapes; 0 if that cannot be told. `batch_size` is the loader's.
+
+    An epoch's last batch may be smaller. A batch may also have its sequence first, or be packed into one row.
+    """
+    leading = {shape[0] for shape in shapes if len(shape) and type(shape[0]) is int}
+    common = leading.pop() if len(leading) == 1 else 0
+    if batch_size is None:
+        return common
+    has_batch_size = any(batch_size in shape[:2] for shape in shapes)
+    return common if 1 < common < batch_size and not has_batch_size else batch_size
+
+
 def shapes_before(loss: Any) -> Iterator[Sequence[int]]:
     """Of the last tensors from which a loss was computed, for a program whose batches no loader shows."""
     node: Any = getattr(loss, "grad_fn", None)

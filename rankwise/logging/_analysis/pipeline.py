@@ -23,6 +23,7 @@ from rankwise.logging._model.records import Table, timed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._model.summary import (
     BySize,
+    Device,
     Finding,
     GroupRow,
     Problem,
@@ -46,6 +47,7 @@ class Analysis:
     problems: tuple[Problem, ...]
     findings: tuple[Finding, ...]
     steps_by_rank: list[Steps | None]
+    device: Device | None = None
 
     @property
     def mean_steps(self) -> Steps | None:

@@ -162,6 +162,7 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
     begins = np.where(timed(calls), calls["start"], exposed_from(calls)), exposed_from(calls)
     inside, exposed = (float(np.ptp(covered(own[has_span], calls["end"][has_span], edges))) for own in begins)
     within, phases = (calls["start"] >= edges[0]) & (calls["start"] < edges[1]), None
+    samples = 0.0
     if log.profile is not None:
         rows = log.profile.history
         ends = np.append(rows["begin"][1:], rows["begin"][-1] + lengths_of(rows[-1:]))
@@ -171,6 +172,7 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
             for name, own in columns_of(rows).items()
         }
         phases = {name: float(ns) for name, ns in as_phases(columns).items()}
+        samples = float(columns["samples"])
         if columns["steps"] or not (len(calls) and has_span[within].all() and calls["start"][0] <= edges[0]):
             count = round(columns["steps"]) or count  # logging may have been off for a while
             elapsed, exposed = max(sum(phases.values()), 1), phases["communication"]
@@ -181,7 +183,8 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
     wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * ms
     exposed_ms = exposed * ms if phases or (exposure and has_span[within].all()) else None
     phases_ms = Phases(**{name: ns * ms for name, ns in phases.items()}) if phases else None
-    return Steps(total, elapsed * ms, inside * ms, wait_ms, min(inside / elapsed, 1), exposed_ms, phases_ms)
+    share, rate = min(inside / elapsed, 1), samples / elapsed * 1e9 or None
+    return Steps(total, elapsed * ms, inside * ms, wait_ms, share, exposed_ms, phases_ms, rate)
 
 
 def as_phases(columns: dict[str, Values]) -> dict[str, Values]:
@@ -206,13 +209,14 @@ def as_phases(columns: dict[str, Values]) -> dict[str, Values]:
 
 
 def mean_step(by_rank: list[Steps]) -> Steps | None:
-    """Each figure is the mean over the ranks that have it."""
+    """Each figure is the mean over the ranks that have it, but samples are added up."""
     if not by_rank:
         return None
     means: dict[str, Any] = {"count": max(steps.count for steps in by_rank)}
     for name in ("avg_step_ms", "avg_comm_ms", "avg_wait_ms", "comm_share", "exposed_comm_ms"):
         known = [value for steps in by_rank if (value := getattr(steps, name)) is not None]
         means[name] = sum(known) / len(known) if known else None
+    means["samples_per_s"] = sum(steps.samples_per_s or 0 for steps in by_rank) or None
     if phases := [
         dataclasses.astuple(steps.phases_ms) for steps in by_rank if steps.phases_ms and steps.avg_step_ms
     ]:

@@ -32,6 +32,7 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     summary = Summary(
         status=status_of(job, analysis.problems, run.stuck_after),
         summary=call_rows(rows_of(totals.bins, calls, job.names, job.groups)),
+        kernels=run.kernels,
         groups=analysis.groups,
         problems=analysis.problems,
         metadata=RunMetadata(*where, _date(last_heard), str(run.folder), notes, run.script or None, started),
@@ -44,6 +45,7 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
         summary,
         recoverable_share=analysis.recoverable_share,
         time_s=times if run.is_first or not times else replace(times, repeated=None, down=None),
+        device=analysis.device,
         findings=analysis.findings,
         steps=analysis.mean_steps,
         straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,

@@ -16,6 +16,7 @@ GAUGES = (
     "steps",
     "calls",
     "batches",  # from a loader or, in a program that has none, backward passes
+    "samples",  # in the batches from a loader
     "elements",  # of those batches' tensors
     "activations",  # elements of the last tensors before each loss
     "sampled",  # the time that the stack samples of `forward` stand for

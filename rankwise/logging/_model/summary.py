@@ -86,6 +86,8 @@ class Steps:
     comm_share: float | None = None
     exposed_comm_ms: float | None = None
     phases_ms: Phases | None = None
+    samples_per_s: float | None = None
+    """Of the loaders' batches, over all ranks."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,49 @@ class Times:
     """These two are None where earlier runs may have been attempts of the same job."""
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a job that may have been restarted."""
+
+    run: str
+    status: "JobStatus"
+    started: str | None
+    steps: int | None
+    duration_s: float | None = None
+    ending: str | None = None
+    """Why it ended, unless it finished or still runs."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """Shares of the training steps' time, on the average rank."""
+
+    idle_share: float | None
+    utilization: float | None = None
+    tensor_core_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each figure is the worst rank's."""
+
+    host_peak_bytes: int | None = None
+    host_growth_bytes_per_step: float | None = None
+    device_peak_bytes: int | None = None
+    device_growth_bytes_per_step: float | None = None
+    device_total_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    kind: str
+    count: int
+    total_ms: float
+    share: float
+    """Of all kernels' time."""
+
+
 Cause = Literal[
     "input",
     "compute",
@@ -120,6 +165,8 @@ Cause = Literal[
     "unknown",
     "link",
     "compile",
+    "idle",
+    "memory",
 ]
 
 
@@ -166,8 +213,8 @@ class Problem:
     op: str
     message: str
     stacks: tuple[Stack, ...] = ()
-    reason: Literal["exception", "killed"] | None = None
-    """How the first rank to fail ended."""
+    reason: Literal["exception", "killed", "out_of_memory", "device_error", "skipped_backward"] | None = None
+    """How the first rank to fail ended, or how a rank got out of step."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +245,11 @@ class Summary:
     status: JobStatus = "running"
     recoverable_share: float | None = None
     time_s: Times | None = None
+    goodput: float | None = None
+    attempts: tuple[Attempt, ...] | None = None
+    device: Device | None = None
+    memory: Memory | None = None
+    kernels: tuple[Kernel, ...] | None = None
     findings: tuple[Finding, ...] | None = None
     """None when the ranks were not compared."""
     groups: tuple[GroupRow, ...] = ()

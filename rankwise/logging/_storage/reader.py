@@ -22,6 +22,7 @@ from rankwise.logging._storage.liveness import Liveness, caught_up
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import Run, capped
 from rankwise.logging._storage.stack_file import with_stacks
+from rankwise.logging._storage.traces.reader import read_traces, with_kernels
 
 _CLOCK_SLACK_NS = 60 * 10**9
 _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
@@ -30,8 +31,10 @@ _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
 def read_run(
     log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS, *, has_ended: bool = False
 ) -> Run:
-    """The newest run under a folder or, if there is none, the flight recorder's dumps there."""
+    """The newest run under a folder or, if there is none, the flight recorder's dumps or the traces there."""
     root, faults = Path(log_dir).expanduser(), list[str]()
+    if root.is_file() and (run := read_traces(root, [root], faults)) is not None:
+        return run
     found = discovery.survey(root)
     # Dumps in the very folder that was named come before logs that lie far below it.
     is_near = any(root in (path, path.parent) for path in (*found.run_folders, *found.start_up_files))
@@ -40,14 +43,14 @@ def read_run(
         from rankwise.logging._storage.flight_recorder.reader import read_dumps
 
         files = [path for path in found.other_files if path.parent == root or not has_logs]
-        if (run := read_dumps(root, files, faults)) is not None:
+        if (run := read_dumps(root, files, faults) or read_traces(root, files, faults)) is not None:
             return run
     if not has_logs:
         raise discovery.nothing_found(root, found, faults)
     chosen, remarks = discovery.choose(root, found)
     liveness = Liveness(stuck_after, has_ended=has_ended)
     liveness.listen(state_paths(chosen))
-    return read_chosen(chosen, remarks, liveness, RingReader())
+    return with_kernels(read_chosen(chosen, remarks, liveness, RingReader()))
 
 
 def state_paths(run: discovery.Candidate) -> list[Path]:

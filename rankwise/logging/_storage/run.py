@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.logging._model.job import Job
+from rankwise.logging._model.summary import Kernel
 
 MAX_NAMED = 10
 
@@ -22,6 +23,8 @@ class Run:
     """In nanoseconds since 1970."""
     is_first: bool = True
     """Whether its log folder holds no earlier run."""
+    kernels: tuple[Kernel, ...] | None = None
+    """From a profiler's trace, the costliest first."""
 
 
 def capped(notes: list[str]) -> list[str]:
