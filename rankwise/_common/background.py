@@ -1,11 +1,12 @@
 """One thread that runs a process's periodic tasks, and that the program does not see."""
 
 import _thread
-import contextlib
 import math
 import threading
 from collections.abc import Callable
 from time import monotonic, sleep
+
+from rankwise._common.wakeup import Wakeup
 
 Task = Callable[[], float]
 """It returns the seconds until it should run again, or infinity, and does not raise."""
@@ -43,9 +44,7 @@ class Background:
         """A child has neither the thread nor the parent's tasks."""
         self._due: dict[Task, float] = {}
         self._running: set[Task] = set()
-        self._idle = threading.Lock()
-        """Released to wake the thread. An Event is not safe in a signal handler, and a SimpleQueue's `get`
-        can block for ever if its timeout runs out just as it begins."""
+        self._wakeup = Wakeup()
         self._alive: _thread.LockType | None = None
         """Held by the current thread for as long as it lives."""
         self._replace_at = 0.0
@@ -58,7 +57,7 @@ class Background:
         now = monotonic()
         if now + seconds < self._due.get(task, math.inf):
             self._due[task] = now + seconds
-            self._wake()
+            self._wakeup.set()
         if now > self._replace_at and self._starting.acquire(blocking=False):
             try:
                 self._replace_at, self._alive = math.inf, threading.Lock()
@@ -74,19 +73,15 @@ class Background:
         self._starting.acquire(timeout=_STOP_SECONDS)
         alive, self._alive, self._replace_at = self._alive, None, math.inf
         if alive is not None:
-            self._wake()
+            self._wakeup.set()
             alive.acquire(timeout=_STOP_SECONDS)
-
-    def _wake(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it has been woken already
-            self._idle.release()
 
     def _run(self, alive: _thread.LockType) -> None:
         while self._alive is alive:
             due = {task: at for task, at in self._due.copy().items() if task not in self._running}
             task = min(due, key=due.__getitem__, default=None)
             if task is None or (pause := due[task] - monotonic()) > 0:
-                self._idle.acquire(timeout=-1 if task is None else min(pause, 3600))
+                self._wakeup.wait(None if task is None else min(pause, 3600))
             else:
                 # A task gives the GIL up dozens of times, and would wait that long to get it back each time.
                 while pause < -_STUCK_SECONDS and self._alive is alive and _waits_for_gil():
@@ -108,4 +103,4 @@ class Background:
         if self._alive is alive:
             self._replace_at = math.inf
         else:
-            self._wake()
+            self._wakeup.set()
