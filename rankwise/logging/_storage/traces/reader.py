@@ -11,6 +11,6 @@ def read_traces(root: Path, files: Sequence[Path], faults: list[str]) -> Run | N
     return None
 
 
-def with_kernels(run: Run) -> Run:
+def with_kernels(run: Run, folders: Sequence[Path] = ()) -> Run:
     """A logged run, with the kernels of the steps that it profiled."""
     return run
