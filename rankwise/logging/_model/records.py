@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._model.members import compact
+from rankwise.logging._model.memory import MemoryLog
 from rankwise.logging._model.operations import RECV, SEND
 from rankwise.logging._model.profile import Profile
 
@@ -257,6 +258,7 @@ class RankLog:
     error: str = ""
     """The exception that ended the process."""
     profile: Profile | None = None
+    memory: MemoryLog | None = None
     version: int = 3
     """The format that it was read from. Format 1 has no issue times, and exposed times for few calls."""
 
