@@ -36,6 +36,8 @@ class Capabilities:
     """The names that the program gave its calls. Without them, a call's name is torch's for its operation."""
     peers: bool = True
     """How ranks compare, and what passes between them: there is more than one."""
+    history: bool = True
+    """The run from its start to its end. A profiler's trace has a few steps, which stand for the rest."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,13 @@ def nothing_found(root: Path, found: Contents, faults: list[str]) -> InputError:
     if archives := [path for path in found.other_files if _ARCHIVE.search(path.name) and path.parent == root]:
         faults = [f"If they are in {archives[0].name}, unpack it.", *faults]
     return InputError(
-        " ".join([f"{root} holds no rankwise logs or flight recorder dumps.", *capped(faults), _ADVICE])
+        " ".join(
+            [
+                f"{root} holds no rankwise logs, flight recorder dumps or profiler traces.",
+                *capped(faults),
+                _ADVICE,
+            ]
+        )
     )
 
 

@@ -25,7 +25,7 @@ from rankwise.logging._storage.stack_file import with_stacks
 from rankwise.logging._storage.traces.reader import read_traces, with_kernels
 
 _CLOCK_SLACK_NS = 60 * 10**9
-_COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)")
+_COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)|traces")
 
 
 def read_run(
@@ -50,7 +50,7 @@ def read_run(
     chosen, remarks = discovery.choose(root, found)
     liveness = Liveness(stuck_after, has_ended=has_ended)
     liveness.listen(state_paths(chosen))
-    return with_kernels(read_chosen(chosen, remarks, liveness, RingReader()))
+    return with_kernels(read_chosen(chosen, remarks, liveness, RingReader()), chosen.folders)
 
 
 def state_paths(run: discovery.Candidate) -> list[Path]:

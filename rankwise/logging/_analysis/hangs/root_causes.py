@@ -15,6 +15,8 @@ from rankwise.logging._model.summary import Problem
 
 
 def problems_of(job: Job, channels: list[Channel], stuck_after: float) -> tuple[Problem, ...]:
+    if not job.capabilities.history:  # ranks' traces begin at different calls
+        return ()
     job = trusted(job)
     return tuple(problem(job, fact) for fact in root_causes(job, channels, stuck_after)[0])
 

@@ -19,6 +19,8 @@ _MAX_ERRORS = 3
 
 def status_of(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> JobStatus:
     """A job that was killed as it hung is `hung`. One that an exception or a timeout ended has `failed`."""
+    if not job.capabilities.history:
+        return "unknown"
     if not job.capabilities.processes:
         return "hung" if problems else "unknown" if _lacks_ends(job) else "running"
     job = trusted(job)
@@ -50,6 +52,8 @@ def _waits(log: RankLog, stuck_after: float) -> bool:
 
 
 def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Iterator[str]:
+    if not job.capabilities.history:
+        return
     if not job.capabilities.processes:
         if not problems and _lacks_ends(job):
             yield (
