@@ -87,6 +87,9 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "--grace_period": _value(
             "SECONDS", "time before SIGKILL (30 after a signal, 1 after a failure)", _seconds(0)
         ),
+        "--max_restarts": _value(
+            "N", "start all ranks again after a failure, up to N times", _whole(0, 10**9)
+        ),
         "--autotuning": _value("MODE", argparse.SUPPRESS),
     },
     "output": {

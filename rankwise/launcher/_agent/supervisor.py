@@ -115,6 +115,7 @@ class Supervisor:
             case "signal":
                 self._signal(signal.Signals[event["signal"]])
             case "caught" if event["number"] in FORWARDED_SIGNALS:
+                self._relay.report("warned", signal=signal.Signals(event["number"]).name)
                 self._signal(event["number"])
             case "caught" if event["number"] == ORPHANED:
                 self._handle({"kind": "lost", "reason": "its agent was killed"})

@@ -147,10 +147,12 @@ class AgentSpec:
     rank_log_dir: str
     grace_on_signal: float
     grace_on_failure: float
+    max_restarts: int
     link_timeout: float | None  # None for a local agent, whose link cannot fail silently
 
     # Under mpirun or srun, each agent starts only this one local rank. None if it starts all of the host's.
     task: int | None = None
+    restarts: int = 0
     timestamp: str = ""  # in the names of the rank logs; empty until the first host has picked one
     # The descriptor of each of the controller's output streams, and its rows and columns if it is a terminal.
     streams: Sequence[tuple[int, Sequence[int] | None]] = ()
@@ -183,5 +185,7 @@ class AgentSpec:
             "GROUP_RANK": self.node_rank,
             "GROUP_WORLD_SIZE": self.num_nodes,
             "RANKWISE_JOB_ID": self.job_id,
+            "TORCHELASTIC_RESTART_COUNT": self.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
         }
         return {name: str(value) for name, value in values.items()}

@@ -101,6 +101,12 @@ class Console:
             pass  # a terminal that hung up is no reason to end the training
 
 
+def say(text: str) -> None:
+    """A notice outside the life of a console. A full disk must not keep the job from starting."""
+    with contextlib.suppress(OSError):
+        write_all(2, f"rankwise run: {text}\n".encode(errors="backslashreplace"))
+
+
 @contextlib.contextmanager
 def terminal_restored() -> Iterator[None]:
     """Restore the terminal's modes, since a rank stopped at a debugger's prompt leaves echo turned off."""

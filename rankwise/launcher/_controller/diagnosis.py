@@ -5,6 +5,7 @@ So the launcher never imports numpy, and neither a large analysis nor a stalled 
 
 import contextlib
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -22,7 +23,8 @@ _EXPLAIN_TIMEOUT = 30.0
 class Diagnosis:
     """`module` has the `main` of that process. `notify` gets each hang, and its end, as they happen."""
 
-    def __init__(self, module: str, spec: AgentSpec, notify: Callable[[str], None]) -> None:
+    def __init__(self, module: str, spec: AgentSpec, restarts: int, notify: Callable[[str], None]) -> None:
+        self._environ = os.environ | {"TORCHELASTIC_RESTART_COUNT": str(restarts)}
         self._module, self._notify = module, notify
         self._arguments = spec.log_dir, repr(time.time()), str(spec.world_size), spec.job_id
         self._follow_at: float | None = time.monotonic() + _FOLLOW_AFTER
@@ -63,7 +65,7 @@ class Diagnosis:
         """In a session of its own, out of reach of Ctrl-C. Its input closes if the launcher is killed."""
         command = python_command(self._module, task, *self._arguments)
         pipe = subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environ, start_new_session=True)
 
     def _relay(self, follower: subprocess.Popen[bytes]) -> None:
         with follower:

@@ -1,36 +1,19 @@
-"""The controller: it takes the agents through start-up, and decides when and why the job ends."""
+"""The controller's entry point: it plans the job, and runs it again after a failure if that is allowed."""
 
 import contextlib
-import functools
-import math
 import os
-import select
-import signal
-import socket
 import sys
-import threading
 import time
 from collections.abc import Iterator
 
-from rankwise import __version__
-from rankwise._common import words
-from rankwise._common.addresses import is_loopback
 from rankwise._common.errors import SetupError
-from rankwise.launcher._common.events import Events
-from rankwise.launcher._common.processes import FORWARDED_SIGNALS, KILL_TIMEOUT, STOP_SIGNALS
-from rankwise.launcher._common.protocol import HEARTBEAT_INTERVAL, Message, write_all
-from rankwise.launcher._controller.agent_pool import AgentPool
-from rankwise.launcher._controller.console import Console, may_read_input, terminal_restored
-from rankwise.launcher._controller.diagnosis import Diagnosis
-from rankwise.launcher._controller.failure_report import RankFailure, describe_status, summarize
+from rankwise.launcher._controller.attempt import Attempt
+from rankwise.launcher._controller.console import say
+from rankwise.launcher._controller.meeting import HOST_WAIT
+from rankwise.launcher._controller.signals import Signals
 from rankwise.launcher._plan.dry_run import describe
 from rankwise.launcher._plan.options import Options
 from rankwise.launcher._plan.placement import Plan, make_plan
-
-_HOST_REQUIREMENTS = "\nEach host must be reachable with no prompt, and have this Python at the same path."
-_MPI_ABORT_HINT = " MPI also ends a job this way when a rank aborts: see the ranks' output."
-_ROOT_CAUSE_WAIT = 1.0  # after a rank loses a peer, how long to wait for that peer's own exit
-_REPEAT_WINDOW = 0.2  # a second SIGINT this soon is ignored: `timeout` signals a process, then its group
 
 
 def launch(options: Options, log_reader: str) -> int:
@@ -38,7 +21,7 @@ def launch(options: Options, log_reader: str) -> int:
 
     def warn(text: str) -> None:
         if options.logs("warning"):
-            _say(text)
+            say(text)
 
     plan = make_plan(options, warn)
     if options.dry_run:
@@ -46,250 +29,46 @@ def launch(options: Options, log_reader: str) -> int:
             print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
         return 0
     with _pid_file() if options.save_pid else contextlib.nullcontext():
-        return Controller(plan, log_reader).run()
-
-
-class _Interrupted(Exception):
-    """A signal came before any rank had started."""
-
-
-class Controller:
-    """All decisions are made on the calling thread, from one queue of events."""
-
-    def __init__(self, plan: Plan, log_reader: str) -> None:
-        self._plan, self._spec = plan, plan.agents[0]
-        self._events = Events()
-        self._console = Console(
-            plan.options, self._spec.world_size, lambda: self._events.put({"kind": "reader_gone"})
-        )
-        self._agents = AgentPool(plan, self._console, self._events.put)
-        self._diagnosis: Diagnosis | None = None
-        if self._spec.log_dir and not self._spec.node_rank:  # with --no_ssh, the first host speaks for all
-            notify = functools.partial(self._console.notify, "critical")
-            self._diagnosis = Diagnosis(log_reader, self._spec, notify)
-        self._active = set(range(len(plan.agents)))
-        self._failures: list[RankFailure] = []
-        self._stopped = self._done = 0
-        self._end_reason: tuple[int, str] | None = None  # exit status and message, if no rank is at fault
-        self._notes: list[str] = []
-        self._next_heartbeat = 0.0
-        self._stop_at = self._signalled_at = math.inf
-        self._stopping = self._wants_input = self._incomplete_logs = False
-
-    def run(self) -> int:
-        """The job's exit status. Raises, with no rank started, if some host cannot take part."""
-        report = ""
-        with terminal_restored(), self._signals_as_events():
-            try:
-                self._agents.start()
-                self._start()
-                self._watch()
-                status, report = self._outcome()
-            except _Interrupted as interruption:
-                status = 128 + interruption.args[0]
-            finally:
-                if self._diagnosis:
-                    self._diagnosis.stop()
-                self._agents.close(orderly=self._done == len(self._plan.agents))
-                timeout = 2 if self._signalled_at < math.inf else None
-                self._console.close(report and f"rankwise run: {report}\n", timeout)
-        # The report comes first, since the logs may take long to read.
-        if self._diagnosis and report and status and self._signalled_at == math.inf:
+        with Signals() as signals:
+            last, status = _run_attempts(plan, log_reader, signals)
+        if not signals.stop:
             with contextlib.suppress(KeyboardInterrupt):
-                _say(self._diagnosis.explain())
-        return status or int(self._console.lost_output or self._incomplete_logs)
+                last.explain()
+        return status
 
-    def _start(self) -> None:
-        """The first host picks the port and the logs' timestamp. No rank starts until all are ready."""
-        agents = sorted(self._active)
-        hellos = self._collect("hello", agents)
-        for agent, hello in hellos.items():
-            if hello["version"] != __version__:
-                raise SetupError(
-                    f"{self._host(agent)} has rankwise {hello['version']} and this host has {__version__}: "
-                    "install one version on all hosts."
-                )
-        address = self._spec.master_addr or _master_address([hellos[agent] for agent in agents])
-        ready = self._send_specs([0], master_addr=address)
-        port, timestamp = ready[0]["port"], ready[0]["timestamp"]
-        ready |= self._send_specs(agents[1:], master_addr=address, master_port=port, timestamp=timestamp)
 
-        hosts = self._plan.hosts
-        first_on_host = [agent for agent in agents if not self._plan.agents[agent].task]
-        for agent, host in zip(first_on_host, hosts, strict=True):
-            devices = "".join(f", {name}={value}" for name, value in ready[agent]["devices"].items())
-            line = f"{words.ranks(host.ranks)} on {self._host(agent)}{devices}"
-            self._console.notify("info" if len(hosts) <= 16 else "debug", line)
-            for warning in ready[agent]["warnings"]:
-                self._console.notify("warning", f"{self._host(agent)}: {warning}")
-        logs = f", logs in {self._spec.rank_log_dir}/{timestamp}_rank*.log" if timestamp else ""
-        self._console.notify("info", f"world size {self._spec.world_size}, master {address}:{port}{logs}")
-        # Each host names the variables to forward, since this host may lack the accelerator that needs them.
-        for agent in agents:
-            self._agents.send(agent, "start", variables=self._plan.forwarded(ready[agent]["prefixes"]))
+def _run_attempts(plan: Plan, log_reader: str, signals: Signals) -> tuple[Attempt, int]:
+    """The last attempt, and the job's exit status."""
+    restarts, most, lost_output = 0, plan.options.max_restarts, False
+    while True:
+        attempt, status = _run_attempt(plan, restarts, log_reader, signals)
+        restarts, lost_output = attempt.restarts, lost_output or attempt.lost_output
+        if not status or attempt.is_final:
+            return attempt, status or int(lost_output)
+        if restarts == most:
+            if most:
+                say(f"The job failed in all {most + 1} attempts that --max_restarts {most} allows.")
+            return attempt, status
+        if signals.stop:  # it came after the ranks had ended
+            say(f"The job is not restarted, since the launcher got {signals.stop.name}.")
+            return attempt, 128 + signals.stop
+        restarts += 1
+        say(f"Restarting the job: restart {restarts} of {most}.")
 
-    def _send_specs(self, agents: list[int], **known: object) -> dict[int, Message]:
-        for agent in agents:
-            spec = self._plan.agents[agent]
-            fields = {**vars(spec), **known, "slots": list(spec.slots), "streams": self._console.streams()}
-            self._agents.send(agent, "spec", spec=fields)
-        return self._collect("ready", agents)
 
-    def _collect(self, kind: str, agents: list[int]) -> dict[int, Message]:
-        answers: dict[int, Message] = {}
-        while len(answers) < len(agents):
-            event = self._next_event()
-            if event["kind"] == kind:
-                answers[event["agent"]] = event
-            elif event["kind"] == "error":
-                where = f"On {self._host(event['agent'])}: " if self._plan.remote else ""
-                raise SetupError(where + event["message"])
-            elif event["kind"] in ("lost", "detached"):
-                hint = _HOST_REQUIREMENTS if self._plan.remote else ""
-                raise SetupError(f"The job could not start on {self._why_lost(event)}{hint}")
-            elif event["kind"] == "caught" and event["number"] in STOP_SIGNALS:
-                raise _Interrupted(event["number"])
-        return answers
-
-    def _next_event(self) -> Message:
-        if (now := time.monotonic()) >= self._next_heartbeat:
-            self._agents.broadcast("heartbeat")
-            self._next_heartbeat = now + HEARTBEAT_INTERVAL
-        return self._events.get(timeout=0.02 if self._wants_input else 0.1)
-
-    def _watch(self) -> None:
-        timeout = self._spec.grace_on_signal + KILL_TIMEOUT + 2
-        while self._active and time.monotonic() < self._signalled_at + timeout:
-            self._handle(self._next_event())
-            if time.monotonic() >= self._stop_at:
-                self._stop(signal.SIGTERM, self._spec.grace_on_failure)
-            if self._wants_input:
-                self._forward_input()
-            if self._diagnosis:
-                self._diagnosis.stop() if self._stopping else self._diagnosis.tick()
-
-    def _handle(self, event: Message) -> None:
-        match event["kind"]:
-            case "started":
-                self._console.notify("debug", f"process ids on {self._host(event['agent'])}: {event['pids']}")
-            case "notice":
-                self._console.notify("critical", f"On {self._host(event['agent'])}: {event['text']}")
-            case "exit":
-                self._on_exit(event)
-            case "done":
-                self._done += 1
-                self._active.discard(event["agent"])
-                self._incomplete_logs |= bool(event["losses"])
-                self._notes += [f"On {self._host(event['agent'])}: {loss}" for loss in event["losses"]]
-                if event["stuck"]:
-                    stuck = f"{words.ranks(event['stuck'])} on {self._host(event['agent'])}"
-                    self._notes.append(f"Even SIGKILL did not end {stuck}: a driver or a mount may hang.")
-            case "lost" | "detached" if event["agent"] in self._active:
-                if event["kind"] == "lost":  # a detached agent still has its link, and keeps reporting
-                    self._active.discard(event["agent"])
-                tail = event["data"].decode(errors="replace").strip().splitlines()[-8:]
-                hint = "" if self._spec.task is None else _MPI_ABORT_HINT
-                self._end(1, "\n  | ".join([f"The job lost {self._why_lost(event)}{hint}", *tail]))
-            case "error":
-                self._end(1, f"On {self._host(event['agent'])}: {event['message']}")
-            case "interrupted":
-                number = signal.Signals[event["signal"]]
-                reason = f"The job got {number.name} on {self._host(event['agent'])}, and was stopped."
-                self._end(128 + number, reason, number, self._spec.grace_on_signal)
-            case "reader_gone":
-                self._end(128 + signal.SIGPIPE, "")
-            case "wants_input":
-                self._wants_input = True
-            case "caught":
-                self._on_signal(signal.Signals(event["number"]))
-
-    def _on_exit(self, event: Message) -> None:
-        if event["stopped"]:
-            self._stopped += 1
-        elif event["status"]:
-            host = self._host(event["agent"])
-            failure = RankFailure(event["rank"], host, event["status"], event["data"], event["log"])
-            self._failures.append(failure)
-            delay = _ROOT_CAUSE_WAIT if failure.lost_a_peer else 0
-            self._stop_at = min(self._stop_at, time.monotonic() + delay)
-
-    def _on_signal(self, number: signal.Signals) -> None:
-        now, grace = time.monotonic(), self._spec.grace_on_signal
-        if number == signal.SIGTSTP:
-            self._agents.broadcast("signal", signal="SIGSTOP")
-            os.kill(os.getpid(), signal.SIGSTOP)
-            self._agents.broadcast("signal", signal="SIGCONT")
-        elif number in FORWARDED_SIGNALS:
-            self._agents.broadcast("signal", signal=number.name)
-        elif self._signalled_at == math.inf:
-            self._signalled_at = now
-            self._end(128 + number, f"The job was stopped by {number.name}.", number, grace)
-            again = ", or at the next Ctrl-C" if number == signal.SIGINT else ""
-            self._console.notify("info", f"passing on {number.name}; SIGKILL follows in {grace:g} s{again}")
-        elif number == signal.SIGINT and now > self._signalled_at + _REPEAT_WINDOW:
-            self._agents.broadcast("stop", signal="SIGKILL", grace=0)
-
-    def _end(
-        self, status: int, reason: str, number: signal.Signals = signal.SIGTERM, grace: float | None = None
-    ) -> None:
-        """Stop the job. `reason` is reported, unless a rank has already failed for a reason of its own."""
-        if self._end_reason is None and all(failure.lost_a_peer for failure in self._failures):
-            self._end_reason = (status, reason)
-        self._stop(number, self._spec.grace_on_failure if grace is None else grace)
-
-    def _stop(self, number: signal.Signals, grace: float) -> None:
-        if not self._stopping:
-            self._agents.broadcast("stop", signal=number.name, grace=grace)
-        self._stopping, self._stop_at = True, math.inf
-
-    def _forward_input(self) -> None:
+def _run_attempt(plan: Plan, restarts: int, log_reader: str, signals: Signals) -> tuple[Attempt, int]:
+    """A restart waits for other hosts, since the one that ended the last attempt may be rebooting."""
+    deadline, pause = time.monotonic() + HOST_WAIT, 0.5
+    while True:
+        attempt = Attempt(plan, restarts, signals.new_events(), log_reader)
         try:
-            if not (may_read_input() and select.select([0], [], [], 0)[0]):
-                return
-            data = os.read(0, 1 << 15)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        self._wants_input = False
-        self._agents.send(0, "input", data)
-
-    def _outcome(self) -> tuple[int, str]:
-        status, report = self._end_reason or summarize(self._failures, self._stopped)
-        return status, "\n".join(filter(None, [report, *self._notes]))
-
-    def _why_lost(self, event: Message) -> str:
-        tool = self._plan.options.launcher if self._plan.remote else "its agent"
-        reason = event["reason"] if event["status"] is None else f"{tool} {describe_status(event['status'])}"
-        return f"{'its hosts' if event.get('all_hosts') else self._host(event['agent'])}: {reason}."
-
-    def _host(self, agent: int) -> str:
-        host, own_name = self._plan.agents[agent].host, socket.gethostname()
-        return f"{host} ({own_name})" if host == "localhost" and own_name != host else host
-
-    @contextlib.contextmanager
-    def _signals_as_events(self) -> Iterator[None]:
-        numbers = [*STOP_SIGNALS, *FORWARDED_SIGNALS, signal.SIGTSTP]
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
-            numbers.remove(signal.SIGHUP)
-        with contextlib.ExitStack() as handlers:
-            for number in numbers if threading.current_thread() is threading.main_thread() else ():
-                before = signal.signal(number, lambda n, _: self._events.put({"kind": "caught", "number": n}))
-                handlers.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-            yield
-
-
-def _master_address(hellos: list[Message]) -> str:
-    """The first host's address. If that is loopback, use the controller's address as other hosts see it."""
-    candidates = [hellos[0]["address"], *(hello["controller"] for hello in hellos[1:])]
-    address: str = next((each for each in candidates if each and not is_loopback(each)), candidates[0])
-    return address
-
-
-def _say(text: str) -> None:
-    """A notice outside the life of the console. A full disk must not keep the job from starting."""
-    with contextlib.suppress(OSError):
-        write_all(2, f"rankwise run: {text}\n".encode(errors="backslashreplace"))
+            return attempt, attempt.run()
+        except SetupError as error:
+            if not (plan.remote and restarts) or (left := deadline - time.monotonic()) <= 0:
+                raise
+            say(f"{error}\nTrying again, for up to {left:.0f} s more.")
+        signals.sleep(pause)
+        pause = min(2 * pause, 30)
 
 
 @contextlib.contextmanager
@@ -302,7 +81,7 @@ def _pid_file() -> Iterator[None]:
             file.write(str(os.getpid()))
     except OSError as error:
         raise SetupError(f"--save_pid cannot write {path}: {error.strerror}.") from None
-    _say(f"process id {os.getpid()}, saved in {path}")
+    say(f"process id {os.getpid()}, saved in {path}")
     try:
         yield
     finally:

@@ -19,6 +19,8 @@ def describe(plan: Plan) -> Iterator[str]:
     yield f"Working folder: {first.folder}"
     if names := sorted({*first.variables, *(name for name, _ in first.settings)}):
         yield f"Variables passed on: {', '.join(names)}"
+    if first.max_restarts:
+        yield f"Restarts after a failure: at most {first.max_restarts}"
     if first.rank_log_dir:
         yield f"Logs: {first.rank_log_dir}/<time>_rank<N>.log"
     for spec in plan.hosts:

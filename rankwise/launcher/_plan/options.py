@@ -37,6 +37,7 @@ class Options:
     bind_cores_to_rank: bool = False
     bind_core_list: str = ""
     grace_period: float | None = None
+    max_restarts: int = 0
 
     enable_each_rank_log: str = ""
     log_dir: str = ""

@@ -71,7 +71,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     master_addr, master_port = options.master_addr, options.master_port
     if len(hosts) == 1:
         master_addr = master_addr or "127.0.0.1"
-    elif options.no_ssh:  # the hosts' controllers do not communicate, so each must compute the same values
+    elif options.no_ssh:  # each host's controller must arrive at the same values by itself
         master_addr, master_port = master_addr or first, master_port or _NO_SSH_PORT
 
     spec_for = functools.partial(
@@ -95,6 +95,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
         rank_log_dir=_absolute(options.enable_each_rank_log),
         grace_on_signal=30.0 if options.grace_period is None else options.grace_period,
         grace_on_failure=1.0 if options.grace_period is None else options.grace_period,
+        max_restarts=options.max_restarts,
         link_timeout=options.link_timeout if remote else None,
     )
     specs: list[AgentSpec] = []
