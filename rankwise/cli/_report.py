@@ -28,13 +28,16 @@ def _seconds(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankwise report",
-        description="Name the slow rank or explain the hang, in a job run with RANKWISE_LOG_DIR=DIR, "
-        "or from the dumps of torch's flight recorder.",
+        description="Say why a job is slow, hangs or died: from a run with RANKWISE_LOG_DIR=PATH, "
+        "the dumps of torch's flight recorder, or traces of torch.profiler.",
     )
     parser.add_argument(
         "log_dir",
-        metavar="DIR",
-        help="a folder with logs in or below it (the newest run is read), or with dumps",
+        metavar="PATH",
+        help="a folder with logs in or below it (the newest run is read), dumps or traces; or one trace",
+    )
+    parser.add_argument(
+        "--tables", action="store_true", help="also print the tables of kernels, groups, calls and ranks"
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")
@@ -64,7 +67,7 @@ def main(argv: list[str]) -> int:
     if options.json:
         print(json.dumps(plain(summary), indent=2, allow_nan=False), flush=True)
     else:
-        print_summary(summary)
+        print_summary(summary, tables=options.tables)
     if options.perfetto:
         from rankwise.logging._render.perfetto import trace_lines
 

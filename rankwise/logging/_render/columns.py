@@ -1,28 +1,97 @@
-"""A run's calls as columns for a data frame."""
+"""A run's calls, steps, accounts and findings as columns for a data frame."""
 
 import logging
 import os
-from typing import Any
+from dataclasses import fields
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwise._common import words
+from rankwise._common.errors import InputError
 from rankwise.logging._model.frames import innermost_of_user
+from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS
+from rankwise.logging._model.profile import ACCOUNTS, INTERVAL, columns_of, lengths_of
 from rankwise.logging._model.records import MAX_SITES, RankLog, Timing, exposed_from, placed, timed
+from rankwise.logging._model.summary import Finding, Summary, Times
+
+Columns = dict[str, NDArray[Any]]
+
+_TABLES = "calls", "steps", "time", "findings"
+_STEP_ACCOUNTS = [own.name for own in fields(Times) if own.name not in ("total", "other", "repeated", "down")]
 
 
-def load(log_dir: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
-    """Every rank's recent calls in the newest run of a log folder, as columns that `pandas.DataFrame` takes.
+def load(
+    log_dir: str | os.PathLike[str], table: Literal["calls", "steps", "time", "findings"] = "calls"
+) -> dict[str, NDArray[Any]]:
+    """A table of the newest run in a log folder, as columns that `pandas.DataFrame` takes.
 
-    docs/log-files.md lists the columns. Files that cannot be read are named in warnings.
+    `calls` has every rank's recent calls, `steps` every rank's steps by account, `time` the whole job's
+    accounts, and `findings` why it is slow. docs/log-files.md lists the columns. Files that cannot be read
+    are named in warnings.
     """
     from rankwise.logging._storage.reader import read_run
 
+    if table not in _TABLES:
+        raise InputError(f"load() has no table {table!r}. {words.suggest(str(table), _TABLES)}")
     run = read_run(log_dir)
     for note in run.faults:
         logging.getLogger("rankwise").warning("rankwise: %s", note)
-    job = run.job
+    if table in ("calls", "steps"):
+        return _calls(run.job) if table == "calls" else _steps(run.job)
+
+    from rankwise.logging._analysis.pipeline import analyse
+    from rankwise.logging._analysis.summarize import summary_of
+
+    summary = summary_of(run, analyse(run.job))
+    return _time(summary) if table == "time" else _findings(summary)
+
+
+def _steps(job: Job) -> Columns:
+    """An account's column includes what was carved out of it, such as `forward_without_core`."""
+
+    def of_rank(log: RankLog) -> Columns:
+        rows = log.profile.history if log.profile else np.zeros(0, INTERVAL)
+        columns, total = columns_of(rows), lengths_of(rows) / 1e6
+        accounts = {
+            f"{name}_ms": np.sum([columns[own] for own in ACCOUNTS if own.startswith(name)], axis=0) / 1e6
+            for name in _STEP_ACCOUNTS
+        }
+        return {
+            "rank": np.full(len(rows), log.identity.rank, np.int64),
+            "host": np.full(len(rows), log.identity.host, object),
+            "step": rows["index"] if log.steps else np.full(len(rows), -1, np.int64),
+            "steps": rows["steps"].astype(np.int64),
+            "start": (rows["begin"] + log.clock_origin) / 1e9,
+            "samples": columns["samples"] if columns["samples"].any() else np.full(len(rows), np.nan),
+            "total_ms": total,
+            **accounts,
+            "other_ms": np.maximum(total - sum(accounts.values()), 0),
+        }
+
+    by_rank = [of_rank(log) for log in job.logs]
+    return {name: np.concatenate([own[name] for own in by_rank]) for name in by_rank[0]}
+
+
+def _time(summary: Summary) -> Columns:
+    times = dict(vars(summary.time_s)) if summary.time_s else {}
+    total = times.pop("total", 0) or 1
+    seconds = np.array(list(times.values()), float)
+    return {"account": np.array(list(times), object), "seconds": seconds, "share": seconds / total}
+
+
+def _findings(summary: Summary) -> Columns:
+    findings = summary.findings or ()
+    columns = {
+        own.name: np.fromiter((getattr(finding, own.name) for finding in findings), object, len(findings))
+        for own in fields(Finding)
+    }
+    return columns | {name: columns[name].astype(float) for name in ("lost_share", "since_step")}
+
+
+def _calls(job: Job) -> Columns:
     calls = np.concatenate([log.calls for log in job.logs])
     counts = [len(log.calls) for log in job.logs]
 

@@ -9,7 +9,8 @@ from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.compare.comparison import Comparison
 from rankwise.logging._analysis.compare.measurement import Measurement, Traffic
 from rankwise.logging._model.summary import PHASES, Finding, plain
-from rankwise.logging._render.terminal import Sheet, print_report
+from rankwise.logging._render.tables import Sheet
+from rankwise.logging._render.terminal import print_report
 
 _UNSTEADY_SHARE = 0.1
 _TRAFFIC = {

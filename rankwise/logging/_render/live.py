@@ -10,8 +10,8 @@ from rich.text import Text
 
 from rankwise._common import words
 from rankwise.logging._model.summary import Phases, RankWait, Steps, Summary
+from rankwise.logging._render.overview import lead, memory_line
 from rankwise.logging._render.problems import heading, stack_lines
-from rankwise.logging._render.terminal import lead
 from rankwise.logging._render.trend import Trend
 
 _STATUS_STYLES = {
@@ -37,10 +37,15 @@ def live_view(summary: Summary | None, trend: Trend | None, remark: str, console
     if summary.status != "hung":  # the figures are from before the hang, and would read as progress
         steps = summary.steps
         # The bar takes the place of the sentence on the phases.
-        brief = Steps(steps.count, steps.avg_step_ms) if steps and steps.phases_ms else steps
+        brief = (
+            Steps(steps.count, steps.avg_step_ms, samples_per_s=steps.samples_per_s)
+            if steps and steps.phases_ms
+            else steps
+        )
         lines += (
             _text(line, _LEAD_STYLES.get(kind, "")) for kind, line in lead(replace(summary, steps=brief))
         )
+        lines += [_text(memory)] if (memory := memory_line(summary)) else []
         width, is_ascii = min(console.width - 8, _MAX_BAR), console.options.ascii_only
         if steps and steps.phases_ms:
             lines += _phases(steps.phases_ms, width, "#" if is_ascii else "█")

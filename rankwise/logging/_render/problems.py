@@ -12,6 +12,13 @@ from rankwise.logging._model.summary import Problem, RunMetadata, Summary
 _MAX_FRAMES = 8
 _MAX_STACKS = 6
 _DAY_SECONDS = 86_400
+REASONS = {
+    "exception": "an exception",
+    "killed": "killed",
+    "out_of_memory": "out of memory",
+    "device_error": "a device error",
+    "skipped_backward": "a skipped backward pass",
+}
 
 
 def heading(summary: Summary) -> list[str]:
@@ -24,7 +31,12 @@ def heading(summary: Summary) -> list[str]:
         times = f"Last heard from {_when(metadata.timestamp)}"
     else:
         times = f"Started {_when(metadata.started)}; last heard from {_ago(metadata.timestamp)}"
-    return [f"{words.printable(metadata.script or 'A job')}{size}: {summary.status}. {times}."]
+    return [f"{words.printable(metadata.script or 'A job')}{size}: {status_and_reason(summary)}. {times}."]
+
+
+def status_and_reason(summary: Summary) -> str:
+    reason = next((REASONS[own.reason] for own in summary.problems if own.reason), None)
+    return f"{summary.status} ({reason})" if reason else summary.status
 
 
 def _when(date: str) -> str:

@@ -17,6 +17,24 @@ from rankwise.logging._model.summary import Cause, JobStatus, Problem, RunMetada
 from rankwise.logging._render.trend import Trend
 
 _KINDS = get_args(get_type_hints(Problem)["kind"])
+_DEVICE = {
+    "idle_share": (
+        "device_idle_ratio",
+        "The share of the training steps' time in which the device had no work.",
+    ),
+    "utilization": ("device_utilization_ratio", "The utilization that the device reports."),
+    "tensor_core_share": (
+        "device_tensor_core_ratio",
+        "The share of time in which its matrix units were in use.",
+    ),
+}
+_MEMORY = {
+    "host_peak_bytes": ("host_memory_peak_bytes", "The most host memory that a rank has used."),
+    "host_growth_bytes_per_step": ("host_memory_step_growth_bytes", "By how much it grows in a step."),
+    "device_peak_bytes": ("device_memory_peak_bytes", "The most device memory that a rank has used."),
+    "device_growth_bytes_per_step": ("device_memory_step_growth_bytes", "By how much it grows in a step."),
+    "device_total_bytes": ("device_memory_capacity_bytes", "How much memory the device has."),
+}
 
 
 def metrics(log_dir: Path, summary: Summary | None, trend: Trend | None, *, ended: bool) -> str:
@@ -60,6 +78,24 @@ def metrics(log_dir: Path, summary: Summary | None, trend: Trend | None, *, ende
         one("step_seconds", "The mean step time in the recent calls.", steps.avg_step_ms, 1e-3)
         exposed = steps.exposed_comm_ms if metadata.world_size > 1 else None
         one("exposed_communication_seconds", "Per step, not hidden by computing.", exposed, 1e-3)
+        one("samples_per_second", "Of the loaders' batches, over all ranks.", steps.samples_per_s)
+    one(
+        "recoverable_ratio",
+        "The share of time that mending every finding would save.",
+        summary.recoverable_share,
+    )
+    one("goodput_ratio", "The share of time in training steps that were kept.", summary.goodput)
+    one(
+        "attempts", "How often the job has been started.", len(summary.attempts) if summary.attempts else None
+    )
+    if summary.time_s:
+        seconds = {
+            name: own for name, own in vars(summary.time_s).items() if name != "total" and own is not None
+        }
+        each("account_seconds", "The average rank's whole time, by account.", "account", seconds)
+    for part, gauges in ((summary.device, _DEVICE), (summary.memory, _MEMORY)):
+        for key, (name, meaning) in gauges.items() if part else ():
+            one(name, meaning, getattr(part, key))
     if steps and steps.phases_ms:
         phases = {name: ms / 1e3 for name, ms in vars(steps.phases_ms).items()}
         each("phase_seconds", "The mean time of each phase of a step.", "phase", phases)

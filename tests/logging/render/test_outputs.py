@@ -10,10 +10,12 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 
 from rankwise.cli import main
-from rankwise.logging import scalars
+from rankwise.logging import load, scalars
 from support.synthetic import Plan, simulate, write_run
 
 HOSTILE = "</script><b>$x^$</svg><img src=x onerror=alert(1)>"
@@ -21,7 +23,7 @@ HOSTILE = "</script><b>$x^$</svg><img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    logs = simulate(Plan(data=4, buckets=2, per_host=1, delays={2: lambda _: 30}))
+    logs = simulate(Plan(data=4, buckets=2, per_host=1, delays={2: lambda _: 30}, delays_in="input"))
     logs[0].calls["end"][1:20:2] = logs[0].calls["end"][2:21:2] - 1  # calls that overlap
     for at, log in enumerate(logs):
         identity = dataclasses.replace(log.identity, host=f"{HOSTILE}{at}")
@@ -42,7 +44,10 @@ def test_the_findings_come_first(run, summary, capsys):
     assert first < 3
     assert lines[first] == "A step takes 133 ms. About 22% of it can be saved."
     assert lines[first + 1].startswith("1. Rank 2 (")
-    assert summary["stragglers"]["message"] in lines[: lines.index("")]
+    assert summary["stragglers"]["message"] in lines
+    assert (len(lines) < 12, lines[-1]) == (True, "For more, add --tables or --html FILE.")
+    assert main(["report", run, "--tables"]) == 0
+    assert re.search(r"Count +Total ms +Trimmed avg ms", capsys.readouterr().out)
     assert summary["summary"][HOSTILE][str(2**24)]["count"] == 4 * 60 * 2
 
 
@@ -93,6 +98,36 @@ def test_scalars_are_flat_numbers_under_keys_that_any_dashboard_takes(summary):
     assert all(re.fullmatch(r"[\w/-]+", key) and type(value) in (int, float) for key, value in flat.items())
     with pytest.raises(ValueError, match="return_dict=True"):
         scalars(None)
+
+
+def test_scalars_have_the_accounts_and_the_findings(summary):
+    flat = scalars(summary | {"goodput": 0.5, "memory": {"host_peak_bytes": 7, "device_peak_bytes": None}})
+    assert flat["time_s/input"] == pytest.approx(59 * 0.030 / 4, rel=0.01)
+    assert flat["comm_steps/input_ms"] == pytest.approx(30 / 4, rel=0.01)
+    assert (flat["findings/count"], flat["findings/cause/gc"]) == (1, 0)
+    assert flat["findings/cause/input"] == pytest.approx(30 / 133, abs=0.02)
+    assert (flat["job/goodput"], flat["memory/host_peak_bytes"]) == (0.5, 7)
+    assert "memory/device_peak_bytes" not in flat
+    assert not [key for key in scalars(summary | {"findings": None}) if key.startswith("findings/")]
+
+
+def test_load_has_the_steps_the_accounts_and_the_findings(run):
+    steps, time, findings = (pandas.DataFrame(load(run, own)) for own in ("steps", "time", "findings"))
+    assert steps.groupby("rank").steps.sum().tolist() == [59] * 4
+    assert steps.groupby("rank").input_ms.mean().tolist() == pytest.approx([0, 0, 30, 0])
+    assert steps.filter(like="_ms").sum(axis=1).tolist() == pytest.approx((2 * steps.total_ms).tolist())
+    assert np.isnan(steps.samples).all()
+    assert time.set_index("account").seconds["input"] == pytest.approx(59 * 0.030 / 4)
+    assert time.share.sum() == pytest.approx(1)
+    assert findings[["cause", "ranks"]].to_numpy().tolist() == [["input", (2,)]]
+    with pytest.raises(ValueError, match="Did you mean 'steps'"):
+        load(run, "step")
+
+
+@pytest.mark.parametrize(("table", "column"), [("steps", "input_ms"), ("time", "share")])
+def test_logs_that_hold_no_accounts_give_empty_tables_with_their_columns(table, column):
+    old = Path(__file__).parents[1] / "storage" / "samples" / "version-1"
+    assert pandas.DataFrame(load(old, table))[column].tolist() == []
 
 
 def test_tensorboard_reads_back_what_it_was_given(summary, tmp_path):

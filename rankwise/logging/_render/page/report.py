@@ -8,11 +8,12 @@ from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._model.summary import Summary
+from rankwise.logging._render.overview import lead
 from rankwise.logging._render.page import charts
 from rankwise.logging._render.page.document import document
 from rankwise.logging._render.page.ranks import rank_details
 from rankwise.logging._render.page.timeline import last_calls
-from rankwise.logging._render.terminal import Sheet, lead, sheets
+from rankwise.logging._render.tables import call_sheets, group_sheet
 
 
 def render_page(summary: Summary, analysis: Analysis) -> str:
@@ -29,7 +30,7 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
             "bandwidth": charts.bandwidths(summary),
         }
     is_broken = bool(summary.problems) or summary.status in ("hung", "failed")
-    findings, tables = iter(summary.findings or ()), list(sheets(summary))
+    findings = iter(summary.findings or ())
     return document(
         "report",
         data,
@@ -43,8 +44,8 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
         ],
         series=series,
         logged=job.positions,
-        groups=_groups(summary) if tables and summary.groups else None,
-        sheets=[sheet for sheet in tables if sheet.header[0] not in ("Group", "Rank")],
+        groups=group_sheet(summary),
+        sheets=list(call_sheets(summary)),
         name_ranks=words.ranks,
         of_user=of_user,
     )
@@ -58,20 +59,3 @@ def _named(summary: Summary, analysis: Analysis) -> list[int]:
         singled_out = (own for own in summary.findings or () if len(own.ranks) < job.world_size)
         ranks = [*(rank for own in singled_out for rank in own.ranks), *analysis.stragglers.ranks]
     return [job.positions[rank] for rank in dict.fromkeys(ranks) if rank in job.positions]
-
-
-def _groups(summary: Summary) -> Sheet:
-    def figure(value: float | None) -> str:
-        return "-" if value is None else f"{value:,.2f}"
-
-    rows = [
-        [
-            words.printable(row.label),
-            f"{row.size:,}",
-            f"{row.count:,}",
-            words.size(row.total_bytes),
-            *map(figure, (row.total_latency_ms, row.exposed_ms, row.busbw_avg_gbps)),
-        ]
-        for row in summary.groups
-    ]
-    return Sheet("Groups", ["Group", "Ranks", "Count", "Bytes", "Total ms", "Exposed ms", "Bus Gbps"], rows)
