@@ -1,11 +1,14 @@
 """`rankwise run`: DeepSpeed's flags, with hyphens or underscores."""
 
 import argparse
+import os
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankwise._common.words import nearest
+from rankwise.cli._other_launchers import ADVICE
 from rankwise.launcher._common.hostfile import MAX_SLOTS
 from rankwise.launcher._controller.main import launch
 from rankwise.launcher._plan.commands import LAUNCHERS
@@ -46,6 +49,16 @@ def _folder(text: str) -> str:
     return "" if text == "None" else text
 
 
+def _variable(text: str) -> tuple[str, str]:
+    """The errors quote no value, which may be a secret."""
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", name):
+        raise argparse.ArgumentTypeError("expected NAME or NAME=VALUE, with one --env for each variable")
+    if not equals and name not in os.environ:
+        raise argparse.ArgumentTypeError(f"{name} is not set here: export it, or write {name}=VALUE")
+    return name, value if equals else os.environ[name]
+
+
 def _value(metavar: str, purpose: str, convert: Callable[[str], object] = str, **more: Any) -> dict[str, Any]:
     return {"metavar": metavar, "help": purpose, "type": convert, **more}
 
@@ -62,7 +75,9 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         ),
         "-i --include": _value("FILTER", "use only these hosts and slots, such as node1@node2:0,2"),
         "-e --exclude": _value("FILTER", "use all but these"),
-        "--num_nodes": _value("N", "use the first N hosts", _whole(1, 10**9)),
+        "--num_nodes": _value(
+            "N", "use the first N hosts; with --no_ssh, no hostfile is needed", _whole(1, 10**9)
+        ),
         "--num_gpus --num_accelerators": _value("N", "start N ranks on each host", _whole(1, MAX_SLOTS)),
         "--master_addr": _value("ADDRESS", "where the ranks meet (default: the first host's address)"),
         "--master_port": _value("PORT", "their port (default: a free one)", _PORT),
@@ -82,6 +97,12 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "--module": _switch("SCRIPT is a module, as for python -m"),
         "--no_python": _switch("SCRIPT is a program to execute"),
         "--no_local_rank": _switch("do not pass --local_rank=N to the script"),
+        "--env": _value(
+            "NAME[=VALUE]",
+            "give every rank this variable, by default with its value here",
+            _variable,
+            action="append",
+        ),
         "--bind_cores_to_rank": _switch("give each rank its own share of the cores"),
         "--bind_core_list": _value("LIST", "the cores to share out, such as 0,2-5"),
         "--grace_period": _value(
@@ -96,6 +117,7 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "--enable_each_rank_log": _value(
             "DIR", "write each rank's output to DIR/<time>_rank<N>.log", _folder
         ),
+        "--tee": _switch("with --enable_each_rank_log, print the output as well"),
         "--prefix_output": _switch("begin each line on the console with its rank"),
         "--log_dir": _value(
             "DIR", "record every rank's communication in DIR, and explain a hang or a failure"
@@ -107,7 +129,6 @@ _FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "-h --help": {"action": "help", "help": "print this text"},
     },
 }
-_TORCHRUN = {"-m": "--module", "--nproc_per_node": "--num_gpus", "--nnodes": "--num_nodes"}
 _CONFLICTS = (
     ("include", "exclude"),
     *((chosen, counted) for chosen in ("include", "exclude") for counted in ("num_nodes", "num_gpus")),
@@ -138,7 +159,7 @@ def parse(argv: list[str]) -> Options:
     ours, program = _split(argv, parser)
     given = {name: value for name, value in vars(parser.parse_args(ours)).items() if value is not None}
     if given.pop("autotuning", None):
-        parser.error("--autotuning is DeepSpeed's own: tune with `deepspeed`, then run the result here")
+        parser.error(f"--autotuning {ADVICE['--autotuning']}")
     for one, other in _CONFLICTS:
         if given.get(one) and given.get(other):
             parser.error(f"--{one} cannot be combined with --{other}")
@@ -161,15 +182,30 @@ def _split(argv: list[str], parser: argparse.ArgumentParser) -> tuple[list[str],
         if not typed.startswith("--") and "type" in known.get(word[:2], {}) and len(typed) > 2:
             typed, equals, value = word[:2], "=", word[2:]
         name = typed[:2] + typed[2:].replace("-", "_")
+        if name in ADVICE and name not in known:
+            parser.error(f"{typed} {ADVICE[name]}")
         matches = [name] if name in known else [each for each in known if each.startswith(name)]
         if len({id(known[match]) for match in matches}) > 1:
             parser.error(f"{typed} could mean {' or '.join(matches)}")
         if not matches:
-            guess = nearest(_TORCHRUN.get(name, name), known, cutoff=0.6)
-            parser.error(f"{typed} is not a flag." + (f" Did you mean {guess}?" if guess else ""))
+            parser.error(_not_a_flag(typed, name, known))
+        if matches[0] == "--tee" and (equals or (rest and re.fullmatch(r"[0-3]|\d+:[0-3].*", rest[0]))):
+            parser.error("--tee takes no value, unlike torchrun's: it prints both streams of every rank")
         if "type" in known[matches[0]] and not equals:
             if not rest or (rest[0].startswith("--") and matches[0] != "--launcher_args"):
                 parser.error(f"{typed} needs a value")
             equals, value = "=", rest.pop(0)
         ours += [matches[0], ""] if equals and not value else [matches[0] + equals + value]
     return ours, rest
+
+
+def _not_a_flag(typed: str, name: str, known: Iterable[str]) -> str:
+    """Another launcher's flag may be cut short or misspelt too, and must not be taken for one of ours."""
+    if name == "--local_rank":
+        return f"{typed} is not a flag: the launcher itself passes it to the script."
+    guess = next((each for each in ADVICE if each.startswith(name)), None)
+    guess = guess or nearest(name, [*known, *ADVICE], cutoff=0.7)
+    if guess in ADVICE:
+        return f"{typed} is not a flag. {guess} {ADVICE[guess]}"
+    advice = f"Did you mean {guess}?" if guess else "See --help. The script's own flags go after its name."
+    return f"{typed} is not a flag. {advice}"

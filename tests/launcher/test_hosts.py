@@ -30,8 +30,9 @@ def through(request, cluster, login):
 
 def test_every_tool_gives_the_same_variables_arguments_and_logs(login, through):
     login.write("hosts", "beta slots=2\nalpha slots=4\n")  # not the order that Slurm or pdsh would choose
-    login.write(".deepspeed_env", 'export WHERE="on $(hostname)"\nTEXT=\'$HOME "x"\'\n')
+    login.write(".deepspeed_env", 'export WHERE="on $(hostname)"\nTEXT=\'$HOME "x"\'\nCHOSEN=no')
     flags = [*through, "--enable_each_rank_log", "logs", "--log-dir", "calls"]
+    flags += ["--env", "GLOO_SOCKET_IFNAME", "--env", "CHOSEN=$HOME = 'x'"]
     done = login.run(*flags, "show.py", *AWKWARD, env={"UCX_TLS": "a b;$c", "GLOO_SOCKET_IFNAME": "eth0"})
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
 
@@ -48,7 +49,7 @@ def test_every_tool_gives_the_same_variables_arguments_and_logs(login, through):
             "GLOO_SOCKET_IFNAME": "eth0",
             "RANKWISE_LOG_DIR": login.folder / "calls",
         }
-        expected |= {"WHERE": f"on {host}", "TEXT": '$HOME "x"'}
+        expected |= {"WHERE": f"on {host}", "TEXT": '$HOME "x"', "CHOSEN": "$HOME = 'x'"}
         assert {name: rank["env"].get(name) for name in expected} == {k: str(v) for k, v in expected.items()}
         assert rank["argv"] == [f"--local_rank={local}", *AWKWARD]
         assert (rank["host"], rank["cwd"]) == (host, str(login.folder))

@@ -54,6 +54,17 @@ def test_a_log_holds_both_streams_while_the_rank_still_runs(shell):
     wait_until(lambda: log.read_text() == "out\nerr", "the text")
 
 
+def test_tee_prints_each_stream_and_logs_both_and_the_added_argument_is_owned_up_to(shell):
+    shell.write("strict.py", "import argparse; print('out'); argparse.ArgumentParser().parse_args()")
+    done = shell.run("--num_gpus", 1, "--enable_each_rank_log", "logs", "--tee", "-q", "strict.py")
+    (log,) = shell.folder.glob("logs/*")
+    printed, _, report = done.stderr.partition("rankwise run: ")
+    assert (done.returncode, done.stdout) == (2, "out\n")
+    assert printed.endswith("unrecognized arguments: --local_rank=0\n")
+    assert log.read_text().replace("out\n", "") == printed != log.read_text()
+    assert "Put --no_local_rank before the script" in report
+
+
 def rescued(shell):
     (path,) = shell.home.glob("rankwise-output-*")
     assert path.stat().st_mode & 0o777 == 0o600

@@ -107,8 +107,8 @@ def node(shell):
     port = free_port("127.0.0.1")
 
     def start(node_rank, *plans, nodes=3, most=3):
-        shell.write(f"hosts{nodes}", "".join(f"host{each}\n" for each in range(nodes)))
-        flags = ["--no_ssh", "-H", f"hosts{nodes}", "--node_rank", node_rank, "--max_restarts", most]
+        flags = ["--no_ssh", "--num_nodes", nodes, "--node_rank", node_rank, "--num_gpus", 1]
+        flags += ["--max_restarts", most]
         return shell.start(*flags, "--master_addr", "127.0.0.1", "--master_port", port, "flaky.py", *plans)
 
     start.port = port
@@ -120,7 +120,7 @@ def test_without_ssh_all_hosts_restart_together_even_one_whose_ranks_had_succeed
     ends = [shell.finish(job) for job in jobs]
     for rank, done in enumerate(ends):
         assert (done.returncode, done.stdout.splitlines()) == (0, lines([rank], range(3), 3)), done.stderr
-        assert "rank 2 on host2 exited with status 3." in done.stderr
+        assert f"rank 2 on {socket.gethostname()} exited with status 3." in done.stderr
 
 
 def test_without_ssh_a_replaced_launcher_joins_in_and_a_signal_to_one_ends_all(shell, node):

@@ -1,4 +1,4 @@
-"""Where the ranks' output goes: over the link to the controller, or into a log file for each rank."""
+"""Where the ranks' output goes: over the link to the controller, into a log file for each rank, or both."""
 
 import collections
 import contextlib
@@ -61,8 +61,8 @@ class Relay:
     Rank logs are written here too: a rank that wrote its own would die of a full disk, unable to say why.
     """
 
-    def __init__(self, link: Link, logs: RankLogs | None) -> None:
-        self._link, self._logs = link, logs
+    def __init__(self, link: Link, logs: RankLogs | None, tee: bool) -> None:
+        self._link, self._logs, self._tee = link, logs, tee
         self._sinks = (
             {rank: Sink(logs.fds[rank], path, self._warn) for rank, path in logs.paths.items()}
             if logs
@@ -146,7 +146,7 @@ class Relay:
             self._tails[rank] = (self._tails[rank] + data)[-_TAIL_BYTES:]
             if self._sinks:
                 self._sinks[rank].write(data)
-            else:
+            if self._tee or not self._sinks:
                 self._link.send("output", data, rank=rank, stream=stream)
         else:
             self._selector.unregister(key.fd)

@@ -31,7 +31,7 @@ class Supervisor:
 
     def __init__(self, link: Link, spec: AgentSpec, setup: HostSetup, logs: RankLogs | None) -> None:
         self._link, self._spec, self._setup, self._logs = link, spec, setup, logs
-        self._relay = Relay(link, logs)
+        self._relay = Relay(link, logs, spec.tee)
         self._events = Events()
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._input_fd: int | None = None
@@ -70,7 +70,7 @@ class Supervisor:
         remote = spec.link_timeout is not None
         with contextlib.ExitStack() as ends:
             try:
-                streams = spec.streams if self._logs is None else [(1, None)]
+                streams = spec.streams if self._logs is None or spec.tee else [(1, None)]
                 outputs = [self._relay.open(rank, stream, window) for stream, window in streams]
                 for fd in outputs:
                     ends.callback(os.close, fd)

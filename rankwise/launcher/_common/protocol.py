@@ -145,6 +145,7 @@ class AgentSpec:
     bind_cores: bool
     core_list: str
     rank_log_dir: str
+    tee: bool
     grace_on_signal: float
     grace_on_failure: float
     max_restarts: int

@@ -310,7 +310,9 @@ class Attempt:
         self._agents.send(0, "input", data)
 
     def _outcome(self) -> tuple[int, str]:
-        status, report = self._end_reason or summarize(self._failures, self._stopped)
+        status, report = self._end_reason or summarize(
+            self._failures, self._stopped, self._spec.pass_local_rank
+        )
         return status, "\n".join(filter(None, [report, *self._notes]))
 
     def _why_lost(self, event: Message) -> str:

@@ -25,6 +25,10 @@ _CAUSES = {
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Failed to recv, got 0 bytes"
 )
+# How argparse, click, absl, fire and transformers refuse the argument, or a script that reads sys.argv[1].
+_REFUSED_LOCAL_RANK = re.compile(
+    r"(unrecognized|unknown|no such|not used|could not|invalid)\b.*(--|flag ')local[-_]rank", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,9 @@ def describe_status(status: int) -> str:
     return f"exited with status {status}{wrapped}"
 
 
-def summarize(failures: Sequence[RankFailure], stopped: int) -> tuple[int, str]:
+def summarize(
+    failures: Sequence[RankFailure], stopped: int, added_local_rank: bool = False
+) -> tuple[int, str]:
     """The job's exit status and report, from the first rank that did not merely lose a peer."""
     if not failures:
         return 0, ""
@@ -69,6 +75,11 @@ def summarize(failures: Sequence[RankFailure], stopped: int) -> tuple[int, str]:
         lines += ["Its last lines:", *(f"  | {line}".rstrip() for line in first.last_lines)]
     if first.log:
         lines.append(f"Its log: {first.log}")
+    if added_local_rank and any(map(_REFUSED_LOCAL_RANK.search, first.last_lines)):
+        lines.append(
+            "The launcher added --local_rank=N to the script's arguments, as DeepSpeed does and torchrun "
+            "does not. Put --no_local_rank before the script to leave it out."
+        )
     if first.lost_a_peer:
         lines.append("It lost its connection to another rank, which may have ended early or be cut off.")
     if others := sorted(failure.rank for failure in failures if failure is not first):

@@ -34,12 +34,14 @@ class Options:
     module: bool = False
     no_python: bool = False
     no_local_rank: bool = False
+    env: Sequence[tuple[str, str]] = ()
     bind_cores_to_rank: bool = False
     bind_core_list: str = ""
     grace_period: float | None = None
     max_restarts: int = 0
 
     enable_each_rank_log: str = ""
+    tee: bool = False
     log_dir: str = ""
     prefix_output: bool = False
     log_level: str = "info"

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from rankwise._common.errors import InputError
+from rankwise._common.nodelist import MAX_HOSTS
 from rankwise.launcher._common.cores import parse_cores
 from rankwise.launcher._common.devices import accelerator_under, local_slots
 from rankwise.launcher._common.envfile import apply_settings, read_settings, runs_commands
 from rankwise.launcher._common.envline import Setting
 from rankwise.launcher._common.filters import select
-from rankwise.launcher._common.hostfile import read_hostfile, without_user
+from rankwise.launcher._common.hostfile import MAX_RANKS, read_hostfile, without_user
 from rankwise.launcher._common.network import is_this_host
 from rankwise.launcher._common.protocol import AgentSpec
 from rankwise.launcher._plan.options import Options
@@ -54,10 +55,12 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
         raise InputError("The working folder has been removed: change to one that exists.") from None
     if options.bind_cores_to_rank and options.bind_core_list:
         parse_cores(options.bind_core_list)
-    settings = read_settings(environ)
+    settings = [*read_settings(environ), *((name, [("text", value)]) for name, value in options.env)]
     hostfile = _hostfile(options)
     expected = expected_environ(settings, environ)
     hosts = _listed_hosts(options, hostfile, warn) if hostfile else _this_host(options, expected)
+    if not hostfile and options.num_nodes not in (None, 1):
+        hosts = _hosts_like_this_one(options, options.num_nodes, hosts["localhost"])
     first = without_user(next(iter(hosts)))
     remote = not options.no_ssh and (options.force_multi or len(hosts) > 1 or not is_this_host(first))
     for flag, condition in _unused_flags(options, remote):
@@ -93,6 +96,7 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
         bind_cores=options.bind_cores_to_rank,
         core_list=options.bind_core_list,
         rank_log_dir=_absolute(options.enable_each_rank_log),
+        tee=options.tee,
         grace_on_signal=30.0 if options.grace_period is None else options.grace_period,
         grace_on_failure=1.0 if options.grace_period is None else options.grace_period,
         max_restarts=options.max_restarts,
@@ -102,6 +106,9 @@ def make_plan(options: Options, warn: Callable[[str], None]) -> Plan:
     for index, (host, slots) in enumerate(hosts.items()):
         first_rank = specs[-1].ranks.stop if specs else 0
         specs.append(spec_for(host=host, node_rank=index, first_rank=first_rank, slots=slots))
+    for name in sorted(dict(options.env).keys() & specs[0].placement(0).keys()):
+        flag = f": use --{name.lower()}" if name.startswith("MASTER_") else ""
+        warn(f"--env {name} has no effect, since the launcher sets that variable{flag}.")
     return Plan(options, [_own_spec(options, specs)] if options.no_ssh else specs, remote, environ)
 
 
@@ -116,6 +123,8 @@ def _unused_flags(options: Options, remote: bool) -> Iterator[tuple[str, str]]:
         yield "bind_core_list", "without --bind_cores_to_rank"
     if options.node_rank is not None and not options.no_ssh:
         yield "node_rank", "without --no_ssh"
+    if options.tee and not options.enable_each_rank_log:
+        yield "tee", "without --enable_each_rank_log"
     if not remote:
         reason = "with --no_ssh" if options.no_ssh else "on this host alone, without --force_multi"
         if options.launcher != "ssh":
@@ -141,8 +150,6 @@ def _listed_hosts(options: Options, path: str, warn: Callable[[str], None]) -> H
 
 
 def _this_host(options: Options, environ: Mapping[str, str]) -> Hosts:
-    if options.num_nodes not in (None, 1):
-        raise InputError(f"--num_nodes {options.num_nodes} needs the hosts' names: add --hostfile FILE.")
     if options.num_gpus is not None:
         return {"localhost": [0] * options.num_gpus if options.share_device else range(options.num_gpus)}
     numbers, meaning = local_slots(environ)
@@ -150,6 +157,24 @@ def _this_host(options: Options, environ: Mapping[str, str]) -> Hosts:
     name = own_name if (options.include or options.exclude).partition(":")[0] == own_name else "localhost"
     (chosen,) = _filtered(options, {name: numbers}, "this machine", meaning).values()
     return {"localhost": [numbers.index(number) for number in chosen]}
+
+
+def _hosts_like_this_one(options: Options, count: int, slots: Sequence[int]) -> Hosts:
+    """With --no_ssh the other hosts' names are not needed, and each is taken to have as many ranks."""
+    if not options.no_ssh:
+        raise InputError(
+            f"--num_nodes {count} needs the hosts' names: add --hostfile FILE. "
+            "Or run the command on every host, with --no_ssh, --node_rank and --master_addr."
+        )
+    if not options.master_addr:
+        raise InputError("--no_ssh needs the first host's address: add --master_addr, or --hostfile FILE.")
+    if count > MAX_HOSTS or count * len(slots) > MAX_RANKS:
+        raise InputError(
+            f"--num_nodes {count} is too many: a job has at most {MAX_HOSTS:,} hosts and {MAX_RANKS:,} ranks."
+        )
+    return {
+        socket.gethostname() if node == options.node_rank else f"node {node}": slots for node in range(count)
+    }
 
 
 def _filtered(options: Options, hosts: Hosts, source: str, meaning: str = "") -> Hosts:

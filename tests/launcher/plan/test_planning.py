@@ -1,7 +1,12 @@
 """From the command line to a plan, with no process started."""
 
-import pytest
+import contextlib
+import socket
 
+import pytest
+from torch.distributed.run import get_args_parser
+
+from rankwise._common.errors import InputError
 from rankwise.cli._run import parse
 from rankwise.launcher._plan import commands
 from rankwise.launcher._plan.options import Options
@@ -41,6 +46,13 @@ def test_flags_are_read_as_deepspeed_reads_them(argv, expected):
         ("--grace_period nan s", "not a number of seconds"),
         ("--launcher_args ' s", "cannot be split"),
         ("--nproc-per-node 2 s", "Did you mean --num_gpus?"),
+        ("--elastic_training s", "has no counterpart here. A job keeps its size, and --max_restarts N"),
+        ("--local-ranks-filter=0 s", "has no counterpart here. To read the ranks apart, use --prefix_output"),
+        ("--rdzv-endpont a:1 s", "Did you mean --master_addr and --master_port?"),
+        ("--hostfiel h s", "Did you mean --hostfile?"),
+        ("--tee 3 s", "--tee takes no value"),
+        ("--env A,B s", "one --env for each variable"),
+        ("--env RANKWISE_ABSENT s", "RANKWISE_ABSENT is not set here"),
         ("--num 2 s", "--num could mean"),
         ("--hostfile --quiet s", "--hostfile needs a value"),
         ("--num_gpus 2", "name the script"),
@@ -50,6 +62,15 @@ def test_bad_flags_exit_with_2(capsys, argv, message):
     with pytest.raises(SystemExit, match=r"^2$"):
         parse(argv.split())
     assert message in capsys.readouterr().err
+
+
+def test_every_flag_of_torchruns_is_ours_too_or_is_answered(capsys):
+    flags = [name for action in get_args_parser()._actions for name in action.option_strings]
+    assert "--rdzv-backend" in flags
+    for flag in flags:
+        with contextlib.suppress(SystemExit):
+            parse([flag, "1", "s"])
+        assert "is not a flag" not in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -81,6 +102,11 @@ def test_a_filter_may_name_a_host_that_has_no_slots(plan):
     ("flags", "warning"),
     [
         ("--bind_core_list 0", "--bind_core_list has no effect without --bind_cores_to_rank."),
+        ("--tee", "--tee has no effect without --enable_each_rank_log."),
+        (
+            "--env MASTER_PORT=1",
+            "--env MASTER_PORT has no effect, since the launcher sets that variable: use --master_port.",
+        ),
         ("--node_rank 1", "--node_rank has no effect without --no_ssh."),
         ("--no_ssh --node_rank 1 --venv_script v", "--venv_script has no effect with --no_ssh."),
         (
@@ -91,6 +117,20 @@ def test_a_filter_may_name_a_host_that_has_no_slots(plan):
 )
 def test_a_flag_that_has_no_effect_is_pointed_out(plan, flags, warning):
     assert plan(flags)[1] == [warning]
+
+
+def test_without_ssh_the_hosts_need_no_names(plan):
+    common = "--hostfile= --no_ssh --num_gpus 2 --num_nodes"
+    (own,) = plan(f"{common} 3 --node_rank 1 --master_addr first")[0].hosts
+    assert (own.host, list(own.ranks), own.world_size) == (socket.gethostname(), [2, 3], 6)
+    assert (own.master_addr, own.master_port) == ("first", 29500)
+    for flags, message in {
+        "3 --node_rank 1": "add --master_addr",
+        "3 --node_rank 3 --master_addr first": "0 to 2",
+        "999999999 --node_rank 0 --master_addr first": "too many",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            plan(f"{common} {flags}")
 
 
 def test_the_default_hostfile_is_used_unless_it_is_turned_off(plan, monkeypatch):
