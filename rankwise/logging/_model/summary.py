@@ -107,7 +107,7 @@ class Times:
     other: float
     repeated: float | None = 0.0
     down: float | None = 0.0
-    """These two are None where earlier runs may have been attempts of the same job."""
+    """These two are None where the logs of an earlier attempt do not tell."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,13 @@ class Attempt:
     duration_s: float | None = None
     ending: str | None = None
     """Why it ended, unless it finished or still runs."""
+    reason: str | None = None
+    """That of the problem which ended it."""
+    down_s: float | None = None
+    """From the end of the attempt before it until its own processes began."""
+    lost_steps: int | None = None
+    lost_s: float | None = None
+    """Its last steps, which the next attempt had to do again, and their time."""
 
 
 @dataclass(frozen=True)
