@@ -7,6 +7,7 @@ import numpy as np
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.attribution import WaitAttribution
+from rankwise.logging._analysis.device import device_of
 from rankwise.logging._analysis.findings.find import find
 from rankwise.logging._analysis.findings.sentences import finding
 from rankwise.logging._analysis.findings.stragglers import stragglers_of
@@ -96,6 +97,5 @@ def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
     found, share = find(ledger, matches, arrivals) if ledger else ([], None)
     stragglers = stragglers_of(job, ledger, found, arrivals, attribution)
     findings = tuple(finding(ledger, own) for own in found if ledger)
-    return Analysis(
-        job, matches, arrivals, attribution, layout, ledger, share, stragglers, problems, findings, steps
-    )
+    verdicts = share, stragglers, problems, findings
+    return Analysis(job, matches, arrivals, attribution, layout, ledger, *verdicts, steps, device_of(job))

@@ -12,6 +12,23 @@ NO_CORE = {name: f"{name}_without_core" for name in WORKING}
 """Time in which the thread was ready to run but had no core, by the account from which it was carved."""
 ACCOUNTS = ("start_up", "compile", *WORKING, "communication", "checkpoint", "gc", *NO_CORE.values())
 
+IDLE = {name: f"idle_{name}" for name in ("forward", "backward", "optimizer", "other")}
+"""The gauges of the time in which the device had no work, by the account in which it fell."""
+DEVICE_SHARES = "utilization", "tensor_cores", "float32_units", "throttled", "shared", "others"
+"""What the device says of itself, each as a share times the time in `reported`.
+
+`throttled` is the part of the highest clock that is withheld. `shared` is 1 while other processes have the
+device open, and `others` is what they use of it.
+"""
+DEVICE_COUNTS = (
+    "syncs",
+    "device_frees",
+    "allocator_retries",
+    "cpu_fallbacks",
+    "graph_compiles",
+    "graph_compile_ns",
+)
+
 GAUGES = (
     "steps",
     "calls",
@@ -31,6 +48,12 @@ GAUGES = (
     "starting_workers",  # the time in `input` in which a loader started or stopped its workers
     "worker_starts",
     "asked_gc",  # the time in the program's calls of `gc.collect()`
+    "watched",  # the time in which it could be told whether the device had work
+    "idle",  # the part of that in which it had none, in any account but `communication`
+    *IDLE.values(),
+    "reported",  # the time that the device's own readings cover
+    *DEVICE_SHARES,
+    *DEVICE_COUNTS,
 )
 INTERVAL = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for name in ACCOUNTS + GAUGES)])
 """One row: a step, or several that have been merged. The accounts, in nanoseconds, add up to its length.
@@ -38,12 +61,20 @@ INTERVAL = np.dtype([("index", "<i8"), ("begin", "<i8"), *((name, "<f4") for nam
 `index` is the number of its first step. A program that has no steps gets numbered slices of time instead.
 """
 
-_LENGTH_BINS_PER_DOUBLING = 2
+WAITS = "sync", "copy", "empty_cache"
+"""The calls in which the host waits for the device: for a value, for a copy, or while memory is freed."""
+
+_LENGTH_BINS_PER_DOUBLING, _IDLE_BINS_PER_DOUBLING = 2, 4
 
 
 @dataclass(frozen=True)
 class Line:
-    """The stack samples of one account whose innermost frame in the user's code was `where`."""
+    """The stack samples of one account whose innermost frame in the user's code was `where`.
+
+    On a device, the same samples are listed again under `idle`, if they count in a gauge of `IDLE`, and under
+    one of `WAITS`, whether or not the device had work. `asleep` is the part of `idle` in which the model's
+    code slept, or waited for something else than the device.
+    """
 
     account: str
     where: str
@@ -51,7 +82,7 @@ class Line:
     stops: int = 0
     """In how many steps it held the rank for long."""
     library: str = ""
-    """The innermost function of another library than torch that the line had called."""
+    """The innermost function of another library than torch that the line had called; for a wait, the call."""
 
 
 @dataclass(frozen=True)
@@ -96,4 +127,17 @@ def columns_of(rows: NDArray[np.void]) -> dict[str, Values]:
         for source, target in (("forward", "other"), (NO_CORE["forward"], NO_CORE["other"])):
             columns[target] += columns[source] * share
             columns[source] *= 1 - share
+    for account, gauge in IDLE.items() if columns["idle"].any() else ():
+        whole = columns[account] + columns[NO_CORE[account]]
+        idle = _pooled(columns[gauge], whole, columns["steps"])
+        columns[gauge] = np.maximum(idle - columns[NO_CORE[account]], 0)  # that part has its own account
     return columns
+
+
+def _pooled(sampled: Values, whole: Values, steps: Values) -> Values:
+    """A sampled part of `whole`, shared out among rows of about one length. No row gets more than it has."""
+    pool = (np.log2(whole / np.maximum(steps, 1) + 1) * _IDLE_BINS_PER_DOUBLING).astype(int)
+    part = whole * np.minimum(np.bincount(pool, sampled) / np.maximum(np.bincount(pool, whole), 1), 1)[pool]
+    room = whole - part
+    result: Values = part + room * min(max(sampled.sum() - part.sum(), 0) / max(room.sum(), 1), 1)
+    return result

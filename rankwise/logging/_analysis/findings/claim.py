@@ -55,6 +55,8 @@ class Claim:
     """The reason that made it, unless a general rule did."""
     is_bound: bool = False
     """Whether mending it may gain much less."""
+    spares_host: bool = False
+    """For a claim on computing or transfers: whether the host, too, would have less to do."""
 
 
 def claim_on(cause: Cause, parts: dict[str, Values], **fields: Any) -> Claim:
@@ -79,7 +81,8 @@ def lowered(ledger: Ledger, claim: Claim) -> Ledger:
     }
     if claim.slack is not None:
         ns["waiting"] = ns["waiting"] - claim.slack
-    mended = replace(ledger, ns=ns)
+    idle_other = np.maximum(ledger.gauges["idle_other"] - (ledger.ns["other"] - ns["other"]).clip(0), 0)
+    mended = replace(ledger, ns=ns, gauges=ledger.gauges | {"idle_other": idle_other})
     # These describe the job as it ran.
     vars(mended).update({name: getattr(ledger, name) for name in ("lengths", "step_ns", "shares_cores")})
     return mended

@@ -43,6 +43,7 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
             # One rank's line may have hidden another's slow computing.
             lambda left: peers.slow_ranks(left) if any(own.account == "other" for own in claims) else (),
             uneven.heavy_stages,
+            avoidable.idle_device,
             partial(transfers.slow_links, matches=matches, arrivals=arrivals),
             # What a reason leaves of the transfers is what its remedy cannot avoid.
             lambda left: (
@@ -140,7 +141,7 @@ def _with(ledger: Ledger, claims: list[Claim], new: Claim) -> list[Claim]:
         if kind(old) == kind(new) and new.slack is None:
             spans = [own.span.indices(len(ledger.steps)) for own in (old, new)]
             span = slice(min(own[0] for own in spans), max(own[1] for own in spans))
-            both = replace(old, cut=old.cut + new.cut, span=span)
+            both = replace(old, cut=old.cut + new.cut, span=span, parts=None)
             both = replace(
                 both, rows=np.intersect1d(np.union1d(old.rows, new.rows), main_rows(both.cut.sum(axis=1)))
             )

@@ -40,9 +40,17 @@ def load_of(ledger: Ledger, row: int) -> Load | None:
 
 
 def computing(ledger: Ledger, ns: Values) -> dict[str, Values]:
-    """A part of the model's phases, by account: the waiting for a core goes with the work that waits."""
+    """The host's work in the model's phases, by account.
+
+    The waiting for a core goes with the work that waits, and a device idles meanwhile.
+    """
     waits = np.clip(ledger.ns["cpu"] * ns / np.maximum(ledger.busy, 1), 0, ns)
-    return {"compute": np.minimum(ns - waits, ledger.ns["compute"].clip(0)), "cpu": waits}
+    idle = np.clip(ledger.ns["idle"], 0, ns - waits)
+    return {
+        "compute": np.minimum(ns - waits - idle, ledger.ns["compute"].clip(0)),
+        "cpu": waits,
+        "idle": idle,
+    }
 
 
 def number(facts: dict[str, float | str], name: str) -> float:

@@ -7,9 +7,27 @@ import numpy as np
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.findings.claim import Claim, extent
+from rankwise.logging._analysis.findings.hosts import number
 from rankwise.logging._analysis.findings.replay import Replay
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._model.profile import Values
+
+_PLAUSIBLE = 0.9
+
+
+def _spares_host(claim: Claim) -> bool:
+    return claim.spares_host or claim.cause not in ("compute", "communication", "link")
+
+
+def _host_needs(ledger: Ledger, wholes: Values) -> Values:
+    """What each rank's host would take over the run if its device took no time; 0 if that is not known.
+
+    A host that seems to need all of the time, while its device never idles, waits in a call that went unseen.
+    """
+    needs = np.array([number(ledger.facts(row), "host_step_ns") for row in range(len(wholes))])
+    needs = np.minimum(needs * ledger.steps.sum(), wholes)
+    idles = ledger.gauges["idle"].sum(axis=1) > (1 - _PLAUSIBLE) * wholes
+    return np.where(idles | (needs < _PLAUSIBLE * wholes), needs, 0)
 
 
 class Pricing:
@@ -20,6 +38,7 @@ class Pricing:
         # A wait that computing hides still delays the transfers that are queued behind it.
         self._own = ledger.busy + ledger.ns["transfer"] - ledger.gauges["hidden_waiting"]
         self._wholes = ledger.sum_of(ledger.ns).sum(axis=1)
+        self._host_needs = _host_needs(ledger, self._wholes)
         self._teams = list(ledger.sets_of(ledger.layout.team))
         self._replayed = [claim for claim in claims if self._may_fall_into_bubbles(claim)]
         self._known: dict[frozenset[Claim], Values] = {}
@@ -36,12 +55,14 @@ class Pricing:
         """Ranks that wait for each other take as long as the slowest, which may then be another."""
         lengths = self._ledger.lengths
         mended = self._own - sum(claim.cut for claim in claims)
-        gains = []
+        spared = sum(claim.cut.sum(axis=1) for claim in claims if _spares_host(claim))
+        # Whatever its device is spared, no rank gets faster than its host.
+        shortest, gains = np.maximum(mended.sum(axis=1), self._host_needs - spared), []
         for team in self._teams:
             gain = self._own[team].max(axis=0) - mended[team].max(axis=0)
             gain += sum(own.slack for own in claims if own.slack is not None and own.rows[0] in team)
             # Ranks that meet less often than each step average their lateness out.
-            most = max(self._wholes[team].max() - mended[team].sum(axis=1).max(), 0)
+            most = max(self._wholes[team].max() - shortest[team].max(), 0)
             gains.append(gain * min(most / max(gain.sum(), 1), 1))
         average: Values = np.average(gains, axis=0, weights=[len(team) for team in self._teams])
         return average if claims else np.zeros_like(lengths)

@@ -13,6 +13,7 @@ from rankwise.logging._analysis.findings.calls import costliest_calls
 from rankwise.logging._analysis.findings.claim import Claim, extent
 from rankwise.logging._analysis.findings.find import Priced
 from rankwise.logging._analysis.findings.hosts import load_of
+from rankwise.logging._analysis.findings.idle import evidence_of
 from rankwise.logging._analysis.findings.reasons import Reason, reason_for
 from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
@@ -28,6 +29,12 @@ _WORDS: dict[Cause, tuple[str, str, str]] = {
         "in the forward pass, the backward pass and the optimizer",
         "Compare a profile of a slow step with one of a fast step.",
     ),
+    "idle": (
+        "leave",
+        "in the forward pass, the backward pass and the optimizer",
+        "Take the host's work out of the step, or run it beside the device's.",
+    ),
+    "memory": ("leave", "", ""),
     "code": ("spend", "in other code", "Do that less often, or in the background."),
     "compile": ("spend", "in torch.compile after warmup", "Run it with TORCH_LOGS=recompiles to see why."),
     "gc": ("spend", "in garbage collection", "Collect less often, and call gc.freeze() after start-up."),
@@ -40,10 +47,11 @@ _WORDS: dict[Cause, tuple[str, str, str]] = {
     "unknown": (
         "spend",
         "outside communication, and the logs cannot say where",
-        "Profile that rank, or log the job with this release, sampling on and no filter, "
-        "if its device can time phases.",
+        "Log the job with this release, sampling on and no filter, or profile that rank.",
     ),
 }
+_NEED_KERNELS = "compute", "idle", "unknown"
+_PROFILE_FROM = 100
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ def finding(ledger: Ledger, priced: Priced) -> Finding:
     if not text:
         text, advice = _of_an_amount(ledger, claim, who, one, reason.activity, evidence), reason.advice
         evidence |= reason.evidence
+    if name is None and claim.cause in _NEED_KERNELS and claim.label != "asleep":
+        advice += _how_to_profile(ledger, claim)
     evidence |= {"ratio": claim.ratio} if claim.ratio and np.isfinite(claim.ratio) else {}
     evidence |= {"is_bound": True} if claim.is_bound else {}
     where, (during, since) = reason.where or claim.where, _span(ledger, claim)
@@ -73,6 +83,15 @@ def finding(ledger: Ledger, priced: Priced) -> Finding:
     message = " ".join(filter(None, [words.sentence(f"{text}: {cost}"), _health(ledger, claim)]))
     evidence = {key: own.item() if isinstance(own, np.generic) else own for key, own in evidence.items()}
     return Finding(claim.cause, ranks, priced.share, where, since, message, advice, name, evidence)
+
+
+def _how_to_profile(ledger: Ledger, claim: Claim) -> str:
+    """Three steps in which the cause is there."""
+    if ledger.numbers is None or ledger.facts(0).get("is_trace"):
+        return ""
+    first, stop = (int(ledger.numbers[at]) for at in claim.span.indices(len(ledger.steps))[:2])
+    step = _PROFILE_FROM if first <= _PROFILE_FROM < stop - 2 else max((first + stop) // 2 - 1, first)
+    return f" To see the kernels, run it with RANKWISE_PROFILE_STEPS={step}-{step + 2}"
 
 
 def _general(ledger: Ledger, claim: Claim) -> Reason:
@@ -85,6 +104,9 @@ def _general(ledger: Ledger, claim: Claim) -> Reason:
     load = load_of(ledger, claim.rows[0]) if claim.cause == "input" else None
     if load and load.spare >= load.ranks:
         advice = f"{advice[:-1]}, or raise {setting(ledger, 'workers')}."
+    if claim.cause == "idle":
+        activity = "while the model's code waits for something else" if claim.label else activity
+        return Reason(more + activity, advice, evidence_of(ledger, claim.rows[0]))
     return Reason(more + activity, advice)
 
 
@@ -95,12 +117,13 @@ def _of_an_amount(
     evidence["ms_per_step"] = (per_step := own.mean(axis=0).sum() / ledger.steps[claim.span].sum()) / 1e6
     verb, s = _WORDS[claim.cause][0], "s" * one
     if (stops := stops_of(ledger, claim, own[own.sum(axis=1).argmax()])) is None:
-        return f"{who} {verb}{s} {'up to ' * claim.is_bound}{words.duration(per_step)} a step {activity}"
+        amount = f"{'up to ' * claim.is_bound}{words.duration(per_step)} a step"
+        return f"{who} {verb}{s}{' the device idle for' * (verb == 'leave')} {amount} {activity}"
     evidence |= {"stops": stops.count, "stop_ms": stops.ns / 1e6}
     often = {1: "once", 2: "twice"}.get(stops.count, f"{stops.count:,} times")
     if stops.steps_apart:
         often, evidence["steps_apart"] = f"every {stops.steps_apart:,} steps ({often})", stops.steps_apart
-    activity = f"waiting {activity}" if verb == "wait" else activity
+    activity = {"wait": "waiting ", "leave": "with the device idle "}.get(verb, "") + activity
     return f"{who} stop{s} for {words.duration(stops.ns)} {often}, {activity}"
 
 

@@ -45,8 +45,36 @@ _SETTINGS = {
         "Accelerate": "Stack the values, and call accelerator.gather or accelerator.reduce once",
     },
     "even batches": {
-        "": "Give each rank the same work in a step: pack the sequences, or batch them by length",
-        "Trainer": 'Pack the sequences, or set train_sampling_strategy="group_by_length"',
+        "": "Give each rank the same work in a step: pack the sequences, or batch them by length with "
+        "rankwise.analyzer.LengthBucketSampler",
+        "Trainer": 'Pack the sequences, set train_sampling_strategy="group_by_length", or give the loader a '
+        "rankwise.analyzer.LengthBucketSampler",
+    },
+    "no sync": {
+        "": "Keep the values on the device, and read them together once in many steps",
+        "Trainer": "Keep the values on the device, raise logging_steps, and set logging_nan_inf_filter=False",
+        "Lightning": "Pass tensors to self.log, and let the progress bar refresh less often",
+    },
+    "pinned copies": {
+        "": "Copy through pinned memory (the DataLoader's pin_memory=True) with non_blocking=True",
+        "Trainer": 'Set dataloader_pin_memory=True and accelerator_config={"non_blocking": True}',
+        "Accelerate": "Use pin_memory=True and DataLoaderConfiguration(non_blocking=True)",
+    },
+    "keep cache": {
+        "": "Remove that call: the allocator empties its cache itself when memory is short",
+        "Trainer": "Remove that call, and leave torch_empty_cache_steps unset",
+    },
+    "fewer launches": {
+        "": 'Use larger batches, torch.compile(mode="reduce-overhead"), or a captured graph of the step',
+        "Trainer": 'Use larger batches, or set torch_compile_mode="reduce-overhead"',
+    },
+    "mixed precision": {
+        "": 'Use torch.autocast with bfloat16, or torch.set_float32_matmul_precision("high")',
+        "Trainer": "Set bf16=True, or tf32=True",
+        "Lightning": 'Pass precision="bf16-mixed", or call torch.set_float32_matmul_precision("high")',
+        "Fabric": 'Pass precision="bf16-mixed", or call torch.set_float32_matmul_precision("high")',
+        "Accelerate": 'Pass mixed_precision="bf16", or call torch.set_float32_matmul_precision("high")',
+        "DeepSpeed": 'Enable bf16 in the config, or call torch.set_float32_matmul_precision("high")',
     },
     "fused optimizer": {
         "": "Pass fused=True to it",

@@ -9,7 +9,7 @@ from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stages import Layout
 from rankwise.logging._analysis.steps import as_phases, is_sample, ordinals
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.profile import ACCOUNTS, GAUGES, NO_CORE, Values, columns_of, lengths_of
+from rankwise.logging._model.profile import ACCOUNTS, GAUGES, IDLE, NO_CORE, Values, columns_of, lengths_of
 from rankwise.logging._model.records import RankLog, Table, Timing
 from rankwise.logging._model.spans import Times, covered, disjoint
 
@@ -36,6 +36,8 @@ def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals
         from_calls,
     )
     ns = {name: np.sum([columns[own] for own in parts], axis=0) for name, parts in _SUMS.items()}
+    ns["idle"] = np.sum([columns[IDLE[name]] for name in _SUMS["compute"]], axis=0)
+    ns["compute"] -= ns["idle"]
     in_calls, ns["unknown"] = columns["communication"], np.zeros(shape)
     if not axis.by_step:
         in_calls = np.where(in_window, held, in_calls)

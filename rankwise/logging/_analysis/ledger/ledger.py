@@ -14,8 +14,12 @@ from rankwise.logging._model.profile import Line, Values
 
 Rows = NDArray[np.intp]
 
-WORK = "compute", "other", "unknown"
-"""Their sum is measured, and samples divide it. `unknown` is time outside calls where a log has no phases."""
+WORK = "compute", "idle", "other", "unknown"
+"""Their sum is measured, and samples divide it.
+
+`idle` is the time in the model's phases in which the device had no work. `unknown` is time outside calls
+where a log has no phases.
+"""
 IN_CALLS = "transfer", "waiting"
 _LINES_OF = {"compute": ("forward", "backward", "optimizer")}
 _MAX_RANKS_READ = 64

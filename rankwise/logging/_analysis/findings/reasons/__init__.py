@@ -1,7 +1,8 @@
 """Reasons. Each module here is one, has its name, and holds its test, its sentence and its advice.
 
 `refine(ledger, claim)` says more of a claim if it finds its evidence. A reason whose remedy gains something
-else than any general rule would claim also has `claims(ledger)`, which runs before those rules.
+else than any general rule would claim also has `claims(ledger)`, which runs before those rules. It then
+refines only its own claims, unless it sets `REFINES_OTHERS`.
 """
 
 import functools
@@ -41,7 +42,8 @@ def own_claims(ledger: Ledger) -> Iterator[Claim]:
 
 def reason_for(ledger: Ledger, claim: Claim) -> tuple[str, Reason] | None:
     for name, module in _modules().items():
-        is_its_own = claim.reason == name if hasattr(module, "claims") else not claim.reason
+        refines_others = getattr(module, "REFINES_OTHERS", not hasattr(module, "claims"))
+        is_its_own = claim.reason == name or (refines_others and not claim.reason)
         if is_its_own and (found := module.refine(ledger, claim)):
             return name, found
     return None

@@ -11,6 +11,7 @@ from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
 _WITH_STORING = 1.2  # only the making of a traceback is timed, and torch then stores it
+_BOUND = {"is_bound": True, "spares_host": True}
 
 
 def claims(ledger: Ledger) -> Iterator[Claim]:
@@ -21,14 +22,21 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
         forward = np.maximum(ledger.phases["forward"] - gauges["tracing"] * _WITH_STORING, 0)
         checking = np.maximum(ledger.phases["backward"] - forward, 0) * (gauges["anomaly_checks"] > 0)
         cut = ledger.phases["forward"] - forward + checking
-        yield claim_on("compute", computing(ledger, cut), label="anomaly detection", is_bound=True)
+        if gauges[
+            "watched"
+        ].any():  # a device's own forward pass is known, and its backward pass is twice that
+            passes = ledger.phases["forward"] + ledger.phases["backward"]
+            needed = 3 * (ledger.phases["forward"] - gauges["idle_forward"]).clip(0)
+            cut = np.maximum(cut, (passes - needed) * (gauges["anomaly_checks"] > 0))
+        yield claim_on("compute", computing(ledger, cut), label="anomaly detection", **_BOUND)
     elif ledger.on_device and (variable := facts.get("blocking_launches")):
         # The host and the device take turns, and would otherwise overlap.
-        yield claim_on("compute", {"compute": compute / 2}, label=f"{variable}=1", is_bound=True)
+        cut = np.minimum(ledger.ns["idle"].clip(0), compute) if gauges["watched"].any() else compute / 2
+        yield claim_on("compute", computing(ledger, cut), label=f"{variable}=1", **_BOUND)
     elif facts.get("checks_calls"):
         cut, label = np.maximum(ledger.ns["transfer"], 0), "TORCH_DISTRIBUTED_DEBUG=DETAIL"
         yield claim_on(
-            "communication", {"transfer": cut}, slack=slack_with(ledger, cut), label=label, is_bound=True
+            "communication", {"transfer": cut}, slack=slack_with(ledger, cut), label=label, **_BOUND
         )
 
 

@@ -22,7 +22,8 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
             backward.mean(axis=0) / ledger.steps,
         )
         mended = np.clip(np.polyfit(steps[early], per_step[early], 1)[1], 0, per_step.min())
-        yield claim_on("compute", computing(ledger, np.maximum(backward - mended * ledger.steps, 0)))
+        cut = np.maximum(backward - mended * ledger.steps, 0)
+        yield claim_on("compute", computing(ledger, cut), spares_host=True)
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason:

@@ -1,18 +1,36 @@
-"""torch.compile keeps compiling after warmup."""
+"""torch.compile, or the device's own graph compiler, keeps compiling after warmup."""
 
 import re
+from collections.abc import Iterator
 
-from rankwise.logging._analysis.findings.claim import Claim
+from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.findings.claim import Claim, claim_on
 from rankwise.logging._analysis.findings.hosts import number
+from rankwise.logging._analysis.findings.idle import spread
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.findings.stacks import setting
 from rankwise.logging._analysis.ledger.ledger import Ledger
+
+REFINES_OTHERS = True
 
 _SIZE = re.compile(r"tensor '(.+?)' (size|stride) mismatch at index (\d+)")
 _VALUE = re.compile(r"^[\d/]+: ([\w.\[\]']+) == [-\d.e]+$")
 
 
+def claims(ledger: Ledger) -> Iterator[Claim]:
+    """The device's compiler runs inside the model's phases, which are then longer than the quickest."""
+    counts, ns = (ledger.gauges[name].sum(axis=1) for name in ("graph_compiles", "graph_compile_ns"))
+    if (ns := ns * (counts >= thresholds.MIN_REPEATS)).any():
+        compute = ledger.ns["compute"]
+        cut = spread(compute - (compute / ledger.steps).min(axis=1, keepdims=True) * ledger.steps, ns)
+        yield claim_on("compile", {"compute": cut + spread(compute - cut, ns - cut.sum(axis=1))})
+
+
 def refine(ledger: Ledger, claim: Claim) -> Reason | None:
+    if claim.reason:
+        count = round(ledger.gauges["graph_compiles"][claim.rows[0]].sum())
+        activity = f"in the device's graph compiler, which compiled {count:,} more graphs after warmup"
+        return Reason(activity, "Pad to a few lengths, so that the same shapes recur.", {"recompiles": count})
     facts = ledger.facts(claim.rows[0])
     if claim.account != "compile" or not (count := int(number(facts, "recompiles"))):
         return None

@@ -29,7 +29,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
             np.maximum(ledger.ns["other"], 0) * samples.prod(axis=1).sum() / max(samples[:, 0].sum(), 1)
         )
         parts["cpu"] = ledger.ns["cpu"].clip(0) * parts["transfer"] / ledger.lengths
-        yield claim_on("communication", parts, slack=slack_with(ledger, parts["transfer"]))
+        yield claim_on("communication", parts, slack=slack_with(ledger, parts["transfer"]), spares_host=True)
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason | None:

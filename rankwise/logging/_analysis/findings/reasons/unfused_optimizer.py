@@ -15,7 +15,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
     if ledger.facts(0).get("unfused_optimizer") and ledger.phases:
         ns = ledger.phases["optimizer"].clip(0)
         if ns.mean(axis=0).sum() >= ledger.lengths.sum() / 2:
-            yield claim_on("compute", computing(ledger, ns * _SAVED), is_bound=True)
+            yield claim_on("compute", computing(ledger, ns * _SAVED), is_bound=True, spares_host=True)
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason:

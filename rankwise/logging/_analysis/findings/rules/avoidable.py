@@ -1,12 +1,14 @@
-"""Accounts that could be zero, evaluation that could be shared, and other code that runs in every step."""
+"""Accounts that could be zero, an idle device, evaluation that could be shared, and other code."""
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
-from rankwise.logging._analysis.findings.claim import Claim, cause_of, main_rows, placed
+from rankwise.logging._analysis.findings import idle
+from rankwise.logging._analysis.findings.claim import Claim, cause_of, claim_on, main_rows, placed
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
 _LEAST_SHARES = {
@@ -29,6 +31,20 @@ def could_be_zero(ledger: Ledger) -> Iterator[Claim]:
             yield Claim(cause_of(account), account, cut, rows, "nothing", share, is_stops=bool(is_stops))
 
 
+def idle_device(ledger: Ledger) -> Iterator[Claim]:
+    """In the model's phases. A line of the model's that sleeps is a finding of its own."""
+    left = ledger.ns["idle"].clip(0)
+    is_idle = idle.is_large(ledger, left.sum(axis=1), thresholds.IDLE_SHARE)
+    if idle.is_inflated(ledger) or not is_idle.any():
+        return
+    sleeps = [idle.by_line(ledger, row, "asleep").total() * own for row, own in enumerate(is_idle)]
+    if (asleep := idle.spread(left, np.array(sleeps, float))).any():
+        claim = claim_on("idle", {"idle": asleep}, label="asleep")
+        yield replace(claim, where=ledger.hottest("asleep", claim.rows.tolist()))
+    if idle.is_large(ledger, (left - asleep).sum(axis=1), thresholds.IDLE_SHARE).any():
+        yield claim_on("idle", {"idle": left - asleep})
+
+
 def unshared_evaluation(ledger: Ledger) -> Iterator[Claim]:
     for stage in ledger.sets_of(ledger.layout.stage):
         ns = ledger.ns["evaluation"][stage]
@@ -40,7 +56,13 @@ def unshared_evaluation(ledger: Ledger) -> Iterator[Claim]:
 
 
 def other_code(ledger: Ledger) -> Iterator[Claim]:
-    """A line that waits, or that only some ranks run, is no part of training. One that computes may be."""
+    """A line that waits, leaves the device idle or runs on only some ranks is no part of training.
+
+    One that computes may be.
+    """
+    blocked = (ledger.gauges["blocked"] + idle.idle_in_other(ledger) * (not idle.is_inflated(ledger))).sum(
+        axis=1
+    )
     ns, found = np.maximum(ledger.ns["other"], 0), dict[str, dict[int, float]]()
     totals, whole = ns.sum(axis=1), ledger.lengths.sum()
     for row in np.flatnonzero(totals >= thresholds.FINDING_SHARE * whole).tolist():
@@ -54,12 +76,12 @@ def other_code(ledger: Ledger) -> Iterator[Claim]:
         cut = placed(ledger, rows, ns[rows] * part[:, None])
         amounts = cut.sum(axis=1)
         rows = main_rows(amounts)
-        waits = np.median(ledger.gauges["blocked"][rows].sum(axis=1) / np.maximum(amounts[rows], 1)) >= 0.5
+        waits = np.median(blocked[rows] / np.maximum(amounts[rows], 1)) >= 0.5
         stage = ledger.layout.stage[ledger.positions[rows[0]]]
         peers = [row for row, at in enumerate(ledger.positions[: 2 * len(rows) + 8]) if at in stage]
         is_theirs = any(where not in {line.where for line in ledger.lines(row)} for row in peers)
         calls_model = any(line.where == where for line in ledger.lines(rows[0], "compute"))
-        has_model = ledger.ns["compute"][rows[0]].sum() >= thresholds.FINDING_SHARE * whole
+        has_model = ledger.sum_of(("compute", "idle"))[rows[0]].sum() >= thresholds.FINDING_SHARE * whole
         if where and has_model and (waits or is_theirs or not calls_model):
             share = thresholds.FINDING_SHARE if waits or is_theirs else thresholds.WORK_SHARE
             yield Claim("code", "other", cut, rows, "nothing", share, where=where)

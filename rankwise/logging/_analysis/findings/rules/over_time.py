@@ -34,7 +34,10 @@ def stops(ledger: Ledger) -> Iterator[Claim]:
                 own = replace(
                     own, span=slice(peaks[0], peaks[-1] + 1), is_stops=False
                 )  # a spell, in merged rows
-            elif own.account in ("compute", "unknown") or is_alone[main_rows(own.cut.sum(axis=1))].all():
+            elif (
+                own.account in ("compute", "idle", "unknown")
+                or is_alone[main_rows(own.cut.sum(axis=1))].all()
+            ):
                 share = own.least_share if own.least_share > claim.least_share else thresholds.PEER_SHARE / 2
                 own = replace(own, cut=own.cut * is_alone[:, None], against="peers", least_share=share)
             if own.cut.any():
