@@ -151,7 +151,8 @@ def _refusal(name: str, dtype: torch.dtype, limits: Limits) -> str:
 
 def _flipped(bits: Tensor) -> Tensor:
     """Turns the bits of floats into integers that have the same order, and back."""
-    return torch.where(bits < 0, ~bits + torch.iinfo(bits.dtype).min, bits)
+    signs = bits >> (8 * bits.element_size() - 1)  # -1 or 0
+    return signs.mul_(-torch.iinfo(bits.dtype).max).bitwise_xor_(bits)
 
 
 class Encoding:
@@ -176,7 +177,7 @@ class Encoding:
         if self._as_integers:
             bits = values.view(torch.int64 if values.dtype == torch.float64 else torch.int32)
             ends = torch.iinfo(bits.dtype)
-            return _flipped(bits).masked_fill(values.isnan(), ends.max if self._name == "MAX" else ends.min)
+            return _flipped(bits).masked_fill_(values.isnan(), ends.max if self._name == "MAX" else ends.min)
         if self._average and values.is_floating_point():
             return values * mean_scale(self._size)
         if self._average and self._dtype == torch.int64:

@@ -35,7 +35,7 @@ _OPS = tuple((name, getattr(ReduceOp, name)) for name in ReduceOp.RedOpType.__me
 _CONSTANT_OPS = {id(kind) for _, kind in _OPS} | {id(None)}
 _TORCH_OPS = (ReduceOp.RedOpType, ReduceOp)
 _WORLD = dist.group
-_WRONG_ON_GLOO = ("AVG", "MIN", "MAX")  # of floats: its sum overflows before the division, and it drops a NaN
+_ENCODED = ("AVG", "MIN", "MAX")  # of floats; see `_needs_encoding`
 
 _native: set[tuple[int, int, object, object]] = set()
 """(group, operation, dtype, on the CPU) of the calls that are known to need no fallback."""
@@ -67,7 +67,7 @@ def reducing(
 ) -> Function:
     """`function`, one of torch's reductions, or what must be called with its arguments instead.
 
-    gloo's AVG, MIN and MAX of floats need a fallback, but are too common to break a compiled graph. `traced`
+    AVG, MIN and MAX of floats may need a fallback, but are too common to break a compiled graph. `traced`
     is the form of that fallback which the compiler can follow, if the call has one.
     """
     dtype = getattr(tensor, "dtype", None)
@@ -78,8 +78,8 @@ def reducing(
         if (id(whole), id(op), dtype, getattr(tensor, "is_cpu", None)) in _native:
             return function
     elif traced is not None and isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-        names = [name for name, kind in _OPS if op is kind and name in _WRONG_ON_GLOO]
-        if names and _is_gloo_in_the_job(tensor.device.type):
+        names = [name for name, kind in _OPS if op is kind and name in _ENCODED]
+        if names and _needs_encoding_in_the_job(tensor.device.type, names[0]):
             return functools.partial(traced, GLOO, names[0])
     return _choose(function, tensor, op, group, 0)
 
@@ -102,9 +102,18 @@ def torch_op(op: Any) -> Any:
     raise InputError(f"op={op!r} is not a reduction: pass a member of ReduceOp, such as ReduceOp.SUM.")
 
 
+def _needs_encoding(limits: Limits, name: str) -> bool:
+    """For floats. gloo's sum overflows before it is divided, and libraries drop a NaN from a maximum.
+
+    A library that cannot compare integers instead keeps its own maximum.
+    """
+    return limits == GLOO if name == "AVG" else name in _ENCODED and "int32" in limits.reduces
+
+
 @constant_when_compiled
-def _is_gloo_in_the_job(device_type: str) -> bool:
-    return _WORLD.WORLD is not None and backend_limits(_WORLD.WORLD, device_type) == GLOO
+def _needs_encoding_in_the_job(device_type: str, name: str) -> bool:
+    limits = None if _WORLD.WORLD is None else backend_limits(_WORLD.WORLD, device_type)
+    return limits is not None and _needs_encoding(limits, name)
 
 
 def moving(function: Function, tensor: Any, group: ProcessGroup | None, writes: int | None = 0) -> Function:
@@ -207,7 +216,7 @@ def _is_native(limits: Limits, dtype: torch.dtype, name: str | None) -> bool:
         return dtype_name(dtype) in limits.moves
     if (name == "AVG" and not dtype.is_floating_point) or (name.startswith("B") and dtype.is_floating_point):
         return False
-    if limits == GLOO and dtype.is_floating_point and name in _WRONG_ON_GLOO:
+    if dtype.is_floating_point and _needs_encoding(limits, name):
         return False
     return name in limits.ops and dtype_name(dtype) in limits.reduces
 

@@ -83,6 +83,21 @@ def finish(handle, async_op):
         handle.wait()
 
 
+@pytest.mark.parametrize("name", ["MIN", "MAX"])
+def test_a_nan_on_any_rank_survives(on_backend, request, name):
+    if "hccl" in request.node.name:
+        pytest.skip("hccl cannot compare integers, so it keeps its own maximum")
+
+    def check():
+        values = [torch.nan if place == dist.get_rank() else -1.0 for place in range(SIZE)]
+        dist.all_reduce(
+            tensor := on_device([*values, -dist.get_rank()], torch.float32), getattr(ReduceOp, name)
+        )
+        return tensor[:SIZE].cpu().isnan().tolist(), tensor[SIZE].item()
+
+    assert on_backend(check) == [([True] * SIZE, 0 if name == "MAX" else 1 - SIZE)] * SIZE
+
+
 def test_every_reduction_is_exact(on_backend):
     def check():
         rank = dist.get_rank()
