@@ -26,7 +26,12 @@ def spans(tensors: Iterable[Tensor]) -> list[Span]:
 
 
 def overlap(first: list[Span], second: list[Span]) -> bool:
-    return any(start < other_end and other < end for start, end in first for other, other_end in second)
+    reached = [0, 0]
+    for (start, end), side in sorted([(own, 0) for own in first] + [(own, 1) for own in second]):
+        if start < reached[1 - side]:
+            return True
+        reached[side] = max(reached[side], end)
+    return False
 
 
 def require_writable(tensor: Tensor) -> None:

@@ -154,3 +154,61 @@ def test_a_small_dev_shm_is_explained():
     program = [sys.executable, "-c", "import rankwise.comm as dist; dist.init_distributed('shm')"]
     said = backend_jobs.with_small_shm(1, program)
     assert "/dev/shm is too small: a group of 1 needs 2.0 MiB, and 1.0 MiB is free. Enlarge it" in said
+
+
+def test_messages_of_any_size_meet_their_receives_in_whatever_order_those_are_posted(job):
+    def exercise():
+        import random
+
+        rank, chance, sizes = dist.get_rank(), random.Random(0), [0, 1, 1000, 262_080, 262_081, 3_000_000]
+        for _ in range(25):
+            plan = [
+                (*chance.sample(range(3), 2), chance.randrange(3), chance.choice(sizes)) for _ in range(12)
+            ]
+            contents = [(torch.arange(size) + at).to(torch.uint8) for at, (*_, size) in enumerate(plan)]
+            tags = chance.sample(range(3), 3)  # the order under one tag is kept, but not that among tags
+            works = [
+                dist.isend(contents[at], dst, tag=tag)
+                for at, (src, dst, tag, _) in enumerate(plan)
+                if src == rank
+            ]
+            for wanted in tags:
+                for at, (src, dst, tag, size) in enumerate(plan):
+                    if (dst, tag) == (rank, wanted):
+                        dist.recv(received := torch.full((size + 1,), 7, dtype=torch.uint8), src, tag=tag)
+                        assert received[:size].equal(contents[at])
+                        assert received[size] == 7
+            for work in works:
+                work.wait()
+
+    job("shm", 3).run(exercise)
+
+
+def test_a_large_message_moves_while_neither_rank_waits_for_it(job):
+    def exercise():
+        import time
+
+        data, deadline = torch.full((5_000_000,), float(dist.get_rank())), time.monotonic() + 60
+        work = dist.isend(data, 0) if dist.get_rank() else dist.irecv(data, 1)
+        while data[-1] != 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        dist.broadcast(arrived := data[-1].clone(), 0)
+        work.wait()
+        return arrived.item(), data.min().item()
+
+    assert job("shm", 2).run(exercise) == [(1, 1)] * 2
+
+
+def test_a_message_that_is_too_long_is_an_error_and_writes_nothing(job):
+    def exercise():
+        group, memory = dist.new_group(), torch.zeros(8)
+        if dist.get_rank():
+            dist.send(torch.ones(5), 0, group)
+        else:
+            with pytest.raises(DistBackendError, match="rank 1 sent 20 bytes, but the tensor holds 16"):
+                dist.recv(memory[:4], 1, group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        return memory.sum().item()
+
+    assert job("shm", 2).run(exercise) == [0, 0]

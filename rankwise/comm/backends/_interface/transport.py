@@ -15,7 +15,7 @@ from torch.distributed import DistBackendError
 from rankwise._common import words
 from rankwise.comm._reduction import SUM, Reduction, finish_mean, mean_scale
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.staging import as_bytes, host_empty
+from rankwise.comm.backends._interface.staging import Part, as_bytes, host_empty, part_of, split
 
 # Waits for a posted send or receive to end, and returns the peer.
 Transfer = Callable[[], int]
@@ -80,16 +80,15 @@ class Transport(ABC):
         """`data` has an equal part for each rank, and this rank's is filled. Fill the others."""
 
     @abstractmethod
-    def all_to_all(
-        self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]
-    ) -> None: ...
+    def exchange(self, incoming: Sequence[Part], outgoing: Sequence[Part]) -> None:
+        """Send `outgoing[r]` to each peer r, and fill `incoming[r]` from it. This rank's own are not used."""
 
     @abstractmethod
-    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
-        """Post a message, without waiting."""
+    def send(self, data: Part, peer: int, tag: int, dtype: torch.dtype) -> Transfer:
+        """Post a message, without waiting. A transport may compare the two ends' dtypes."""
 
     @abstractmethod
-    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+    def recv(self, data: Part, peer: int | None, tag: int, dtype: torch.dtype) -> Transfer:
         """Post a receive, without waiting. None is any peer."""
 
     @abstractmethod
@@ -101,10 +100,6 @@ class Transport(ABC):
 
     def disconnect(self) -> None:  # noqa: B027
         """Undoes `connect`, as the last collective of a group in which no call has failed."""
-
-    def dtype_check(self, op: str, peer: int | None, tag: int, dtype: torch.dtype) -> Callable[[], None]:
-        """Called before a transfer is posted. The result raises, once it has ended, if the dtypes differ."""
-        return lambda: None
 
     def exited_peers(self, *, collective: bool) -> list[int]:
         """Peers known to have exited or closed the group."""
@@ -131,6 +126,18 @@ class Transport(ABC):
 
     def barrier(self) -> None:
         self.agree(signature("barrier"))
+
+    def all_to_all(self, incoming: Sequence[Part], outgoing: Sequence[Part]) -> None:
+        self.exchange(incoming, outgoing)
+        target, source = incoming[self.rank], outgoing[self.rank]
+        if source.nbytes and target.address != source.address:
+            ctypes.memmove(target.address, source.address, source.nbytes)
+
+    def reduce(self, data: Tensor, reduction: Reduction, root: int) -> None:
+        """Only the root's `data` is changed."""
+        for piece in pieces(data, PIECE_BYTES) if len(data) else [data]:
+            own = piece if self.rank == root else piece.clone()
+            self.all_reduce(own if reduction.factor is None else own.copy_(reduction.scaled(own)), reduction)
 
     def agree_and_reduce(self, data: Tensor, reduction: Reduction) -> None:
         """A whole all-reduce of a tensor that needs no staging."""
@@ -169,7 +176,7 @@ class Transport(ABC):
         """`data` holds `counts[r]` elements for rank r. Reduce those meant for this rank into `out`."""
         parts = host_empty(self.size * len(out), data.dtype)
         sizes = [count * data.element_size() for count in counts]
-        self.all_to_all(as_bytes(parts), [out.nbytes] * self.size, as_bytes(data), sizes)
+        self.all_to_all(split(part_of(parts), [out.nbytes] * self.size), split(part_of(data), sizes))
         reduction.combine(parts.view(self.size, len(out)).unbind(), out)
 
     def timeout_for(self, peers: list[int] | None = None) -> float:

@@ -1,7 +1,7 @@
 """Each collective in terms of a transport's primitives."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 
 import torch
@@ -10,13 +10,19 @@ from torch import Tensor
 from rankwise._common.errors import InputError
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._interface.staging import (
+    NOTHING,
+    Part,
     Staging,
     as_bytes,
     await_device,
     host_empty,
+    part_of,
+    parts_overlap,
+    require_one_dtype,
     share_memory,
+    split,
 )
-from rankwise.comm.backends._interface.transport import Transport, signature
+from rankwise.comm.backends._interface.transport import PIECE_BYTES, Transport, signature
 
 Tensors = Sequence[Tensor]
 
@@ -50,9 +56,9 @@ class Collective:
 
     def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> "Collective":
         working = reduction.working_dtype(tensor.dtype)
-        data = self._staging.update([tensor]) if self._rank == root else self._staging.copy([tensor])
+        data = self._staging.update([tensor]) if self._rank == root else self._staging.read([tensor])
         self._agree("reduce", len(data), tensor.dtype, reduction.name, root)
-        return self._reduce_in_place(data.view(working), reduction)
+        return self.add(partial(self._transport.reduce, data.view(working), reduction, root))
 
     def broadcast(self, tensor: Tensor, root: int) -> "Collective":
         data = as_bytes(self._staging.read([tensor]) if self._rank == root else self._staging.write([tensor]))
@@ -65,9 +71,9 @@ class Collective:
         _same_dtype(outputs, [tensor])
         if len(outputs) == size:
             _expect(outputs[rank].numel(), tensor.numel(), "This rank's own output")
-            if any(output.numel() != tensor.numel() for output in outputs):
-                inputs = [tensor] * size
-                return self.all_to_all(outputs, _counts(outputs), inputs, _counts(inputs), "all_gather")
+            # A library gathers small, equal parts in fewer messages. Others go straight to their tensors.
+            if size <= 2 or size * tensor.nbytes > PIECE_BYTES or len(set(_counts(outputs))) > 1:
+                return self.all_to_all(outputs, _counts(outputs), [tensor], None, "all_gather")
         _expect(sum(_counts(outputs)), size * tensor.numel(), f"The output of a gather over {size} ranks")
         data, out = as_bytes(self._staging.read([tensor])), as_bytes(self._staging.write(outputs))
         self._agree("all_gather", len(data), tensor.dtype)
@@ -91,21 +97,33 @@ class Collective:
         return self.add(lambda: transport.reduce_scatter(out, reduction.scaled(data), counts, reduction))
 
     def all_to_all(
-        self, outputs: Tensors, out_counts: list[int], inputs: Tensors, counts: list[int], *call: object
+        self,
+        outputs: Tensors,
+        out_counts: list[int],
+        inputs: Tensors,
+        counts: list[int] | None,
+        *call: object,
     ) -> "Collective":
-        """Send the next `counts[r]` elements of `inputs` to each rank r, and receive `out_counts[r]`.
+        """Send `counts[r]` elements to each rank r, and receive `out_counts[r]`.
 
-        `call` is the name and root of the collective that this stands for, if it is another.
+        Each side is one tensor for all ranks, one for each, or none. Without `counts`, every rank is sent the
+        whole input. `call` is the name and root of the collective that this stands for, if it is another.
         """
+        rank, dtype = self._rank, (outputs or inputs)[0].dtype
         _same_dtype(outputs, inputs)
-        _expect(out_counts[self._rank], counts[self._rank], "The part that this rank receives from itself")
-        dtype = [*outputs, *inputs][0].dtype
-        item, balance = dtype.itemsize, _balance(self._rank, counts, out_counts, dtype)
-        data = self._staging.read(inputs)
-        out = self._staging.write(outputs, apart_from=data)
-        out_sizes, sizes = [count * item for count in out_counts], [count * item for count in counts]
+        if counts is None:
+            counts = [inputs[0].numel()] * self._size
+            outgoing = [self._staging.part(inputs[0], read=True, write=False)] * self._size
+        else:
+            outgoing = self._parts(inputs, counts, write=False)
+        _expect(out_counts[rank], counts[rank], "The part that this rank receives from itself")
+        incoming = self._parts(outputs, out_counts, write=True)
+        is_in_place = incoming[rank].address == outgoing[rank].address
+        if parts_overlap(incoming[:rank] + incoming[rank + is_in_place :], outgoing):
+            incoming = self._parts(outputs, out_counts, write=True, in_place=False)
+        balance = _balance(rank, tuple(counts), tuple(out_counts), dtype)
         self.add(partial(self._transport.agree, signature("all_to_all", *call), balance))
-        return self.add(partial(self._transport.all_to_all, as_bytes(out), out_sizes, as_bytes(data), sizes))
+        return self.add(partial(self._transport.all_to_all, incoming, outgoing))
 
     def gather(self, outputs: Tensors, tensor: Tensor, root: int) -> "Collective":
         """On the root, `outputs` is one tensor for all ranks or one for each. Elsewhere it is empty."""
@@ -122,6 +140,15 @@ class Collective:
         """A step must not refer to this object, or its tensors would live until a garbage collection."""
         self._steps.append(step)
         return self
+
+    def _parts(
+        self, tensors: Tensors, counts: list[int], *, write: bool, in_place: bool = True
+    ) -> list[Part]:
+        parts = [self._staging.part(own, read=not write, write=write, in_place=in_place) for own in tensors]
+        if len(parts) == 1:
+            item = tensors[0].element_size()
+            return split(parts[0], [count * item for count in counts])
+        return parts or [NOTHING] * self._size
 
     def _agree(self, *call: object) -> None:
         self.add(partial(self._transport.agree, signature(*call)))
@@ -155,9 +182,9 @@ def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> C
 
     def collect(rows: Tensor, counts: list[int]) -> Tensor:
         width = rows.shape[1:].numel()
-        out, data = host_empty(sum(counts) * width, rows.dtype), as_bytes(rows.reshape(-1).repeat(size))
-        out_sizes = [count * width * rows.element_size() for count in counts]
-        transport.all_to_all(as_bytes(out), out_sizes, data, [len(data) // size] * size)
+        out = host_empty(sum(counts) * width, rows.dtype)
+        incoming = split(part_of(out), [count * width * rows.element_size() for count in counts])
+        transport.all_to_all(incoming, [part_of(rows.contiguous())] * size)
         return out.view(sum(counts), *rows.shape[1:])
 
     def step() -> None:
@@ -174,7 +201,8 @@ def _sparse_sum(transport: Transport, tensor: Tensor, reduction: Reduction) -> C
     return step
 
 
-def _balance(rank: int, sent: list[int], received: list[int], dtype: torch.dtype) -> int:
+@lru_cache(maxsize=64)
+def _balance(rank: int, sent: tuple[int, ...], received: tuple[int, ...], dtype: torch.dtype) -> int:
     """A part's sender adds a hash of it, and its receiver subtracts one. The total is 0 if they all agree."""
     added = sum(signature(rank, peer, count, dtype) for peer, count in enumerate(sent) if count)
     return added - sum(signature(peer, rank, count, dtype) for peer, count in enumerate(received) if count)
@@ -198,3 +226,5 @@ def _same_dtype(outputs: Tensors, inputs: Tensors) -> None:
         raise InputError(
             f"The output is {outputs[0].dtype} and the input {inputs[0].dtype}: give them one dtype."
         )
+    require_one_dtype(outputs)
+    require_one_dtype(inputs)

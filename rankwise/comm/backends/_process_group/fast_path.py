@@ -67,7 +67,7 @@ def _connect(group: dist.ProcessGroup) -> Scheduler | None:
         return None
     try:
         require_shm()
-        scheduler = Scheduler(ShmTransport(rendezvous, with_gloo=False))
+        scheduler = Scheduler(ShmTransport(rendezvous))
     except SetupError as error:
         if rendezvous.rank == 0:
             _logger.warning("rankwise: inference_all_reduce runs as all_reduce. %s", error)

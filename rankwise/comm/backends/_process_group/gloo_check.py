@@ -20,7 +20,7 @@ from rankwise.comm.backends._installed import require_shm
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
 from rankwise.comm.backends._interface.staging import host_empty
 from rankwise.comm.backends._interface.transport import signature
-from rankwise.comm.backends._transports.shm_board import BYTES_PER_RANK, Board
+from rankwise.comm.backends._process_group.board import BYTES_PER_RANK, Board
 from rankwise.comm.backends._transports.shm_mapping import Mapping
 
 _WITHDRAWAL_SECONDS = 1.0  # for a peer whose call torch refuses to take its entry back

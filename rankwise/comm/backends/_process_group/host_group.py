@@ -16,7 +16,7 @@ from rankwise._common.errors import InputError
 from rankwise.comm._reduction import SUM, Reduction, reduction_for
 from rankwise.comm._session.logger import observer, tracker
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.staging import Staging, as_bytes, usable_in_place
+from rankwise.comm.backends._interface.staging import Staging, usable_in_place
 from rankwise.comm.backends._interface.transport import Transport
 from rankwise.comm.backends._process_group import point_to_point
 from rankwise.comm.backends._process_group.collectives import Collective, Tensors, split_counts
@@ -213,9 +213,11 @@ class HostGroup(GroupBase):
 
     def _transfer(self, op: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
         point_to_point.check(self.transport, op, peer, tag)
+        if len(tensors) != 1:
+            raise InputError(f"{op} takes one tensor, but got {len(tensors)}.")
         staging = Staging()
         # A receive's buffer is filled too, so that a short message leaves the rest of the tensor as it was.
-        data = as_bytes(staging.read(tensors) if op == "send" else staging.update(tensors))
+        data = staging.part(tensors[0], read=True, write=op == "recv")
         self.scheduler.await_writers(tensors)
         staging.fill()
         logged_peer = -1 if peer is None else peer

@@ -3,12 +3,13 @@
 import time
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._common.errors import InputError
 from rankwise.comm._session.logger import tracker
-from rankwise.comm.backends._interface.staging import Staging, host_empty
+from rankwise.comm.backends._interface.staging import Part, Staging, host_empty, part_of
 from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, MONITOR_TAG, Transport
 from rankwise.comm.backends._scheduling.scheduler import Scheduler
 from rankwise.comm.backends._scheduling.work import Work
@@ -29,7 +30,7 @@ def check(transport: Transport, op: str, peer: int | None, tag: int) -> None:
 def post(
     scheduler: Scheduler,
     op: str,
-    data: Tensor,
+    data: Part,
     peer: int | None,
     tag: int,
     staging: Staging,
@@ -42,21 +43,15 @@ def post(
         if transport.failure is not None:
             raise DistBackendError(transport.failure)
         start: Any = transport.send if op == "send" else transport.recv
-        compare = transport.dtype_check(op, peer, tag, results[0].dtype if results else data.dtype)
-        transfer = start(data, peer, FIRST_USER_TAG + tag)
+        transfer = start(data, peer, FIRST_USER_TAG + tag, results[0].dtype if results else torch.uint8)
     except Exception as error:
         scheduler.fail(op, error)
         if record is not None:
             tracker.end(record, failed=True)
         raise DistBackendError(transport.failure) from None
 
-    def finish() -> int:
-        source: int = transfer()
-        compare()
-        return source
-
     peers = [other for other in range(transport.size) if other != transport.rank] if peer is None else [peer]
-    return scheduler.submit(op, lambda: staging.run(finish), results, record, peers)
+    return scheduler.submit(op, lambda: staging.run(transfer), results, record, peers)
 
 
 def monitored_barrier(scheduler: Scheduler, seconds: float, name_all: bool) -> None:
@@ -64,7 +59,8 @@ def monitored_barrier(scheduler: Scheduler, seconds: float, name_all: bool) -> N
     transport = scheduler.transport
 
     def signal(op: str, peer: int) -> Work:
-        return post(scheduler, op, host_empty(1), peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
+        data = part_of(host_empty(1))
+        return post(scheduler, op, data, peer, MONITOR_TAG - FIRST_USER_TAG, Staging(), [], None)
 
     usual = transport.timeout
     transport.timeout = max(usual, 2 * seconds + 1)  # the deadlines below must come first

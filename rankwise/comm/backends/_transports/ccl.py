@@ -16,13 +16,14 @@ from rankwise._common.errors import SetupError
 from rankwise._common.process import pid_space
 from rankwise.comm.backends._installed import SHM_FOLDER, ccl_folder, shm_free
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.staging import Part, as_bytes, host_empty, part_of, split
 from rankwise.comm.backends._interface.transport import FIRST_USER_TAG, PIECE_BYTES, Transfer, Transport
 from rankwise.comm.backends._transports import ccl_library
 from rankwise.comm.backends._transports.gloo import GlooTransport
 
 _DTYPES = {torch.int32: 2, torch.int64: 4, torch.float32: 7, torch.float64: 8}
 _BYTE, _SUM, _MAX = 1, 0, 2
+_PADDED_BYTES = 256 << 10  # parts up to this size are not worth a call to learn who sends them
 
 
 require = ccl_folder
@@ -86,7 +87,8 @@ class CclTransport(GlooTransport):
         self._library.start("CommInitRank", ctypes.byref(self._comm), self.size, identity, self.rank)
         if self._rendezvous.whole_job:
             # Once every pair has connected, the shared memory can be unlinked, so a killed job leaves none.
-            self.all_to_all(host_empty(self.size), [1] * self.size, host_empty(self.size), [1] * self.size)
+            data, out = host_empty(self.size), host_empty(self.size)
+            self._collective("AllToAll", data.data_ptr(), out.data_ptr(), 1, _BYTE)
             self.barrier()
             self._library.unlink_regions()
 
@@ -112,28 +114,43 @@ class CclTransport(GlooTransport):
             own = data.data_ptr() + self.rank * share
             self._collective("AllGather", own, data.data_ptr(), share, _BYTE)
 
-    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        """The C interface exchanges only equal parts, so unequal ones are padded, a piece at a time."""
-        longest, negated_shortest = self._reduced(_MAX, max(*sizes, *out_sizes), -min(*sizes, *out_sizes))
-        if longest == -negated_shortest:
-            if longest:
-                self._collective("AllToAll", data.data_ptr(), out.data_ptr(), longest, _BYTE)
+    def exchange(self, incoming: Sequence[Part], outgoing: Sequence[Part]) -> None:
+        """The C interface exchanges only equal parts of one buffer. A few parts are quicker as broadcasts."""
+        sizes = [part.nbytes * (peer != self.rank) for peer, part in enumerate(outgoing)]
+        longest, table = self._reduced(_MAX, max(sizes))[0], None
+        if longest > _PADDED_BYTES:
+            table = host_empty(self.size**2, torch.int64).view(self.size, self.size)
+            table[self.rank] = torch.tensor(sizes, device="cpu")
+            self.all_gather(as_bytes(table.view(-1)))
+        if table is None or table.count_nonzero() > self.size:
+            self._exchange_padded(incoming, outgoing, longest)
             return
-        room = min(longest, PIECE_BYTES // self.size)
-        outgoing, incoming = host_empty(2 * self.size * room).zero_().view(2, self.size, room)
-        for start in range(0, longest, room):
-            for row, part in zip(outgoing, data.split(list(sizes)), strict=True):
-                piece = part[start : start + room]
-                row[: len(piece)] = piece
-            self._collective("AllToAll", outgoing.data_ptr(), incoming.data_ptr(), room, _BYTE)
-            for row, part in zip(incoming, out.split(list(out_sizes)), strict=True):
-                piece = part[start : start + room]
-                piece.copy_(row[: len(piece)])
+        for source, target in table.nonzero().tolist():
+            nbytes, own = int(table[source, target]), {source: outgoing[target], target: incoming[source]}
+            part = own.get(self.rank) or part_of(host_empty(min(nbytes, PIECE_BYTES)))
+            for start in range(0, nbytes, PIECE_BYTES):
+                address = part.address + start * (self.rank in own)
+                self._collective(
+                    "Broadcast", address, address, min(PIECE_BYTES, nbytes - start), _BYTE, source
+                )
 
-    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+    def _exchange_padded(self, incoming: Sequence[Part], outgoing: Sequence[Part], longest: int) -> None:
+        room, peers = min(max(longest, 1), PIECE_BYTES // self.size), set(range(self.size)) - {self.rank}
+        rows = split(part_of(host_empty(2 * self.size * room).zero_()), [room] * 2 * self.size)
+        sent, received = rows[: self.size], rows[self.size :]
+        for start in range(0, longest, room):
+            for peer in peers:
+                address, nbytes, _ = outgoing[peer]
+                ctypes.memmove(sent[peer].address, address + start, min(room, max(nbytes - start, 0)))
+            self._collective("AllToAll", sent[0].address, received[0].address, room, _BYTE)
+            for peer in peers:
+                address, nbytes, _ = incoming[peer]
+                ctypes.memmove(address + start, received[peer].address, min(room, max(nbytes - start, 0)))
+
+    def send(self, data: Part, peer: int, tag: int, dtype: torch.dtype) -> Transfer:
         if tag >= FIRST_USER_TAG:
             _warn_about_gloo()
-        return super().send(data, peer, tag)
+        return super().send(data, peer, tag, dtype)
 
     def exited_peers(self, *, collective: bool) -> list[int]:
         return self.disconnected()

@@ -1,17 +1,18 @@
-"""gloo as a transport, for what shared memory and oneCCL's C interface cannot carry."""
+"""gloo as a transport, for a shm group that spans hosts and for what oneCCL's C interface cannot carry."""
 
 import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
 from rankwise._capture._torch import source_rank
 from rankwise.comm.backends import _torch
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.staging import Part, host_empty
 from rankwise.comm.backends._interface.transport import PRESENCE_TAG, PeerLostError, Transfer, Transport
 
 _SLICE = timedelta(milliseconds=50)
@@ -28,15 +29,11 @@ class GlooTransport(Transport):
     name = "gloo"
     transfers_poll = False
 
-    def __init__(self, rendezvous: Rendezvous, *, connect: bool = True) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__(rendezvous)
-        self._gloo: Any = None
         self._waiting: set[object] = set()
-        if connect:
-            loopback = rendezvous.on_loopback
-            self._gloo = _torch.new_gloo(
-                rendezvous.store, self.rank, self.size, self.timeout, loopback=loopback
-            )
+        store, loopback = rendezvous.store, rendezvous.on_loopback
+        self._gloo: Any = _torch.new_gloo(store, self.rank, self.size, self.timeout, loopback=loopback)
 
     def library_sum(self, data: Tensor) -> None:
         self._await(self._gloo.allreduce([data], self._options("Allreduce")))
@@ -51,18 +48,20 @@ class GlooTransport(Transport):
             parts = list(data.chunk(self.size))
             self._await(self._gloo.allgather([parts], [parts[self.rank]], self._options("Allgather")))
 
-    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        self._await(
-            self._gloo.alltoall_base(out, data, list(out_sizes), list(sizes), self._options("AllToAll"))
-        )
+    def exchange(self, incoming: Sequence[Part], outgoing: Sequence[Part]) -> None:
+        out_sizes, sizes = ([part.nbytes for part in parts] for parts in (incoming, outgoing))
+        out, data = host_empty(sum(out_sizes)), torch.cat([part.tensor() for part in outgoing])
+        self._await(self._gloo.alltoall_base(out, data, out_sizes, sizes, self._options("AllToAll")))
+        for part, received in zip(incoming, out.split(out_sizes), strict=True):
+            part.tensor().copy_(received)
 
-    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
-        return self._transfer(peer, self._gloo.send, [data], peer, tag)
+    def send(self, data: Part, peer: int, tag: int, dtype: torch.dtype) -> Transfer:
+        return self._transfer(peer, self._gloo.send, [data.tensor()], peer, tag)
 
-    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+    def recv(self, data: Part, peer: int | None, tag: int, dtype: torch.dtype) -> Transfer:
         if peer is None:
-            return self._transfer(peer, self._gloo.recv_anysource, [data], tag)
-        return self._transfer(peer, self._gloo.recv, [data], peer, tag)
+            return self._transfer(peer, self._gloo.recv_anysource, [data.tensor()], tag)
+        return self._transfer(peer, self._gloo.recv, [data.tensor()], peer, tag)
 
     def close(self, *, clean: bool) -> None:
         gloo, self._gloo = self._gloo, None

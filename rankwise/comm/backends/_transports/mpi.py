@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankwise.comm._reduction import NATIVE_SUM_DTYPES
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.staging import host_empty
+from rankwise.comm.backends._interface.staging import Part, host_empty, part_of, split
 from rankwise.comm.backends._interface.transport import (
     EXCHANGE_TAG,
     PIECE_BYTES,
@@ -40,14 +40,14 @@ class MpiTransport(Transport):
         datatypes = mpi.FLOAT, mpi.DOUBLE, mpi.INT32_T, mpi.INT64_T
         self._types = dict(zip(NATIVE_SUM_DTYPES, datatypes, strict=True))
         self._memory = mpi.buffer.fromaddress
-        self._transfers: dict[int, tuple[Any, Tensor, bool]] = {}
+        self._transfers: dict[int, tuple[Any, Part, bool]] = {}
         self._begun = 0
         # A rank that leaves tells the next one how many collectives it took part in. If the group is then
         # stuck in a later one, that rank's error ends the job, long before the time-out would.
         self._previous = (self.rank - 1) % self.size
         self._previous_count = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._exit_notice = self._comm.Irecv(
-            self._message(self._previous_count), self._previous, PRESENCE_TAG
+            self._message(part_of(self._previous_count)), self._previous, PRESENCE_TAG
         )
         self._listening = threading.Lock()
 
@@ -68,24 +68,25 @@ class MpiTransport(Transport):
         return numbers[0]
 
     def broadcast(self, data: Tensor, root: int) -> None:
-        self._collective(self._comm.Ibcast(self._message(data), root).Test, data)
+        self._collective(self._comm.Ibcast(self._message(part_of(data)), root).Test, data)
 
     def all_gather(self, data: Tensor) -> None:
-        if data.nbytes <= _BLOCK_BYTES:
-            self._collective(self._comm.Iallgather(self._mpi.IN_PLACE, self._message(data)).Test, data)
+        if (whole := part_of(data)).nbytes <= _BLOCK_BYTES:
+            self._collective(self._comm.Iallgather(self._mpi.IN_PLACE, self._message(whole)).Test, data)
         else:  # MPI libraries overflow when they add up the counts
-            parts = data.chunk(self.size)
-            self._exchange(parts, [parts[self.rank]] * self.size)
+            parts = split(whole, [whole.nbytes // self.size] * self.size)
+            self.exchange(parts, [parts[self.rank]] * self.size)
 
-    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        incoming, outgoing = out.split(list(out_sizes)), data.split(list(sizes))
-        incoming[self.rank].copy_(outgoing[self.rank])
-        self._exchange(incoming, outgoing)
+    def exchange(self, incoming: Sequence[Part], outgoing: Sequence[Part], spins: int = _SPINS) -> None:
+        peers, requests = [(self.rank + step) % self.size for step in range(1, self.size)], list[Any]()
+        for post, parts in (self._comm.Irecv, incoming), (self._comm.Isend, outgoing):
+            requests += [post(self._message(parts[at]), at, EXCHANGE_TAG) for at in peers if parts[at].nbytes]
+        self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing, spins=spins)
 
-    def send(self, data: Tensor, peer: int, tag: int) -> Transfer:
+    def send(self, data: Part, peer: int, tag: int, dtype: torch.dtype) -> Transfer:
         return self._transfer(self._comm.Isend(self._message(data), peer, tag), data, peer, receiving=False)
 
-    def recv(self, data: Tensor, peer: int | None, tag: int) -> Transfer:
+    def recv(self, data: Part, peer: int | None, tag: int, dtype: torch.dtype) -> Transfer:
         request = self._comm.Irecv(self._message(data), self._mpi.ANY_SOURCE if peer is None else peer, tag)
         return self._transfer(request, data, peer, receiving=True)
 
@@ -103,7 +104,9 @@ class MpiTransport(Transport):
             return
         count = torch.tensor([self._begun if clean else -1], device="cpu")
         with self._listening:
-            notice = self._comm.Isend(self._message(count), (self.rank + 1) % self.size, PRESENCE_TAG)
+            notice = self._comm.Isend(
+                self._message(part_of(count)), (self.rank + 1) % self.size, PRESENCE_TAG
+            )
             requests = [self._exit_notice, notice]
         for request, _, receiving in self._transfers.values() if clean else ():
             if receiving and request:
@@ -118,15 +121,10 @@ class MpiTransport(Transport):
         halves = data.view(-1).tensor_split(2)
         own, spins = halves[self.rank], data.nbytes // _BYTES_PER_SPIN
         theirs = host_empty(own.numel(), own.dtype)
-        self._exchange((theirs, theirs), halves, spins)
+        parts = [part_of(half) for half in halves]
+        self.exchange([part_of(theirs)] * 2, parts, spins)
         own.add_(theirs)
-        self._exchange(halves, (own, own), spins)
-
-    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], spins: int = _SPINS) -> None:
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        requests = [self._comm.Irecv(self._message(incoming[peer]), peer, EXCHANGE_TAG) for peer in peers]
-        requests += [self._comm.Isend(self._message(outgoing[peer]), peer, EXCHANGE_TAG) for peer in peers]
-        self._collective(lambda: self._mpi.Request.Testall(requests), incoming, outgoing, spins=spins)
+        self.exchange(parts, [parts[self.rank]] * 2, spins)
 
     def _collective(self, test: Any, *buffers: object, spins: int = _SPINS) -> None:
         self._begun += 1
@@ -139,7 +137,7 @@ class MpiTransport(Transport):
             self._library.abandoned.append(buffers)
             raise
 
-    def _transfer(self, request: Any, data: Tensor, peer: int | None, *, receiving: bool) -> Transfer:
+    def _transfer(self, request: Any, data: Part, peer: int | None, *, receiving: bool) -> Transfer:
         self._transfers[id(request)] = request, data, receiving
 
         def finish() -> int:
@@ -150,8 +148,8 @@ class MpiTransport(Transport):
 
         return finish
 
-    def _message(self, data: Tensor) -> tuple[Any, ...]:
-        memory, byte = self._memory(data.data_ptr(), data.nbytes), self._mpi.BYTE
+    def _message(self, data: Part) -> tuple[Any, ...]:
+        memory, byte = self._memory(data.address, data.nbytes), self._mpi.BYTE
         if data.nbytes <= _BLOCK_BYTES:
             return memory, byte
         return memory, 1, self._library.long_type(data.nbytes, _BLOCK_BYTES)

@@ -9,8 +9,7 @@ a load, and on memmove fencing any non-temporal stores that it uses. See `requir
 """
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import memmove
 from itertools import accumulate
 
@@ -22,20 +21,20 @@ from rankwise._common.process import pid_space
 from rankwise.comm._reduction import Reduction
 from rankwise.comm.backends._installed import require_shm
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
-from rankwise.comm.backends._interface.transport import Transport, pieces, signature
+from rankwise.comm.backends._interface.staging import Part
+from rankwise.comm.backends._interface.transport import PeerLostError, Transfer, Transport, pieces
 from rankwise.comm.backends._transports.gloo import GlooTransport
-from rankwise.comm.backends._transports.shm_board import BYTES_PER_RANK, Board
 from rankwise.comm.backends._transports.shm_mapping import Mapping
+from rankwise.comm.backends._transports.shm_messages import Messages, counter_bytes, ring_bytes
 
-# Each rank has two cache lines to itself. They hold its step, then its call and its balance, each for an even
-# and for an odd step.
+# Each rank has two cache lines to itself. They hold its step, then its call, its balance and its longest
+# part, each for an even and for an odd step.
 _WORDS = 16
 _SLOT_BYTES = 1 << 20
 _GROUP_BYTES = 8 << 20
 # With more than two ranks, above this size each rank reduces only its share, and gathers the rest.
 _ONE_STEP_BYTES = 32 << 10
 _SPINS = range(200)
-_MOST_CHANNELS = 4096  # pairs of a peer and a tag whose messages are counted
 
 
 require = require_shm
@@ -51,21 +50,20 @@ def connect(rendezvous: Rendezvous) -> Transport:
     return GlooTransport(rendezvous)
 
 
-class ShmTransport(GlooTransport):
+class ShmTransport(Transport):
     name = "shm"
 
-    def __init__(self, rendezvous: Rendezvous, *, with_gloo: bool = True) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        super().__init__(rendezvous)
         size = rendezvous.size
         self._slot = max(1 << 16, min(_SLOT_BYTES, _GROUP_BYTES // (2 * size) & -4096))
-        header = -(-size * (_WORDS * 8 + BYTES_PER_RANK) // 4096) * 4096
-        self._mapping = Mapping(rendezvous, header + 2 * size * self._slot)
-        super().__init__(rendezvous, connect=with_gloo)
+        header = -(-(size * _WORDS * 8 + counter_bytes(size)) // 4096) * 4096
+        end = header + 2 * size * self._slot
+        self._mapping = Mapping(rendezvous, end, ring_bytes(size))
         self._words = memoryview(self._mapping.memory)[:header].cast("q")
-        self._board = Board(memoryview(self._mapping.memory)[size * _WORDS * 8 : header], self.rank)
-        self._messages: Counter[tuple[int, int, int]] = Counter()  # by sender, receiver and tag
-        self._counts_messages = True
+        self._messages = Messages(self, self._mapping, size * _WORDS * 8, end)
         with torch.inference_mode(False):  # a tensor made in that mode can be written only in it
-            slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8, offset=header)
+            slots = torch.frombuffer(self._mapping.memory, dtype=torch.uint8)[header:end]
             self._slots = slots.view(2, size, -1)
         self._addresses: list[list[int]] = [[slot.data_ptr() for slot in slots] for slots in self._slots]
         self._views: dict[tuple[object, ...], list[list[Tensor]]] = {}
@@ -123,32 +121,40 @@ class ShmTransport(GlooTransport):
                 parts[self.rank] = own[start : start + room]
                 reduction.combine(parts, result)
 
-    def all_to_all(self, out: Tensor, out_sizes: Sequence[int], data: Tensor, sizes: Sequence[int]) -> None:
-        # Synchronize first, so that a time-out names the absent rank and no rank returns before all arrive.
-        place = 3 + (~self._step & 1)
-        self._words[self._own_word + place] = self._balance
-        self._sync()
-        if sum(self._words[place : self.size * _WORDS : _WORDS]):
-            raise DistBackendError(self.disagreed("a peer"))
-        super().all_to_all(out, out_sizes, data, sizes)
+    def exchange(self, incoming: Sequence[Part], outgoing: Sequence[Part]) -> None:
+        """The first step also tells every rank the balances, and how many steps there will be."""
+        rank, words, room = self.rank, self._words, self._slot // max(self.size - 1, 1) // 64 * 64
+        place, start, longest = 3 + (~self._step & 1), 0, 1
+        words[self._own_word + place] = self._balance
+        words[self._own_word + place + 2] = max([outgoing[peer].nbytes for peer in self._peers], default=0)
+        while start < longest:
+            slot = self._next_slot()  # it has a compartment for each peer
+            for peer in self._peers:
+                address, nbytes, _ = outgoing[peer]
+                if nbytes > start:
+                    memmove(slot + (peer - (peer > rank)) * room, address + start, min(room, nbytes - start))
+            slots = self._addresses[self._sync()]
+            if not start:
+                if sum(words[place : self.size * _WORDS : _WORDS]):
+                    raise DistBackendError(self.disagreed("a peer"))
+                longest = max(words[place + 2 : self.size * _WORDS : _WORDS])
+            for peer in self._peers:
+                address, nbytes, _ = incoming[peer]
+                if nbytes > start:
+                    source = slots[peer] + (rank - (rank > peer)) * room
+                    memmove(address + start, source, min(room, nbytes - start))
+            start += room
 
-    def dtype_check(self, op: str, peer: int | None, tag: int, dtype: torch.dtype) -> Callable[[], None]:
-        """A pair's messages under one tag arrive in order, so both ends can number them."""
-        if peer is None or len(self._messages) > _MOST_CHANNELS:
-            self._counts_messages = False  # or it could not tell which message a receive gets
-        if peer is None or not self._counts_messages:
-            return lambda: None
-        channel = (self.rank, peer, tag) if op == "send" else (peer, self.rank, tag)
-        self._messages[channel] += 1
-        key, value = signature(*channel, self._messages[channel]), signature(dtype)
-        if op == "send":
-            self._board.post(key, value)
+    def send(self, data: Part, peer: int, tag: int, dtype: torch.dtype) -> Transfer:
+        return self._messages.send(data, peer, tag, dtype)
 
-        def compare() -> None:
-            if op == "recv" and self._board.differs(peer, key, value):
-                raise DistBackendError(f"{self.name_peers([peer])} sent another dtype than {dtype}")
+    def recv(self, data: Part, peer: int | None, tag: int, dtype: torch.dtype) -> Transfer:
+        return self._messages.recv(data, peer, tag, dtype)
 
-        return compare
+    def check(self, waited: float, peers: list[int] | None = None) -> None:
+        super().check(waited, peers)
+        if peers and not any(map(self._mapping.holds, peers)):
+            raise PeerLostError(self.lost(peers))
 
     def absent(self) -> list[int]:
         return [peer for peer in self._peers if self._words[peer * _WORDS] < self._step]
@@ -162,8 +168,8 @@ class ShmTransport(GlooTransport):
         return sorted(gone.intersection(self.absent()))
 
     def close(self, *, clean: bool) -> None:
+        self._messages.close()
         self._mapping.close()
-        super().close(clean=clean)
 
     def _reduce_whole(self, data: Tensor, reduction: Reduction) -> None:
         """One step: every rank reduces all of `data`."""

@@ -11,6 +11,8 @@ import shutil
 import sys
 import tempfile
 
+from torch.distributed import DistBackendError
+
 from rankwise._common.errors import SetupError
 from rankwise.comm.backends._installed import SHM_FOLDER
 from rankwise.comm.backends._interface.rendezvous import Rendezvous
@@ -20,9 +22,12 @@ if sys.platform != "win32":
 
 
 class Mapping:
-    """`nbytes` of zeroed memory, mapped by all of `rendezvous`. All succeed, or all raise SetupError."""
+    """`nbytes` of zeroed memory, mapped by all of `rendezvous`. All succeed, or all raise SetupError.
 
-    def __init__(self, rendezvous: Rendezvous, nbytes: int) -> None:
+    `spare` more bytes follow, which take no memory until they are reserved.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, nbytes: int, spare: int = 0) -> None:
         with contextlib.ExitStack() as on_failure:
             problem = path = None
             if rendezvous.rank == 0:
@@ -30,6 +35,7 @@ class Mapping:
                     self._file = on_failure.enter_context(tempfile.TemporaryFile(dir=SHM_FOLDER, buffering=0))
                     # Reserved now, since touching a page that does not fit would end the process with SIGBUS.
                     os.posix_fallocate(self._file.fileno(), 0, nbytes)
+                    self._file.truncate(nbytes + spare)
                     path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
                 except OSError as error:
                     problem = _explain(error, nbytes, rendezvous.size)
@@ -38,7 +44,7 @@ class Mapping:
                 try:
                     if rendezvous.rank:
                         self._file = on_failure.enter_context(open(path, "r+b", buffering=0))
-                    self.memory = mmap.mmap(self._file.fileno(), nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                    self.memory = mmap.mmap(self._file.fileno(), nbytes + spare, mmap.MAP_SHARED)
                     # This lock is released when the process dies, and a forked child does not inherit it.
                     fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rendezvous.rank)
                 except OSError as error:
@@ -50,6 +56,14 @@ class Mapping:
             if problem is not None:
                 raise SetupError(problem)
             on_failure.pop_all()
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        try:
+            os.posix_fallocate(self._file.fileno(), offset, nbytes)
+        except (OSError, ValueError) as error:
+            raise DistBackendError(
+                f"{SHM_FOLDER} has no room for a message ({error}). Enlarge it (in Docker, --shm-size=1g)"
+            ) from None
 
     def holds(self, peer: int) -> bool:
         """Whether another rank is alive and has not closed the mapping."""
