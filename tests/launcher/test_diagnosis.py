@@ -7,10 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.launcher import alive, wait_until
+from support.launcher import alive, thorough, wait_until
 from support.synthetic import Plan, simulate, write_run
 
-THOROUGH = pytest.mark.skipif(not os.environ.get("RANKWISE_THOROUGH"), reason="slow: set RANKWISE_THOROUGH=1")
 ROOT = Path(__file__).parents[2]
 SBATCH = ROOT / "examples/cancel_if_hung.sbatch"
 FLAGS = ["--num_gpus", 2, "--log-dir", "logs", "--no_local_rank"]
@@ -28,7 +27,7 @@ for step in range(5):
 
 def test_the_failure_report_ends_with_the_diagnosis(shell):
     shell.write("train.py", TRAIN)
-    done = shell.run(*FLAGS, "train.py", "crash")
+    done = shell.run(*FLAGS, "--grace_period", 60, "train.py", "crash")
     report, _, diagnosis = done.stderr.partition("rankwise run: From the communication logs:\n")
     assert done.returncode == 1
     assert "exited with status 1" in report
@@ -54,7 +53,7 @@ def test_nor_are_those_of_a_job_of_the_same_size_that_began_later(shell):
     assert done.stderr.endswith(f"No diagnosis: the newest run in {shell.folder}/logs is not this job's.\n")
 
 
-@THOROUGH
+@thorough
 def test_a_hang_is_printed_once_and_so_is_its_end(shell):
     shell.write("train.py", TRAIN + "while not os.path.exists('end'): dist.barrier(); time.sleep(0.1)\n")
     errors = shell.folder / "errors"
@@ -74,7 +73,7 @@ def test_the_manual_shows_the_sbatch_script_as_it_is():
     assert SBATCH.read_text().partition("\nexport ")[2] in (ROOT / "docs/watch.md").read_text()
 
 
-@THOROUGH
+@thorough
 @pytest.mark.parametrize(("fault", "status"), [("hang", 3), ("none", 0)])
 def test_the_sbatch_script_cancels_a_hung_job_and_names_its_host(cluster, login, fault, status):
     login.write("train.py", TRAIN)

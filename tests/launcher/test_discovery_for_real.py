@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 
 from rankwise._common.addresses import free_port
 from support.cluster import ADDRESSES, need
-from support.launcher import wait_until
+from support.launcher import thorough, wait_until
 
 # Loads discovery without the package around it, which would cost every rank an import of torch.
 PROBE = """
@@ -70,6 +69,7 @@ def test_our_launcher_inside_mpirun_wins(login):
     assert probe(login, [*mpich(), "-n", "1", *inner])[0] == [(n, 2, n, 2, "rankwise run") for n in (0, 1)]
 
 
+@thorough
 def test_mpirun_on_two_hosts_asks_mpi_for_the_address(login):
     if importlib.util.find_spec("mpi4py") is None:
         pytest.skip("mpi4py is not installed")
@@ -79,7 +79,7 @@ def test_mpirun_on_two_hosts_asks_mpi_for_the_address(login):
     assert (address, used_mpi) == (ADDRESSES["beta"], True)
 
 
-@pytest.mark.skipif(not os.environ.get("RANKWISE_THOROUGH"), reason="slow: set RANKWISE_THOROUGH=1")
+@thorough
 def test_open_mpi_on_two_hosts_asks_its_own_library_and_refuses_another(login):
     mpich()  # the wheel's library is the one that mpi4py finds first
     command = [*open_mpi(), "--host", "beta,alpha", "-n", "2"]
@@ -111,6 +111,7 @@ def test_srun_a_bare_batch_script_and_mpirun_in_an_allocation(cluster, login):
     assert json.loads(batch.read_text())[:5] == [0, 1, 0, 1, None]
 
 
+@thorough
 def test_init_distributed_needs_no_help_under_srun(cluster, login):
     done = execute(login, ["srun", "-N2", "-n2", *HELLO], **cluster.slurm())
     assert [line.rpartition(":")[2] for line in done.stdout.splitlines()] == [
@@ -118,6 +119,7 @@ def test_init_distributed_needs_no_help_under_srun(cluster, login):
     ] * 2, done.stderr
 
 
+@thorough
 def test_a_job_starts_again_when_torchrun_restarts_it(shell):
     shell.write(
         "flaky.py",

@@ -12,12 +12,18 @@ import psutil
 import pytest
 
 from support.cluster import ADDRESSES, need
-from support.launcher import AWKWARD, LISTENS, alive, wait_until
+from support.launcher import AWKWARD, FAMILY, LISTENS, SHOW, alive, thorough, wait_until
 
 TOOLS = {"ssh": "ssh", "pdsh": "pdsh", "openmpi": "mpirun.openmpi", "mpich": None, "slurm": "srun"}
 
 
-@pytest.fixture(params=TOOLS)
+def tools(*usual):
+    """Runs a test through these tools, and through the others only in a thorough run."""
+    marked = [pytest.param(tool, marks=() if tool in usual else thorough) for tool in TOOLS]
+    return pytest.mark.parametrize("through", marked, indirect=True)
+
+
+@pytest.fixture
 def through(request, cluster, login):
     """The flags for a job on both hosts through one tool."""
     if request.param == "mpich" and not Path(sys.executable).with_name("mpiexec.hydra").exists():
@@ -28,26 +34,37 @@ def through(request, cluster, login):
     return ["--hostfile", "hosts", "--launcher", request.param]
 
 
-def test_every_tool_gives_the_same_variables_arguments_and_logs(login, through):
-    login.write("hosts", "beta slots=2\nalpha slots=4\n")  # not the order that Slurm or pdsh would choose
+@tools(*TOOLS)
+def test_every_tool_gives_the_same_variables_arguments_logs_and_failure_report(login, through):
+    login.write("hosts", "beta slots=1\nalpha slots=2\n")  # not the order that Slurm or pdsh would choose
     login.write(".deepspeed_env", 'export WHERE="on $(hostname)"\nTEXT=\'$HOME "x"\'\nCHOSEN=no')
-    flags = [*through, "--enable_each_rank_log", "logs", "--log-dir", "calls"]
+    flags = [*through, "--enable_each_rank_log", "logs"]
     flags += ["--env", "GLOO_SOCKET_IFNAME", "--env", "CHOSEN=$HOME = 'x'"]
-    done = login.run(*flags, "show.py", *AWKWARD, env={"UCX_TLS": "a b;$c", "GLOO_SOCKET_IFNAME": "eth0"})
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    login.write("family.py", SHOW + FAMILY)
+    env = {"UCX_TLS": "a b;$c", "GLOO_SOCKET_IFNAME": "eth0"}
+    launcher, family = login.family(3, *flags, "--tee", arguments=AWKWARD, env=env)
+    login.write("go", "if rank == 2: print('out of data'); sys.exit(3)")
+    done = login.finish(launcher)
+    assert not alive(family)
 
     logs = sorted((login.folder / "logs").iterdir())
-    assert [log.name for log in logs] == [f"{logs[0].name[:14]}_rank{rank}.log" for rank in range(6)]
-    ranks = [json.loads(log.read_text()) for log in logs]
-    places = [("beta", 0, 2, local) for local in range(2)] + [("alpha", 1, 4, local) for local in range(4)]
+    assert [log.name for log in logs] == [f"{logs[0].name[:14]}_rank{rank}.log" for rank in range(3)]
+    lines = [log.read_text().splitlines() for log in logs]
+    assert sorted(done.stdout.splitlines()) == sorted(line for own in lines for line in own)
+    assert done.returncode == 3
+    assert "rankwise run: rank 2 on alpha exited with status 3.\nIts last lines:\n" in done.stderr
+    ending = f"  | rank 2 is up\n  | out of data\nIts log: {logs[2]}\nThe launcher stopped 2 other ranks.\n"
+    assert done.stderr.endswith(ending)
+
+    ranks = [json.loads(own[0]) for own in lines]
+    places = [("beta", 0, 1, 0), ("alpha", 1, 2, 0), ("alpha", 1, 2, 1)]
     for number, (rank, (host, node, size, local)) in enumerate(zip(ranks, places, strict=True)):
-        expected = {"RANK": number, "WORLD_SIZE": 6, "LOCAL_RANK": local, "LOCAL_SIZE": size}
+        expected = {"RANK": number, "WORLD_SIZE": 3, "LOCAL_RANK": local, "LOCAL_SIZE": size}
         expected |= {"LOCAL_WORLD_SIZE": size, "CROSS_RANK": node, "GROUP_RANK": node, "CROSS_SIZE": 2}
         expected |= {"MASTER_ADDR": ADDRESSES["beta"], "MASTER_PORT": ranks[0]["env"]["MASTER_PORT"]}
         expected |= {
             "UCX_TLS": "a b;$c",
             "GLOO_SOCKET_IFNAME": "eth0",
-            "RANKWISE_LOG_DIR": login.folder / "calls",
         }
         expected |= {"WHERE": f"on {host}", "TEXT": '$HOME "x"', "CHOSEN": "$HOME = 'x'"}
         assert {name: rank["env"].get(name) for name in expected} == {k: str(v) for k, v in expected.items()}
@@ -60,7 +77,7 @@ def test_every_tool_gives_the_same_variables_arguments_and_logs(login, through):
         assert rank["env"][theirs.get(through[-1], "RANK")] == str(number)
 
 
-@pytest.mark.parametrize("through", ["openmpi", "mpich"], indirect=True)
+@pytest.mark.parametrize("through", [pytest.param("openmpi", marks=thorough), "mpich"], indirect=True)
 def test_ranks_that_mpirun_started_are_one_mpi_job(login, through):
     pytest.importorskip("mpi4py")
     login.write(".deepspeed_env", "MPI4PY_LIBMPI=libmpi.so.40" * (through[-1] == "openmpi"))
@@ -81,19 +98,7 @@ def test_srun_starts_the_ranks_inside_an_allocation_of_one_task_a_node(cluster, 
     ], done.stderr
 
 
-def test_a_failure_on_one_host_stops_the_other_and_gives_its_status(login, through):
-    launcher, family = login.family(3, *through)
-    login.write("go", "if rank == 2: print('out of data'); sys.exit(3)")
-    done = login.finish(launcher)
-    assert done.returncode == 3
-    assert done.stderr.endswith(
-        "rankwise run: rank 2 on beta exited with status 3.\nIts last lines:\n  | rank 2 is up\n"
-        "  | out of data\nThe launcher stopped 2 other ranks.\n"
-    )
-    assert sorted(done.stdout.splitlines()) == ["out of data", *(f"rank {n} is up" for n in range(3))]
-    assert not alive(family)
-
-
+@tools("ssh")
 def test_a_signal_reaches_the_ranks_of_every_host(login, through):
     launcher, family = login.family(3, *through)
     launcher.send_signal(signal.SIGINT)
@@ -102,6 +107,7 @@ def test_a_signal_reaches_the_ranks_of_every_host(login, through):
     assert not alive(family)
 
 
+@tools("ssh", "slurm")
 def test_nothing_survives_a_killed_launcher(login, through):
     launcher, family = login.family(3, *through)
     tools = psutil.Process(launcher.pid).children(recursive=True)
@@ -109,6 +115,7 @@ def test_nothing_survives_a_killed_launcher(login, through):
     wait_until(lambda: not alive(family + tools), "every process to end")
 
 
+@tools("ssh", "mpich")
 def test_nothing_survives_a_killed_tool(login, through):
     launcher, family = login.family(3, *through)
     psutil.Process(launcher.pid).children()[-1].kill()
@@ -144,7 +151,8 @@ def test_one_dropped_ssh_link_under_pdsh_ends_the_job(login):
 
 
 def test_a_link_that_falls_silent_ends_the_job_on_both_sides(cluster, login):
-    launcher, family = login.family(3, "-H", "hosts", "--link_timeout", 2)
+    patient_ssh = ["--launcher_args", "-oConnectTimeout=60 -oServerAliveInterval=60"]
+    launcher, family = login.family(3, "-H", "hosts", "--link_timeout", 2, *patient_ssh)
     cluster.on("head", "ip link set beta nomaster")
     try:
         done = login.finish(launcher)
@@ -205,17 +213,22 @@ def test_no_rank_starts_and_no_log_stays_if_one_host_is_not_ready(login):
 def test_one_host_that_is_not_this_one_is_reached_and_gets_its_chosen_devices(login):
     env = {"DS_ACCELERATOR": "cuda", "NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "7", "SECRET": "x"}
     login.write(".deepspeed_env", "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b")
-    (rank,) = login.show("-H", "hosts", "--include", "beta:1", env=env)
+    (rank,) = login.show("-H", "hosts", "--include", "beta:1", "--log-dir", "calls", env=env)
+    assert rank["env"]["RANKWISE_LOG_DIR"] == str(login.folder / "calls")
     assert rank["host"] == "beta"
     assert [rank["env"].get(name) for name in env] == ["cuda", "INFO", "GPU-b", None]
 
 
-def test_a_job_on_one_host_listens_on_loopback_although_the_hosts_name_is_on_the_network(login):
+@pytest.mark.parametrize("loopback", [None, pytest.param("0", marks=thorough)])
+def test_a_job_on_one_host_listens_on_loopback_although_the_hosts_name_is_on_the_network(login, loopback):
     login.write("listens.py", LISTENS)
-    for env, expected in (({}, True), ({"RANKWISE_LOOPBACK": "0"}, False)):
-        done = login.run("--num_gpus", 1, "--no_local_rank", "listens.py", "env://", env=env)
-        assert done.returncode == 0, done.stderr
-        assert [address == "127.0.0.1" for address in json.loads(done.stdout)] == [expected] * 2
+    twice = ["env://", "env://"]  # torch's own start can be repeated, and finds an empty store
+    done = login.run(
+        "--num_gpus", 1, "--no_local_rank", "listens.py", *twice, env={"RANKWISE_LOOPBACK": loopback}
+    )
+    assert done.returncode == 0, done.stderr
+    found = [address for line in done.stdout.splitlines() for address in json.loads(line)]
+    assert [address == "127.0.0.1" for address in found] == [not loopback] * 4
 
 
 def test_standard_input_reaches_a_debugger_on_a_remote_rank_0(login):

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from rankwise._common.addresses import free_port
-from support.launcher import alive, wait_until
+from support.cluster import need
+from support.launcher import alive, thorough, wait_until
 
 # The rank named by the attempt's argument fails once all ranks are up, and the others wait to be stopped.
 # Rank 0 binds the master's port, as torch's store does.
@@ -95,9 +96,35 @@ def test_a_job_on_two_hosts_outlives_a_failed_rank_a_lost_host_and_a_start_that_
     psutil.Process(launcher.pid).children()[-1].kill()
     done = login.finish(launcher)
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == lines(range(3), range(3), 2)
+    printed = set(done.stdout.splitlines()) - set(lines(range(3), [1], 2))  # those may be lost with the link
+    assert sorted(printed) == lines(range(3), [0, 2], 2)
     for expected in ("rank 2 on beta exited with status 3", "The job lost", "could not start on beta"):
         assert expected in done.stderr
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("tool", "program"), [("pdsh", "pdsh"), ("openmpi", "mpirun.openmpi"), ("slurm", "srun")]
+)
+def test_a_job_restarts_through_other_tools(cluster, login, tool, program):
+    need(program)
+    login.write("flaky.py", FLAKY)
+    env = cluster.slurm() if tool == "slurm" else {}
+    done = login.run("-H", "hosts", "--launcher", tool, "--max_restarts", 1, "flaky.py", 2, "ok", env=env)
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (0, lines(range(3), [0, 1], 1)), done.stderr
+
+
+def test_without_ssh_launchers_on_two_hosts_find_each_other_by_name(cluster, login):
+    login.write("flaky.py", FLAKY)
+    jobs = []
+    for node, host in enumerate(["alpha", "beta"]):
+        login.prefix = cluster.enter(host)
+        flags = ["-H", "hosts", "--no_ssh", "--node_rank", node, "--max_restarts", 1]
+        jobs.append(login.start(*flags, "flaky.py", 0, 2))
+    for done, ranks in zip(map(login.finish, jobs), [[0], [1, 2]], strict=True):
+        assert (done.returncode, sorted(done.stdout.splitlines())) == (4, lines(ranks, [0, 1], 1)), (
+            done.stderr
+        )
 
 
 @pytest.fixture

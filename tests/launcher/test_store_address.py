@@ -8,25 +8,15 @@ from rankwise._common.addresses import free_port
 from support.launcher import LISTENS
 
 
-def addresses(shell, size, *ways, env=None):
-    shell.write("listens.py", LISTENS)
-    done = shell.run("--num_gpus", size, "--no_local_rank", "listens.py", *ways, env=env)
-    assert done.returncode == 0, done.stderr
-    found = list(map(json.loads, done.stdout.splitlines()))
-    assert len(found) == size * len(ways)
-    return [address for own in found for address in own]
-
-
 @pytest.mark.timeout(150)
 def test_every_way_of_starting_listens_on_loopback_alone(shell):
     ways = [f"tcp://localhost:{free_port('127.0.0.1')}", "shm", "gloo"]
-    found = addresses(shell, 2, *ways)
+    shell.write("listens.py", LISTENS)
+    done = shell.run("--num_gpus", 2, "--no_local_rank", "listens.py", *ways)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 2 * len(ways)), done.stderr
+    found = [address for line in done.stdout.splitlines() for address in json.loads(line)]
     assert set(found) == {"127.0.0.1"}
     assert len(found) >= 7  # a store each time, and twice a socket of gloo's on each rank
-
-
-def test_torchs_own_start_can_be_repeated_with_an_empty_store(shell):
-    assert addresses(shell, 1, "env://", "env://") == ["127.0.0.1"] * 4
 
 
 def test_the_interfaces_are_set_only_where_the_user_has_not_chosen(shell):
@@ -35,4 +25,5 @@ def test_the_interfaces_are_set_only_where_the_user_has_not_chosen(shell):
         return [rank["env"].get(f"{name}_SOCKET_IFNAME") for name in ("GLOO", "NCCL")]
 
     assert interfaces(NCCL_SOCKET_IFNAME="ib0") == ["lo", "ib0"]
+    assert interfaces(RANKWISE_LOOPBACK="0") == [None, None]
     assert interfaces("--master_addr", "192.0.2.77") == [None, None]

@@ -22,7 +22,9 @@ from support.launcher import alive, wait_until
     ],
 )
 def test_the_first_rank_to_fail_is_named_and_the_others_are_stopped(shell, action, status, words):
-    launcher, family = shell.family(3, "--num_gpus", 3, "--enable_each_rank_log", "logs", "--quiet")
+    launcher, family = shell.family(
+        3, "--num_gpus", 3, "--enable_each_rank_log", "logs", "--quiet", "--grace_period", 60
+    )
     shell.write("go", f"if rank == 1: {action}")
     done = shell.finish(launcher)
     (log,) = shell.folder.glob("logs/*_rank1.log")
@@ -37,7 +39,7 @@ def test_the_first_rank_to_fail_is_named_and_the_others_are_stopped(shell, actio
 
 
 def test_ranks_and_children_that_ignore_sigterm_are_killed_and_not_blamed(shell):
-    launcher, family = shell.family(2, "--num_gpus", 2, stubborn=True)
+    launcher, family = shell.family(2, "--num_gpus", 2, "--grace_period", 0.1, stubborn=True)
     shell.write("go", "if rank == 1: sys.exit(3)")
     done = shell.finish(launcher)
     assert done.returncode == 3
@@ -46,7 +48,17 @@ def test_ranks_and_children_that_ignore_sigterm_are_killed_and_not_blamed(shell)
 
 
 def test_a_rank_that_only_lost_its_peer_is_not_blamed_for_exiting_first(shell):
-    launcher, family = shell.family(2, "--num_gpus", 2)
+    shell.write(
+        "sitecustomize.py",
+        """
+        from rankwise.launcher._agent import supervisor
+        from rankwise.launcher._controller import attempt
+        attempt._ROOT_CAUSE_WAIT *= 3600  # however slow the machine is
+        supervisor._STOP_TIMEOUT *= 3600
+        """,
+    )
+    path = os.pathsep.join(filter(None, [str(shell.folder), shell.env.get("PYTHONPATH")]))
+    launcher, family = shell.family(2, "--num_gpus", 2, env={"PYTHONPATH": path})
     shell.write(
         "go",
         f"""
@@ -54,6 +66,7 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed_for_exiting_first(shell):
             sys.exit("RuntimeError: Connection closed by peer [127.0.0.1]:4000")
         while os.path.exists("/proc/{family[0].pid}"):
             time.sleep(0.01)
+        time.sleep(0.1)
         os._exit(5)
         """,
     )

@@ -10,6 +10,10 @@ import textwrap
 import time
 
 import psutil
+import pytest
+
+IS_THOROUGH = bool(os.environ.get("RANKWISE_THOROUGH"))
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="slow: set RANKWISE_THOROUGH=1")
 
 _GLOOS_GREETING = re.compile(r"^.*(\[Gloo\] Rank|peer ranks).*\n", re.MULTILINE)  # in torch 2.8
 # Prints everything that a rank was given.
@@ -151,9 +155,9 @@ class Shell:
         assert "Traceback" not in done.stderr
         return done.stderr
 
-    def family(self, size, *flags, stubborn=False, **options):
+    def family(self, size, *flags, stubborn=False, arguments=(), **options):
         """A running job of `family.py`: the launcher, and each rank followed by its two children."""
-        launcher = self.start(*flags, "family.py", *["stubborn"] * stubborn, **options)
+        launcher = self.start(*flags, "family.py", *["stubborn"] * stubborn, *arguments, **options)
         files = [self.folder / f"pids.{rank}" for rank in range(size)]
         wait_until(lambda: launcher.poll() is not None or all(file.exists() for file in files), "the ranks")
         assert launcher.poll() is None, self.finish(launcher).stderr

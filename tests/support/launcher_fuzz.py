@@ -1,4 +1,4 @@
-"""Seeded fuzzing of the launcher's parsers: `python launcher_fuzz.py SEED ROUNDS`, in a scratch folder.
+"""Seeded fuzzing of the parsers: `python launcher_fuzz.py SEED ROUNDS [outsized]`, in an empty folder.
 
 Any exception but an InputError fails, and so does an input that takes too much CPU time or memory.
 """
@@ -92,11 +92,11 @@ def mutate(text, rng):
     return text
 
 
-def main(seed, rounds):
+def main(seed, rounds, outsized):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     rng, outcomes = random.Random(seed), collections.Counter()
     for parser, sample in SAMPLES.items():
-        for text in (*OUTSIZED, *(mutate(sample, rng) for _ in range(rounds))):
+        for text in (*outsized, *(mutate(sample, rng) for _ in range(rounds))):
             signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)  # its signal ends the process
             try:
                 parser(text)
@@ -111,4 +111,4 @@ def main(seed, rounds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]), int(sys.argv[2]), OUTSIZED if "outsized" in sys.argv else [])

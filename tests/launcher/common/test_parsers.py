@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise._common.errors import InputError
@@ -18,6 +18,7 @@ from rankwise.launcher._common.envfile import apply_settings, parse_settings
 from rankwise.launcher._common.filters import select
 from rankwise.launcher._common.hostfile import read_hostfile
 from rankwise.launcher._common.text import read_lines
+from support.launcher import IS_THOROUGH
 
 HOSTS = {"a": range(2), "b": range(4), "me@c": range(1), "n1": range(1), "n2": range(1)}
 
@@ -277,6 +278,7 @@ PIECES = [
 WORDS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
+@settings(max_examples=300 if IS_THOROUGH else 30)
 @given(st.tuples(WORDS, WORDS, WORDS), st.sampled_from([" ", "\t", ";", "; export ", " && export "]))
 def test_several_exports_on_a_line_mean_what_they_do_to_the_shell(values, separator):
     line = "export " + separator.join(f"{name}=x{value}" for name, value in zip("ABC", values, strict=True))
@@ -307,6 +309,7 @@ def test_a_list_of_cores():
 
 def test_fuzzed_and_outsized_input_is_read_or_refused_within_a_cap_on_time_and_memory(tmp_path):
     command = [sys.executable, Path(__file__).parents[2] / "support" / "launcher_fuzz.py", "1", "500"]
+    command += ["outsized"] * IS_THOROUGH
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)
