@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from rankwise._capture import _torch
 from rankwise._capture.patching import Function, wrap
+from rankwise._common import process
 
 
 def on_world_change(listener: Callable[[], None]) -> None:
@@ -85,6 +87,29 @@ def on_loader_worker(listener: Callable[[int, Any], None]) -> None:
         return create_fetcher
 
     wrap((*_torch.CREATE_FETCHER, make))
+
+
+def on_fatal_exception(listener: Callable[[BaseException], None]) -> None:
+    """Before Python prints an uncaught exception, and before a `finally` ends the job because of one."""
+
+    def make_hook(original: Function) -> Function:
+        def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+            if error is process.uncaught_exception():  # a program may call the hook only to print
+                listener(error)
+            original(kind, error, traceback)
+
+        return excepthook
+
+    def make_destroy(original: Function) -> Function:
+        @functools.wraps(original)
+        def destroy_process_group(group: Any = None, *args: Any, **options: Any) -> Any:
+            if group in (None, dist.group.WORLD) and (error := sys.exc_info()[1]) is not None:
+                listener(error)
+            return original(group, *args, **options)
+
+        return destroy_process_group
+
+    wrap((sys, "excepthook", make_hook), (dist, "destroy_process_group", make_destroy), recursively=False)
 
 
 def on_spawned_failure(listener: Callable[[BaseException], None]) -> None:

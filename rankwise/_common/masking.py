@@ -9,6 +9,8 @@ import re
 import tokenize
 from collections.abc import Iterable, Iterator
 
+from rankwise._common import words
+
 MASK = "..."
 _SECRET_NAME = r"(?:token|secret|passw(?:or)?d|credentials?|authorization|(?:api|access|private)[-_]?key)"
 _SECRETS = re.compile(
@@ -20,6 +22,7 @@ _SECRETS = re.compile(
 )
 _LEAST_SECRET = 8  # characters
 _MAX_ERROR = 300
+_MAX_OUT_OF_MEMORY = 2000  # its figures come late, after a sentence for each process on the device
 
 
 def source_line(filename: str, number: int) -> str:
@@ -87,4 +90,5 @@ def error_text(text: str, filenames: Iterable[str] = ()) -> str:
         message = message.replace(secret, MASK)
     message = re.sub(r"(?<=://)[^\s/]+(?=@)", MASK, message[: 10 * _MAX_ERROR])  # a URL's user and password
     message = _SECRETS.sub(lambda own: (own["url"] or own["name"] or "") + MASK, message)
-    return (kind + colon + message)[:_MAX_ERROR].encode(errors="backslashreplace").decode()
+    length = _MAX_OUT_OF_MEMORY if " out of memory. Tried to allocate " in message else _MAX_ERROR
+    return words.shortened(kind + colon + message, length).encode(errors="backslashreplace").decode()

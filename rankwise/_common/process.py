@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -23,6 +24,27 @@ def script() -> str:
     name = "".join(sys.argv[:1])
     name = f"python {name}".strip() if name in ("", "-", "-c") else name.removesuffix("/__main__.py")
     return os.path.basename(name).encode(errors="backslashreplace").decode()
+
+
+def restart_count() -> int:
+    """How often a launcher or a scheduler has started this job again."""
+    texts = (os.environ.get(name, "") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return sum(int(text[:9]) for text in texts if text.isdecimal())
+
+
+def kernel_text(path: str | Path) -> str:
+    """A small file under /proc or /sys; empty if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(2**16).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def oom_kills(counter: str) -> int | None:
+    """How many processes the kernel has killed for lack of memory, by that file of its own."""
+    found = re.search(r"^oom_kill (\d+)$", kernel_text(counter), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def age_ns() -> int:

@@ -15,6 +15,13 @@ def size(nbytes: int) -> str:
     return f"{round(nbytes / 1024**unit, 2)} {_UNITS[unit]}"
 
 
+def rough_size(nbytes: float) -> str:
+    """In the same units, with the digits that a measurement deserves: `1.4 GB`, `310 MB`."""
+    unit = min(max(int(nbytes).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    number = nbytes / 1024**unit
+    return f"{number:,.{int(number < 100 and unit > 0)}f} {_UNITS[unit]}"
+
+
 def duration(nanoseconds: float) -> str:
     for unit, length in (("h", 3600e9), ("min", 60e9), ("s", 1e9)):
         if nanoseconds >= 2 * length:
@@ -53,6 +60,19 @@ def suggest(found: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     guess = f"Did you mean {name!r}? " if (name := nearest(found.lower(), names)) else ""
     return f"{guess}Choices: {', '.join(names)}."
+
+
+def shortened(text: str, length: int) -> str:
+    """At most that long. It is cut between two words, unless that would lose most of it."""
+    if len(text) <= length:
+        return text
+    end = text.rfind(" ", length // 2, length - 3)
+    return f"{text[: end if end > 0 else length - 4]} ..."
+
+
+def counted(count: float, noun: str) -> str:
+    """`1 step`, `1,200 steps`."""
+    return f"{count:,.0f} {noun}{'s' * (round(count) != 1)}"
 
 
 def sentence(text: str) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 
 from rankwise._common import words
 from rankwise._common.process import reraise_if_from_signal
-from rankwise.logging._analysis.ledger.totals import times_of
 from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._analysis.summarize import of_all_ranks
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.profile import merged
@@ -80,7 +80,9 @@ def _reduced(log: RankLog) -> RankLog:
     while profile and len(profile.history) > most:
         profile = replace(profile, history=merged(profile.history, width := 2 * width, most // 4))
     profile = profile and replace(profile, lines=profile.lines[: max(_MAX_LINES // size, 8)])
-    return replace(log, calls=log.calls[kept], bins=merge_bins(bins), profile=profile)
+    if memory := log.memory:
+        memory = replace(memory, readings=memory.readings[:: -1 - len(memory.readings) * 2 // most][::-1])
+    return replace(log, calls=log.calls[kept], bins=merge_bins(bins), profile=profile, memory=memory)
 
 
 def _answer(payloads: list[bytes]) -> Answer:
@@ -105,11 +107,7 @@ def _answer(payloads: list[bytes]) -> Answer:
             return log
 
         analysis = analyse(_aligned(Job.of(map(decoded, payloads)), quiet))
-        shared = {
-            name: getattr(analysis, name)
-            for name in ("stragglers", "problems", "findings", "recoverable_share", "device")
-        }
-        shared["time_s"] = times_of(analysis.job.logs)
+        shared = of_all_ranks(analysis) | {"stragglers": analysis.stragglers, "problems": analysis.problems}
         return packed(shared), [
             packed(
                 {"straggler_analysis": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import select
 import shlex
 import sys
@@ -73,7 +74,8 @@ class _Job:
         is_named = RUN_NAME.fullmatch(folder.name)
         if world_size != self._world_size or (is_named and not folder.name.endswith(job_mark(self._id))):
             return False
-        return bool(is_named and ":" not in self._id) or heard >= self._began
+        is_first = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"  # all attempts share the id
+        return bool(is_named and is_first and ":" not in self._id) or heard >= self._began
 
 
 def _account(title: str, problems: tuple[Problem, ...], folder: Path, *faults: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rankwise._common.errors import InputError
 from rankwise.cli._watch.analyst import Analyst, Result
+from rankwise.logging._analysis.attempts.cost import is_on_attempts
 from rankwise.logging._analysis.hangs.evidence import last_heard
 from rankwise.logging._analysis.hangs.root_causes import problems_of
 from rankwise.logging._analysis.hangs.status import notes_on, status_of
@@ -164,6 +165,7 @@ class Monitor:
         if run.folder != pulse.folder or (pulse.ended and status == "finished"):
             return
         notes = *run.remarks, *notes_on(run.job, problems, self._stuck_after), *run.faults
+        notes = *notes, *filter(is_on_attempts, summary.notes)
         heard = max(map(last_heard, run.job.logs)) / 1e9
         metadata = replace(summary.metadata, notes=notes, timestamp=_date(heard))
         problems += () if any(own.kind == "mismatch" for own in problems) else self._mismatches

@@ -1,5 +1,6 @@
 """Tells what is new in a job's state, so that each hang, problem and finding is announced once."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,6 +11,8 @@ from rankwise._common import words
 from rankwise.cli._watch.monitor import State
 from rankwise.logging._analysis.hangs.status import subject_of
 from rankwise.logging._model.summary import Finding, Problem, RunMetadata, Summary
+
+_GROWTH_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Announcer:
         if state.analyses == self._analyses or summary.status == "hung":
             return ()
         found = [(_kind_of(own, summary.metadata.world_size), own) for own in summary.findings or ()]
+        found = [(key, own) for key, own in found if state.ended or not _may_level_off(own)]
         earlier, self._analyses = self._candidates, state.analyses
         self._candidates = {(key, own.ranks) for key, own in found}
         confirmed = [(key, own) for key, own in found if state.ended or (key, own.ranks) in earlier]
@@ -101,6 +105,13 @@ class Announcer:
         return is_new
 
 
+def _may_level_off(finding: Finding) -> bool:
+    """At first, a cache that fills looks like a leak. The news waits a little, unless memory is short."""
+    seen, left = (float(finding.evidence.get(key, math.inf)) for key in ("seen_for_s", "limit_in_s"))
+    return finding.cause == "memory" and seen < _GROWTH_SECONDS and left > 3 * _GROWTH_SECONDS
+
+
 def _kind_of(finding: Finding, world_size: int) -> Hashable:
     """A cause that all ranks share does not cover one rank that has more of it."""
-    return finding.cause, finding.where if finding.cause == "code" else None, len(finding.ranks) == world_size
+    where = finding.where if finding.cause == "code" else finding.evidence.get("place")
+    return finding.cause, where, len(finding.ranks) == world_size

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 
+from rankwise.logging._analysis.attempts.cost import with_attempts
 from rankwise.logging._analysis.hangs.status import notes_on, status_of
-from rankwise.logging._analysis.ledger.totals import times_of
+from rankwise.logging._analysis.memory.usage import memory_findings
+from rankwise.logging._analysis.overall import of_logs
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.rows import call_rows, rows_of
 from rankwise.logging._model.summary import RunMetadata, Summary
@@ -37,20 +40,28 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
         problems=analysis.problems,
         metadata=RunMetadata(*where, _date(last_heard), str(run.folder), notes, run.script or None, started),
     )
-    if not job.capabilities.times or all(log.stage == "starting" for log in job.logs):
+    if not job.capabilities.times:
         return summary
-    times = times_of(job.logs)
-    has_group = job.capabilities.peers or first_rank.backend is not None
-    return replace(
-        summary,
-        recoverable_share=analysis.recoverable_share,
-        time_s=times if run.is_first or not times else replace(times, repeated=None, down=None),
-        device=analysis.device,
-        findings=analysis.findings,
-        steps=analysis.mean_steps,
-        straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,
-        stragglers=analysis.stragglers if has_group else None,
-    )
+    if any(log.stage != "starting" for log in job.logs):
+        has_group = job.capabilities.peers or first_rank.backend is not None
+        summary = replace(
+            summary,
+            **of_all_ranks(analysis),
+            steps=analysis.mean_steps,
+            straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,
+            stragglers=analysis.stragglers if has_group else None,
+        )
+    return with_attempts(summary, run) if job.capabilities.history else replace(summary, goodput=None)
+
+
+def of_all_ranks(analysis: Analysis) -> dict[str, Any]:
+    """The fields of a summary that a running job's ranks share with a report."""
+    return {
+        **of_logs(analysis.job.logs),
+        "recoverable_share": analysis.recoverable_share,
+        "device": analysis.device,
+        "findings": (*analysis.findings, *memory_findings(analysis.job)),
+    }
 
 
 def _date(nanoseconds: int) -> str:

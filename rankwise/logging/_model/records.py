@@ -257,6 +257,8 @@ class RankLog:
     sites: tuple[Frames, ...] = ((),)
     error: str = ""
     """The exception that ended the process."""
+    signal: str = ""
+    """`SIGTERM` if the process was told to stop, or the signal with which it crashed. SIGKILL leaves none."""
     profile: Profile | None = None
     memory: MemoryLog | None = None
     version: int = 3
@@ -265,6 +267,12 @@ class RankLog:
     @property
     def is_alive(self) -> bool:
         return self.status not in ("exited", "died", "dumped")
+
+    @property
+    def last_step(self) -> int:
+        """The step that was under way. A killed rank's last call may be newer than its count."""
+        counted = self.first_step + self.steps
+        return max(counted, int(self.calls["step"].max(initial=0)))
 
     def ran_since(self, moment: int) -> int:
         """The nanoseconds from then until the log was taken, without its pauses."""

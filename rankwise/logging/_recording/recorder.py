@@ -24,6 +24,7 @@ from rankwise.logging._model.records import (
 )
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._recording.history import History
+from rankwise.logging._recording.memory_history import MemoryHistory
 from rankwise.logging._recording.sites import Sites
 
 MAX_NAMES = 512
@@ -63,7 +64,14 @@ class Recorder:
         """Given those calls."""
         self.health: dict[str, float | str] = {}
         self.facts: dict[str, float | str] = {}
-        self._on_device = False
+        self.memory = MemoryHistory()
+        self.before_end: Callable[[], None] = lambda: None
+        """Takes the last readings of a log that is about to end."""
+        self.on_news: Callable[[], None] = lambda: None
+        """Has the log written soon."""
+        self.on_fault: Callable[[BaseException], None] = lambda _: None
+        """Given each error that the logger meets in its own work."""
+        self._on_device, self._last_save = False, -1
         self.lock = threading.RLock()
         self._codes = {name: code for code, name in enumerate(self.names)}
         self._group_codes: dict[tuple[str, Sequence[int]], int] = {}
@@ -192,11 +200,19 @@ class Recorder:
     def add_steps(self, rows: Table, lines: list[Line], *, on_device: bool) -> None:
         with self.lock:
             self._on_device = on_device
+            self._count_checkpoints(rows)
             for accumulator in self._accumulators:
                 # A process with no group opens its log only as its start-up ends.
                 since = 0 if rows["start_up"].any() else accumulator.since
                 if len(own := rows[rows["begin"] + lengths_of(rows) > since]):
                     accumulator.history.add(own, lines if len(own) == len(rows) else ())
+
+    def _count_checkpoints(self, rows: Table) -> None:
+        """A history's merged rows would tell neither how many there were, nor the step of the last."""
+        for step in rows["index"][(rows["checkpoint"] > 0) & (rows["index"] > 0)].tolist():
+            self.facts["saves"] = int(self.facts.get("saves", 0)) + (step != self._last_save)
+            self.facts["saved_step"] = max(int(self.facts.get("saved_step", 0)), step)
+            self._last_save = step
 
     def uncount_steps(self, count: int) -> None:
         """That many of the steps so far were not steps after all. Their numbers are not used again."""
@@ -258,6 +274,7 @@ class Recorder:
                 groups=tuple(group.copy() for group in self.groups),
                 steps=self.step - accumulator.first_step,
                 first_step=accumulator.first_step,
+                memory=self.memory.log(accumulator.since),
                 profile=accumulator.history.profile(
                     self._on_device, health=self.health, facts=self.facts.copy()
                 ),
@@ -266,3 +283,4 @@ class Recorder:
     def after_fork(self) -> None:
         """In a child, the thread that may have held the lock does not exist."""
         self.lock, self._flushing = threading.RLock(), False
+        self.memory = MemoryHistory()

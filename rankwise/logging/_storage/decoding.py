@@ -33,6 +33,7 @@ from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import live, older
 from rankwise.logging._storage.columns import by_name
 from rankwise.logging._storage.format import FORMAT, VERSION, compact_json
+from rankwise.logging._storage.memory import LastMemory, StoredMemory, decoded_memory
 from rankwise.logging._storage.profiles import StoredProfile, StoredProfile2
 
 MAX_WORLD_SIZE = 2**20
@@ -145,6 +146,10 @@ class State(BaseModel):
     written: _Count = 0
     process: Process | None = None
     profile: StoredProfile | StoredProfile2 | None = None
+    memory: StoredMemory | None = None
+    last_memory: LastMemory | None = None
+    signal: str = ""
+    restarts: _Count = 0
     quiet: tuple[int, ...] = ()
     run: str = ""
     helper_of: str = ""
@@ -203,6 +208,7 @@ class State(BaseModel):
         plain["groups"] = self.groups
         try:
             plain["profile"] = self.profile and self.profile.decoded()
+            plain["memory"] = decoded_memory(self.memory, self.last_memory)
         except ValueError:
             raise Damaged("its history is not valid") from None
         return RankLog(calls=calls, bins=bins, **plain)

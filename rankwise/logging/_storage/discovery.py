@@ -31,7 +31,8 @@ class Candidate:
     sample: State | None = None
     began: int = 0
     last_heard: int = 0
-    is_first: bool = True
+    earlier: list["Candidate"] = field(default_factory=list)
+    """The runs before it that have its script and size, the newest first."""
     damaged: list[Path] = field(default_factory=list)
     """The start-up files that cannot be read, and so may be of any run."""
 
@@ -135,8 +136,9 @@ def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
     parts, runs = runs, [run for run in runs if not owners[run.name]] or runs
     chosen = next((run for run in reversed(runs) if run.starting or _has_states(run)), runs[-1])
     chosen.damaged = [path for path in found.start_up_files if not any(path in run.starting for run in parts)]
-    remarks, chosen.is_first = [], chosen is runs[0]
-    if (count := runs.index(chosen) + 1) > 1:
+    remarks, count = [], runs.index(chosen) + 1
+    chosen.earlier = [run for run in reversed(runs[: count - 1]) if _is_alike(run.sample, chosen.sample)]
+    if count > 1:
         which = _place(root, chosen) if chosen.folders else "a job that is still in start-up or never left it"
         remarks.append(
             f"This is {which}, the newest of {count} runs in {root}. To see an earlier one, name its folder."
@@ -163,6 +165,12 @@ def choose(root: Path, found: Contents) -> tuple[Candidate, list[str]]:
         ]
         remarks += [f"Not part of any run, and ignored: {', '.join(strays[:MAX_NAMED])}."] * bool(strays)
     return chosen, capped(remarks)
+
+
+def _is_alike(first: State | None, second: State | None) -> bool:
+    if first is None or second is None or not first.script:
+        return False
+    return (first.script, first.identity.world_size) == (second.script, second.identity.world_size)
 
 
 def _is_alone(state: State | None) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise._common.errors import InputError
@@ -10,7 +10,7 @@ from rankwise.logging._storage import discovery
 from rankwise.logging._storage.liveness import Liveness
 from rankwise.logging._storage.reader import read_chosen, state_paths
 from rankwise.logging._storage.ring import RingReader
-from rankwise.logging._storage.run import Run
+from rankwise.logging._storage.run import EarlierRun, Run
 
 _MAX_CALLS = 500_000  # of all ranks together
 _FEW_CALLS = 32
@@ -44,6 +44,7 @@ class Follower:
         self._paths: list[Path] = []
         self._names, self._surveyed = list[str](), 0.0
         self._calls: dict[Path, int] = {}
+        self._earlier: dict[str, EarlierRun] = {}
 
     def _chosen(self) -> tuple[discovery.Candidate, list[str]]:
         """Listing every folder is costly, so a complete run is kept until the log folder changes."""
@@ -96,4 +97,6 @@ class Follower:
         most = max(_MAX_CALLS // max(len(self._paths), 1), _FEW_CALLS) if calls else _FEW_CALLS
         rings = self._rings.setdefault(calls, RingReader(remembers=True))
         rings.most = most
-        return read_chosen(run, remarks, self.liveness, rings)
+        read = read_chosen(run, remarks, self.liveness, rings)
+        self._earlier = {own.name: self._earlier.get(own.name, own) for own in read.earlier}
+        return replace(read, earlier=tuple(self._earlier.values()))

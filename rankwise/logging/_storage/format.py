@@ -17,6 +17,7 @@ from rankwise.logging._model.members import as_slice
 from rankwise.logging._model.profile import ACCOUNTS, GAUGES, Profile
 from rankwise.logging._model.records import BIN, RECORD, Group, RankLog, Table
 from rankwise.logging._storage.columns import columns_of
+from rankwise.logging._storage.memory import memory_fields
 
 VERSION = 3
 FORMAT = "rankwise-log"
@@ -114,6 +115,7 @@ def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
         "still_ns": log.still_ns,
         **{name: getattr(log, name) for name in ("worked_at", "work", "habit_ns", "pauses", "sampled")},
         "error": log.error,
+        "signal": log.signal,
         **extra,
         "columns": _COLUMNS,
         "names": log.names,
@@ -123,6 +125,7 @@ def state_of(log: RankLog, **extra: Any) -> dict[str, Any]:
         "unfinished": table_text(log.calls[log.calls["end"] == 0]),
         "totals": table_text(log.bins),
         "profile": log.profile and _profile_state(log.profile),
+        **memory_fields(log.memory),
     }
 
 

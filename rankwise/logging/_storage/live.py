@@ -20,7 +20,7 @@ EXITED_AT = 10**9
 """The time that a rank gives the file if its job ends well and it cannot write that."""
 _SMALL_BYTES = 300
 _READ_ATTEMPTS = 4
-_SLOW_FIELDS = {"profile"}
+_SLOW_FIELDS = {"profile", "memory"}
 
 
 class Heartbeat(NamedTuple):

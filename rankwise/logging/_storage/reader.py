@@ -1,15 +1,17 @@
 """Reads a run from a log folder, while it is being written or after any kind of end."""
 
 import dataclasses
+import functools
 import os
 import re
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from rankwise._common import words
+from rankwise._common import process, words
 from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
@@ -20,11 +22,14 @@ from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, 
 from rankwise.logging._storage.format import START_UP_NAME, STATE_NAME, VERSION
 from rankwise.logging._storage.liveness import Liveness, caught_up
 from rankwise.logging._storage.ring import RingReader
-from rankwise.logging._storage.run import Run, capped
+from rankwise.logging._storage.run import EarlierRun, Run, capped
 from rankwise.logging._storage.stack_file import with_stacks
 from rankwise.logging._storage.traces.reader import read_traces, with_kernels
 
 _CLOCK_SLACK_NS = 60 * 10**9
+_CALLS_OF_AN_END = 256  # of each rank, which is enough to tell how an earlier run ended
+_RECENT_NS = 600 * 10**9
+_OOM_COUNTER = re.compile(r"/proc/vmstat|/sys/fs/cgroup/(?!.*\.\./)[^\0]*memory\.(events|oom_control)")
 _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)|traces")
 
 
@@ -65,6 +70,7 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness
     if not states:
         raise InputError(f"{folder} holds no log that can be read. {' '.join(capped(faults))}".strip())
     first, damaged = states[0][1], set[int]()
+    restarts = max(state.restarts for _, state in states)
     opened = [state.opened_at for _, state in states if state.opened_at]
     started = min(opened, default=discovery.started(run.name))
 
@@ -90,7 +96,14 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness
         faults.append(f"{files} missing, so {words.ranks(absent)} cannot be ruled out as the cause.")
     unknown = damaged | (unread - job.positions.keys()) | _seen_by_others(job, absent)
     job = dataclasses.replace(job, unknown=frozenset(rank for rank in unknown if rank < job.world_size))
-    return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started, run.is_first)
+    earlier = tuple(
+        EarlierRun(own.name, functools.partial(_read_ended, own, liveness.stuck_after)) for own in run.earlier
+    )
+    return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started, earlier, restarts)
+
+
+def _read_ended(run: discovery.Candidate, stuck_after: float) -> Run:
+    return read_chosen(run, [], Liveness(stuck_after, has_ended=True), RingReader(most=_CALLS_OF_AN_END))
 
 
 def _states(
@@ -182,7 +195,21 @@ def _read_rank(
             log = caught_up(log, state, latest)
     faults += filter(None, [fault])
     log = log if log.status == "exited" else with_stacks(log, path.with_suffix(".stacks"), faults)
-    return older.masked(log) if log.version < 3 else log, not fault
+    return older.masked(log) if log.version < 3 else _with_oom_kill(log, state), not fault
+
+
+def _with_oom_kill(log: RankLog, state: State) -> RankLog:
+    """On its own host, the kernel's count still shows a rank's kill. Much later it could be another's."""
+    memory, own = log.memory, state.process
+    if (
+        log.status != "died"
+        or not (memory and own and _OOM_COUNTER.fullmatch(memory.oom_counter))
+        or time.time_ns() - state.last_heard > _RECENT_NS
+        or own.space != process.pid_space()
+        or (process.oom_kills(memory.oom_counter) or 0) <= memory.oom_kills
+    ):
+        return log
+    return dataclasses.replace(log, memory=dataclasses.replace(memory, oom_killed_at=log.taken_at))
 
 
 def _seen_by_others(job: Job, ranks: list[int]) -> set[int]:

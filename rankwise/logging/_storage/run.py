@@ -1,5 +1,6 @@
 """What a reader gives: a job, and what there is to say about its files."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +22,20 @@ class Run:
     script: str = ""
     started: int | None = None
     """In nanoseconds since 1970."""
-    is_first: bool = True
-    """Whether its log folder holds no earlier run."""
+    earlier: tuple["EarlierRun", ...] = ()
+    """The runs of the same script and size in its log folder, the newest first."""
+    restarts: int = 0
+    """How often its launcher or scheduler says that it had restarted the job."""
     kernels: tuple[Kernel, ...] | None = None
     """From a profiler's trace, the costliest first."""
+
+
+@dataclass(frozen=True, eq=False)
+class EarlierRun:
+    """It is read only when asked for. Whoever follows a job keeps this object, and so can remember it."""
+
+    name: str
+    read: Callable[[], Run]
 
 
 def capped(notes: list[str]) -> list[str]:

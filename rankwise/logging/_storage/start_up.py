@@ -85,7 +85,7 @@ def start_up_log(
         )
         about = {"process": process.describe(), "script": process.script(), "helper_of": helper_of}
         log_dir.mkdir(parents=True, exist_ok=True)
-        replace_file(path, encode_state(log, opened_at=opened_at, **about))
+        replace_file(path, encode_state(log, opened_at=opened_at, restarts=process.restart_count(), **about))
 
     def poll() -> float:
         is_over = done.is_set()

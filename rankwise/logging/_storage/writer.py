@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise._common import process, words
-from rankwise._common.background import Background
+from rankwise._common.background import Background, start_thread
 from rankwise.logging._model.profile import Profile
-from rankwise.logging._model.records import Call, Identity, RankLog, Stage, Table, encode_call
+from rankwise.logging._model.records import Call, Frames, Identity, RankLog, Stage, Table, encode_call
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._storage.format import (
     HEADER,
@@ -61,7 +61,11 @@ class _Ending:
 
 
 class LogWriter:
-    """`helper_of` is the run that started this process."""
+    """`helper_of` is the run that started this process.
+
+    `mark_signals` is given the descriptor to which signals' handlers are to write, and whether they may do
+    so for signals that the process survives.
+    """
 
     def __init__(
         self,
@@ -73,8 +77,9 @@ class LogWriter:
         background: Background | None = None,
         locate: Locate = lambda _: {},
         helper_of: str = "",
+        mark_signals: Callable[..., None] = lambda *_, **__: None,
     ) -> None:
-        self.log_dir = log_dir
+        self.log_dir, self._mark_signals, self._marks_handled = log_dir, mark_signals, False
         self._ring, self._state, self.stacks_path = (
             log_dir / run / f"rank{identity.rank}.{suffix}" for suffix in ("calls", "json", "stacks")
         )
@@ -120,6 +125,19 @@ class LogWriter:
                 os.pwrite(self._descriptor, encode_latest(encode_call(call), self._seed), HEADER.size)
             except (OSError, struct.error):
                 self._notes_starts = False
+
+    def note_error(self, stack: Frames, error: str) -> None:
+        """At once, since the process may be aborted or stopped before it has closed its log."""
+        if (file := self._stacks) is None or self._ending is not None:
+            return
+        line, written = (self._recorder.step - self._accumulator.first_step, error, stack), threading.Event()
+
+        def write() -> None:
+            file.add_error(*line)
+            written.set()
+
+        write() if self._on_local_disk else start_thread(write)
+        written.wait(TIMEOUT_SECONDS / 3)
 
     def flush_now(self) -> None:
         self._background.schedule(self._poll, self._flushed_at + _LEAST_PAUSE_SECONDS - time.monotonic())
@@ -167,7 +185,10 @@ class LogWriter:
             return math.inf
         try:
             self._flush() if ending is None else self._flush_end(ending)
+            if self._marks_handled and self._stacks is not None and not self._stacks.has_room():
+                self._mark_only_last_signal()
         except Exception as error:
+            self._mark_only_last_signal()  # Python would print an error for each that it could not write
             if self._final is None:  # the folder of a job that is over may well be gone
                 self._warn_once(error)
             with contextlib.suppress(Exception):  # a rank that is stuck outside a call falls silent
@@ -179,6 +200,11 @@ class LogWriter:
         if ending is not None:
             ending.written.set()
         return math.inf
+
+    def _mark_only_last_signal(self) -> None:
+        if self._marks_handled and self._stacks is not None and self._ending is None:
+            self._marks_handled = False
+            self._mark_signals(self._stacks.descriptor)
 
     def _touch(self) -> float:
         live, ending = self._live, self._ending
@@ -215,6 +241,7 @@ class LogWriter:
             log, taken_at=now, stage=ending.stage, error=ending.error, stack=ending.stack
         )
         if not ending.written.is_set():
+            log = dataclasses.replace(log, signal=self._stacks.signal() if self._stacks else "")
             self._last_start = now
             self._store(dataclasses.replace(log, status="exited"), log.calls[:0], is_final=True)
             self._final = log
@@ -248,8 +275,12 @@ class LogWriter:
         if self._identity.rank == 0 and os.environ.get("RANK", "0") == "0" and self._stacks is None:
             _warn_of_many_runs(self.log_dir)
         self._about |= {"process": process.describe(), "script": process.script()}
+        self._about["restarts"] = process.restart_count()
         self._stacks = self._stacks or StackFile(self.stacks_path)
         self._on_local_disk = process.is_local(self._ring.parent)
+        if self._ending is None:
+            self._marks_handled = self._on_local_disk and not self._warned
+            self._mark_signals(self._stacks.descriptor, handled_too=self._marks_handled)
         descriptor = os.open(self._ring, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Closed with this object and no sooner, so that a late `note_start` cannot hit a reused descriptor.
         weakref.finalize(self, os.close, descriptor).atexit = False

@@ -86,6 +86,18 @@ class Failure:
     """The ranks that ended badly first, while none was waiting for them."""
 
     ranks: Ranks
+    is_certain: bool = True
+    """False if some of them may only have been stopped because of another."""
+
+
+@dataclass(frozen=True)
+class Skip:
+    """What lies behind a mismatch or an absence: these ranks made fewer backward passes than the others."""
+
+    ranks: Ranks
+    count: int
+    step: int | None
+    """Of the first, if the others skipped none."""
 
 
 @dataclass(frozen=True)

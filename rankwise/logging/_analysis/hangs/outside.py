@@ -1,18 +1,15 @@
-"""Problems in which no rank is stuck in a call: in start-up, in a stall, or after a crash."""
+"""Problems in which no rank is stuck in a call: in start-up or in a stall."""
 
 import numpy as np
 
-from rankwise.logging._analysis.hangs.evidence import LAG_NS, is_at_work, last_heard, nears_timeout
-from rankwise.logging._analysis.hangs.facts import Failure, Gone, Stall, StartUp
+from rankwise.logging._analysis.hangs.deaths import has_crashed
+from rankwise.logging._analysis.hangs.evidence import LAG_NS, is_at_work, nears_timeout
+from rankwise.logging._analysis.hangs.facts import Gone, Stall, StartUp
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER, RankLog
 
 _BEYOND_HABIT = 3  # a stall lasts this many times the job's longest earlier pause
 _WARMUP_SHARE = 0.1  # of the calls, whose pauses are for loading and compiling
-
-
-def has_crashed(log: RankLog) -> bool:
-    return bool(log.error) and not log.error.startswith("KeyboardInterrupt")
 
 
 def start_up(job: Job, stuck_after: float) -> StartUp | None:
@@ -34,19 +31,6 @@ def start_up(job: Job, stuck_after: float) -> StartUp | None:
 def gone(job: Job) -> Gone | None:
     absent = set() if job.capabilities.processes else set(range(job.world_size)) - job.positions.keys()
     return Gone(tuple(sorted(absent))) if absent else None
-
-
-def failure(job: Job) -> Failure | None:
-    """A launcher stops the other ranks at once, often before any of them has come to wait.
-
-    A rank that was killed last wrote a little before that, so it must be clearly earlier than an exception.
-    """
-    raised = list(filter(has_crashed, job.logs)) or [log for log in job.logs if log.error]
-    killed = [log for log in job.logs if log.status == "died" and not log.error]
-    moment = min(map(last_heard, killed), default=2**63) + 3 * LAG_NS // 2
-    if raised and last_heard(first := min(raised, key=last_heard)) < moment:
-        return Failure(tuple(sorted(log.identity.rank for log in raised if log.error == first.error)))
-    return Failure(tuple(log.identity.rank for log in killed if last_heard(log) < moment)) if killed else None
 
 
 def stall(job: Job, stuck_after: float, has_stuck_calls: bool) -> Stall | None:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from rankwise.logging._analysis.hangs import outside
+from rankwise.logging._analysis.hangs import deaths, outside
 from rankwise.logging._analysis.hangs.evidence import LAG_NS, is_at_work, last_heard, nears_timeout, trusted
-from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Fact, Mismatch
+from rankwise.logging._analysis.hangs.facts import Absence, AllInside, Fact, Failure, Mismatch
 from rankwise.logging._analysis.hangs.mismatches import crossed_messages, halted_by, mismatches
 from rankwise.logging._analysis.hangs.sentences import problem
 from rankwise.logging._analysis.hangs.stuck import StuckCollective, stuck_collectives
@@ -72,13 +72,38 @@ def root_causes(job: Job, channels: list[Channel], stuck_after: float) -> tuple[
     if not found and not job.capabilities.times and blocked:
         found = [waits.likeliest()]
     found = _on_good_evidence(job, found, stuck_after) if job.unknown else found
-    failure = outside.failure(job)
+    failure = deaths.failure(job)
+    if failure:
+        found = [kept for fact in found if (kept := _despite(job, fact, failure, stuck_after))]
     # A job that stalled and was then killed is explained by the stall.
-    stall = (
-        None if any(map(outside.has_crashed, job.logs)) else outside.stall(job, stuck_after, bool(blocked))
-    )
+    stall = None if any(map(deaths.has_crashed, job.logs)) else outside.stall(job, stuck_after, bool(blocked))
+    inside = [own for own in inside if not failure or _despite(job, own, failure, stuck_after)]
     last_resort = next(iter(inside), None) or outside.gone(job) or stall or failure
     return found or ([last_resort] if last_resort else []), at_work
+
+
+def _despite(job: Job, fact: Fact, failure: Failure, stuck_after: float) -> Fact | None:
+    """What is left of a fact, given who failed first. Ranks that ended because of that are not absent."""
+    if isinstance(fact, AllInside) and fact.stuck.failed and fact.stuck.waited < LAG_NS:
+        return None if failure.ranks != fact.ranks else fact
+    if not isinstance(fact, Absence) or not fact.ranks:
+        return fact
+    stuck, first = fact.wait.stuck, job.log_of(failure.ranks[0])
+    ended_at = min(last_heard(job.log_of(rank)) for rank in failure.ranks)
+    # Without a first rank to die, the job was ended from outside, perhaps because it hung.
+    is_sudden = failure.is_certain or any(map(deaths.lost_a_peer, job.logs))
+    if not is_sudden or ended_at - stuck.began >= min(max(stuck_after * 1e9, LAG_NS), 3 * LAG_NS):
+        return fact
+    if first.error and (deaths.lost_a_peer(first) or first.identity.rank in stuck.calls):
+        return fact  # that failure is itself an effect of the wait
+    ranks = tuple(
+        rank
+        for rank in fact.ranks
+        if (rank in failure.ranks and failure.is_certain)
+        or rank not in job.positions
+        or ((log := job.log_of(rank)).status != "died" and not (deaths.lost_a_peer(log) or log.signal))
+    )
+    return replace(fact, ranks=ranks) if ranks else None
 
 
 def _working(job: Job, blocked: list[StuckCollective], stuck_after: float) -> set[int]:

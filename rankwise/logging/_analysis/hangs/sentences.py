@@ -1,9 +1,11 @@
 """Puts a root cause into words, with the stacks that show where it is."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from rankwise._common import words
+from rankwise.logging._analysis.hangs.deaths import has_crashed, was_stopped
+from rankwise.logging._analysis.hangs.endings import ending_of, error_of, explained
 from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._analysis.hangs.facts import (
     Absence,
@@ -14,12 +16,13 @@ from rankwise.logging._analysis.hangs.facts import (
     Failure,
     Gone,
     Mismatch,
+    Skip,
     Stall,
     StartUp,
     StoppedDevice,
     Wait,
 )
-from rankwise.logging._analysis.hangs.outside import has_crashed
+from rankwise.logging._analysis.hangs.skips import skip_behind
 from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, SEND
@@ -51,12 +54,14 @@ def problem(job: Job, fact: Fact) -> Problem:
     calls: dict[int, Any] = {}
     """Of the ranks whose call says more than where their main thread is."""
     kind: Any
+    reason: Any
     text: Iterable[str]
+    skip = skip_behind(job, fact)
     match fact:
         case Mismatch() | CrossedMessage():
             kind, call = "mismatch", next(iter(fact.sides[0].values()))
             calls = {rank: own for side in fact.sides[::-1] for rank, own in side.items()}
-            text = _mismatch(job, fact) if isinstance(fact, Mismatch) else _crossed(job, fact)
+            text = _mismatch(job, fact, skip) if isinstance(fact, Mismatch) else _crossed(job, fact)
         case Absence():
             kind, call, text = "missing", fact.wait.stuck.call, _absence(job, fact)
         case StoppedDevice():
@@ -90,32 +95,58 @@ def problem(job: Job, fact: Fact) -> Problem:
     if isinstance(fact, Absence) and any(frames for *_, frames in stacks):
         stacks += _few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
-    reason = _reason(job, fact) if isinstance(fact, Absence | Failure) else None
-    # If all were killed together, most of them are innocent.
-    ranks = (
-        ()
-        if kind == "failed" and reason == "killed" and len(fact.ranks) == job.world_size > 1
-        else fact.ranks
-    )
+    ranks, reason = fact.ranks, None
+    if skip:
+        ranks, reason, text = skip.ranks, "skipped_backward", _skip(job, skip, text)
+    elif isinstance(fact, Absence | Failure) and (failed := _failed(job, fact)):
+        reason = ending_of(job, failed)
+        if isinstance(fact, Failure) and not fact.is_certain:
+            ranks = ()
+        if ranks or reason == "out_of_memory":
+            text = *text, *_of_one(job, fact.ranks, failed)
     return Problem(kind, ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks), reason)
 
 
-def _reason(job: Job, fact: Absence | Failure) -> Literal["exception", "killed"] | None:
-    """A rank that hung until the whole job was stopped did not fail by that."""
-    is_failure, end = isinstance(fact, Failure), max(map(last_heard, job.logs))
-    for log in (job.log_of(rank) for rank in fact.ranks if rank in job.positions):
-        if log.error if is_failure else has_crashed(log):
-            return "exception"
-        has_failed = isinstance(fact, Absence) and fact.wait.stuck.failed and fact.wait.stuck.waited < LAG_NS
-        if log.status == "died" and (is_failure or has_failed or last_heard(log) < end - 1.5 * LAG_NS):
-            return "killed"
+def _failed(job: Job, fact: Absence | Failure) -> RankLog | None:
+    """The log that shows how. A rank that hung until the whole job was stopped did not fail by that."""
+    logs = [job.log_of(rank) for rank in fact.ranks if rank in job.positions]
+    if isinstance(fact, Failure):  # the kernel kills the largest process
+        return max(logs, key=lambda log: log.memory.host_peak if log.memory and not log.error else 0)
+    stuck, end = fact.wait.stuck, max(map(last_heard, job.logs))
+    is_sudden, others_were_stopped = stuck.failed and stuck.waited < LAG_NS, any(map(was_stopped, job.logs))
+    for log in logs:
+        is_first = (
+            is_sudden
+            or last_heard(log) < end - 1.5 * LAG_NS
+            or (others_were_stopped and not was_stopped(log))
+        )
+        if has_crashed(log) or (log.status == "died" and is_first):
+            return log
     return None
+
+
+def _of_one(job: Job, ranks: Sequence[int], log: RankLog) -> Iterator[str]:
+    details = list(explained(job, log))
+    if details and len(ranks) > 1:
+        details[0] = f"on rank {log.identity.rank}, {details[0]}"
+    yield from details
 
 
 # Each kind of root cause
 
 
-def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
+def _skip(job: Job, skip: Skip, effect: Iterable[str]) -> Iterator[str]:
+    who, has = job.name_ranks(skip.ranks), "have" if len(skip.ranks) > 1 else "has"
+    if skip.step is None:
+        yield f"{who} skipped the backward pass {words.counted(skip.count, 'more time')} than the others did"
+    else:
+        more = f" and {words.counted(skip.count - 1, 'more time')}" * (skip.count > 1)
+        yield f"{who} skipped the backward pass in step {skip.step:,}{more}, and {has} been out of step since"
+    yield from effect
+    yield "skip a batch on every rank or on none: all-reduce the decision before anyone skips"
+
+
+def _mismatch(job: Job, fact: Mismatch, skip: Skip | None) -> Iterator[str]:
     def did(side: dict[int, Any]) -> str:
         rank, call = next(iter(side.items()))
         text = OPERATIONS[call["op"]].name if job.capabilities.labels else job.names[call["name"]]
@@ -129,7 +160,7 @@ def _mismatch(job: Job, fact: Mismatch) -> Iterator[str]:
         f"ranks disagree on the {words.listed(list(fact.aspects[: 1 if fact.shifts else None]))} of call "
         f"#{fact.number} in {job.name_group(fact.group)}: {clauses}, while {did(largest)}"
     )
-    if len(largest) == len(others[0]):
+    if len(largest) == len(others[0]) and not skip:
         yield "no side has more ranks than the others, so the logs cannot tell which is wrong"
     if job.logs[0].version < 3 and all(placed(call) for side in fact.sides for call in side.values()):
         yield "all finished the call, and these older logs have no checksums: damage could look the same"
@@ -183,8 +214,16 @@ def _work(log: RankLog) -> str:
 
 
 def _failure(job: Job, fact: Failure) -> Iterator[str]:
+    logs = [job.log_of(rank) for rank in fact.ranks]
+    if all(map(was_stopped, logs)) and not (fact.is_certain or logs[0].error):
+        yield f"SIGTERM ended {job.name_ranks(fact.ranks)}, and no rank is seen to have failed before that"
+        if exited := [log.identity.rank for log in job.logs if log.status == "exited" and not log.signal]:
+            yield f"{words.ranks(exited)} had exited, and a launcher stops the rest if that status is not 0"
+        else:
+            yield "a scheduler sends it at a time limit, to preempt a job, and when the job is cancelled"
+        return
     yield from whereabouts(job, fact.ranks, hosts=True)
-    if len(fact.ranks) > 1 and not job.log_of(fact.ranks[0]).error:
+    if len(fact.ranks) > 1 and not logs[0].error:
         yield "they ended together, so the logs cannot tell whether one came first"
 
 
@@ -321,17 +360,22 @@ def _place(job: Job, rank: int) -> str:
     last = f"after {log.steps:,} step{'s' * (log.steps != 1)}" if call is None and log.steps else last
     line = line_of(_main_stack(log))
     where = f"at {line.rstrip(':')}" if line else last
-    if log.status in ("frozen", "died") and not (log.holds_gil or log.error) and (line or log.sampled):
+    is_exact = log.holds_gil or ((log.error or log.signal not in ("", "SIGTERM")) and line)
+    if log.status in ("frozen", "died") and not is_exact and (line or log.sampled):
         where = f"{last}; the last sampled line is {(line or log.sampled).rstrip(':')}"
     where += "".join(f", with a data loader's worker at {line_of(own)}" for own in log.workers[:1])
     if log.status == "dumped":
         return f"stopped making calls on the host{'' if call is None else f' {last}'}"
+    if log.error and not log.is_alive:
+        return f"ended with {error_of(log)} {where}"
     if log.status == "exited":
-        return f"ended with {log.error} {where}" if log.error else f"exited {last}"
+        return f"exited {last}"
     if log.holds_gil:
         return f"is in C code that holds the GIL, {where}"
     if log.status == "suspended":
         return f"is suspended by a signal or a debugger, {where}"
+    if log.status == "died" and log.signal:
+        return f"{'was ended by' if was_stopped(log) else 'crashed with'} {log.signal} {where}"
     if log.status == "died":
         return f"was killed or crashed {where}"
     if log.stage == "shutdown":

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from rankwise._common import words
+from rankwise.logging._analysis.hangs.deaths import has_crashed
+from rankwise.logging._analysis.hangs.endings import error_of
 from rankwise.logging._analysis.hangs.evidence import idle_ns, last_heard, trusted
-from rankwise.logging._analysis.hangs.outside import has_crashed
 from rankwise.logging._analysis.hangs.root_causes import root_causes
 from rankwise.logging._analysis.hangs.sentences import at_work, whereabouts
 from rankwise.logging._model.frames import line_of
@@ -65,15 +66,24 @@ def notes_on(job: Job, problems: tuple[Problem, ...], stuck_after: float) -> Ite
         return
     before, job = job, trusted(job)
     errors: dict[str, list[int]] = {}
-    named = {rank for problem in problems if problem.kind == "failed" for rank in problem.ranks}
+    named = {
+        rank
+        for problem in problems
+        if problem.reason not in (None, "skipped_backward")
+        for rank in problem.ranks
+    }
     for log in sorted(job.logs, key=last_heard):
         if log.error and log.identity.rank not in named:
-            errors.setdefault(log.error, []).append(log.identity.rank)
+            errors.setdefault(error_of(log), []).append(log.identity.rank)
     for error, ranks in list(errors.items())[:_MAX_ERRORS]:
         line = line_of(job.log_of(ranks[0]).stack)
         yield f"{words.ranks(ranks).capitalize()} ended with {error}{line and f' at {line}'}"
+    stopped = [log.identity.rank for log in job.logs if log.signal == "SIGTERM"]
+    if ranks := [rank for rank in stopped if rank not in named]:
+        yield f"Told to stop by SIGTERM: {words.ranks(ranks) if job.capabilities.peers else 'the process'}."
     for status, text in _STATES.items():
-        if ranks := [log.identity.rank for log in job.logs if log.status == status]:
+        logs = (log for log in job.logs if log.status == status)
+        if ranks := [log.identity.rank for log in logs if log.is_alive or not (log.signal or log.error)]:
             yield f"{text}: {words.ranks(ranks) if job.capabilities.peers else 'the process'}."
     pairs = zip(before.logs, job.logs, strict=True)
     if ranks := [

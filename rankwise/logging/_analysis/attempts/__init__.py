@@ -1,0 +1,1 @@
+"""A job that was restarted: its attempts, and what the restarts cost."""

@@ -1,0 +1,1 @@
+"""How much memory a job uses, and whether that grows."""
