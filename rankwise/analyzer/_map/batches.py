@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,25 +10,30 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from rankwise.analyzer._map import collation
+from rankwise.analyzer._map.hugging_face import Columns, Key, LazyBatch
 from rankwise.analyzer._model.arrays import Array
 
 Positions: TypeAlias = range | Array
 Reader: TypeAlias = Callable[[Positions], Any]
 
 
-def reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
-    read = _batch_reader(dataset, collate_fn)
+def reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, batch_size: int) -> Reader:
+    if not collate_fn and (sliced := _slicer(dataset, batch_size)):
+        return sliced
+    collate = collate_fn or collation.collate
+    read_many = getattr(dataset, "__getitems__", None)
+    has_array_format = _has_array_format(dataset)
 
-    def read_despite_nulls(positions: Positions) -> Any:
+    def samples(positions: Positions) -> Any:
         try:
-            return read(positions)
+            if read_many:
+                return read_many(list(positions))
         except AttributeError:  # Hugging Face cannot format several rows if the first has a null for a list
-            samples = [dataset[at] for at in positions]
-        if collate_fn:
-            return collate_fn(samples)
-        return {name: _column([sample[name] for sample in samples]) for name in samples[0]}
+            if not has_array_format:
+                raise
+        return [dataset[at] for at in positions]
 
-    return read_despite_nulls if _has_array_format(dataset) else read
+    return lambda positions: collate(samples(positions))
 
 
 def _has_array_format(dataset: Any) -> bool:
@@ -41,27 +47,18 @@ def _is_hugging_face(dataset: Any) -> bool:
     return _reads_like(dataset, getattr(sys.modules.get("datasets"), "Dataset", None))
 
 
-def _batch_reader(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> Reader:
-    if not collate_fn and (sliced := _slicer(dataset)):
-        return sliced
-    collate = collate_fn or collation.collate
-    read_many = getattr(dataset, "__getitems__", None)
-
-    def read(positions: Positions) -> Any:
-        return collate(read_many(list(positions)) if read_many else [dataset[at] for at in positions])
-
-    return read
-
-
-def _slicer(dataset: Any) -> Reader | None:
+def _slicer(dataset: Any, batch_size: int) -> Reader | None:
     if _reads_like(dataset, torch.Tensor):
         return lambda positions: _rows(dataset, positions)
     if _reads_like(dataset, np.ndarray) or _reads_like(dataset, np.memmap):
         return (lambda positions: _tensor(dataset[_key(positions)])) if dataset.dtype.kind in "biuf" else None
     if _reads_like(dataset, TensorDataset) and all(isinstance(t, torch.Tensor) for t in dataset.tensors):
         return lambda positions: [_rows(tensor, positions) for tensor in dataset.tensors]
-    if _reads_like(dataset, Subset) and (whole := _slicer(dataset.dataset)):
+    if _reads_like(dataset, Subset) and (whole := _slicer(dataset.dataset, batch_size)):
         return lambda positions: whole(_pick(dataset.indices, positions))
+    if _is_hugging_face(dataset) and dataset.format["type"] in (None, "torch", "numpy"):
+        columns = Columns(dataset, batch_size)
+        return lambda positions: LazyBatch(columns.names, partial(_field, columns, _key(positions)))
     if _is_hugging_face(dataset):
         return lambda positions: _columns(dataset[_key(positions)])
     return None
@@ -79,7 +76,7 @@ def _reads_like(dataset: Any, base: Any) -> bool:
     )
 
 
-def _key(positions: Positions) -> slice | Array:
+def _key(positions: Positions) -> Key:
     return slice(positions.start, positions.stop) if isinstance(positions, range) else positions
 
 
@@ -98,6 +95,13 @@ def _rows(tensor: torch.Tensor, positions: Positions) -> torch.Tensor:
 
 def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def _field(columns: Columns, key: Key, name: str) -> Any:
+    if (converted := columns.convert(name, key)) is not None:
+        return converted
+    entries = columns.format(name, key)
+    return entries if columns.is_ragged(name) else _column(entries)
 
 
 def _columns(batch: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 from torch.utils.data import default_collate
 
+from rankwise.analyzer._map.hugging_face import LazyBatch
+
 _UNEQUAL = "Samples of unequal length need a collate_fn, such as `list`."
 
 
@@ -63,7 +65,7 @@ def odd_fields(value: Any, span: range, path: str = "batch") -> Iterator[str]:
         remedy = advice(value.error) or "\nA metric that reads it needs a collate_fn."
         yield f"{path} could not be collated: {value.error}{remedy}"
     elif isinstance(value, Mapping):
-        for key, field in value.items():
+        for key, field in (value.fields_read() if isinstance(value, LazyBatch) else value).items():
             yield from odd_fields(field, span, f"{path}[{key!r}]")
     elif isinstance(value, list | tuple):
         nulls = [at for at, entry in enumerate(value) if entry is None]

@@ -23,7 +23,7 @@ _MAX_NOTES = 20
 class Mapper:
     def __init__(self, spec: AnalysisSpec) -> None:
         self._spec = spec
-        self._read = batches.reader(spec.dataset, spec.collate_fn)
+        self._read = batches.reader(spec.dataset, spec.collate_fn, spec.batch_size)
         self._needs_ids = any(metric.per_sample for metric in spec.metrics)
 
     def run(self, shard: range, report: Report) -> Scores:
