@@ -1,12 +1,16 @@
-"""The data analyzer's time and memory, beside DeepSpeed's. It needs Linux, and `peer` needs deepspeed.
+"""The data analyzer's time and memory, beside DeepSpeed's and `datasets.map`'s, and its samplers' speed.
 
-python benchmarks/analyzer.py [peer] [workers] [scale]
+It needs Linux. `peer` needs deepspeed, and `hugging-face` needs datasets.
+
+python benchmarks/analyzer.py [peer] [hugging-face] [workers] [scale] [samplers]
 """
 
 import argparse
 import contextlib
 import ctypes
+import functools
 import hashlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -14,6 +18,7 @@ import statistics
 import tempfile
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -23,7 +28,14 @@ import torch
 
 import rankwise.comm as dist
 from rankwise._common.addresses import free_port
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer
+from rankwise.analyzer import (
+    CurriculumSampler,
+    DataAnalyzer,
+    DistributedDataAnalyzer,
+    IndexedDataset,
+    LengthBucketSampler,
+    load_metric,
+)
 
 WIDTH, VOCABULARY, BATCH = 64, 32_000, 1024
 PER_SAMPLE, TOTAL = "single_value_per_sample", "accumulate_value_over_samples"
@@ -205,6 +217,117 @@ def peer(repeats):
         )
 
 
+def tokenized(folder, count, mean_length):
+    """A dataset as a tokenizer leaves it, loaded from disk: text, and two ragged columns."""
+    import datasets
+    import pyarrow
+
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(1, 2 * mean_length, count)
+    edges = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    ids = generator.integers(1, VOCABULARY, edges[-1], np.int32)
+    columns = {
+        "text": ["word " * length for length in lengths.tolist()],
+        "input_ids": pyarrow.ListArray.from_arrays(edges, ids),
+        "attention_mask": pyarrow.ListArray.from_arrays(edges, np.ones(len(ids), np.int8)),
+    }
+    datasets.Dataset(pyarrow.table(columns)).save_to_disk(folder)
+    return datasets.load_from_disk(folder)
+
+
+def row_lengths(name, batch):
+    return [len(row) for row in batch[name]]
+
+
+def against_map(dataset, form, column, folder):
+    """One run of each: the seconds of `map`, of `sort` after it, and of the analyzer, which does both."""
+    metric = functools.partial(row_lengths, column)
+    clock = [time.monotonic()]
+    mapped = dataset.map(
+        lambda batch: {"n": metric(batch)},
+        batched=True,
+        batch_size=BATCH,
+        load_from_cache_file=False,
+        cache_file_name=f"{folder}/mapped.arrow",
+    )
+    clock.append(time.monotonic())
+    ordered = mapped.sort("n", load_from_cache_file=False, indices_cache_file_name=f"{folder}/sorted.arrow")
+    clock.append(time.monotonic())
+    options = {"metric_names": ["n"], "metric_functions": [metric], "metric_types": [PER_SAMPLE]}
+    DataAnalyzer(dataset.with_format(form), batch_size=BATCH, save_path=folder, **options).run_map_reduce()
+    clock.append(time.monotonic())
+
+    order = np.concatenate(IndexedDataset(f"{folder}/n/n_index_to_sample")[:])
+    if not np.array_equal(load_metric(folder, "n"), mapped.data["n"]) or not np.array_equal(
+        order, ordered._indices["indices"]
+    ):
+        raise SystemExit("The analyzer and datasets disagree.")
+    return np.diff(clock)
+
+
+def hugging_face(repeats):
+    import datasets
+
+    datasets.disable_progress_bars()
+    print(f"\n{'1 process':58}{'map, s':>8}{'sort, s':>9}{'ours, s':>9}{'map / ours':>12}")
+    for count, mean_length in (200_000, 32), (40_000, 512):
+        with tempfile.TemporaryDirectory() as folder:
+            loaded = tokenized(f"{folder}/data", count, mean_length)
+            for name, dataset, form, column in (
+                ("as loaded", loaded, None, "input_ids"),
+                ("torch format", loaded, "torch", "input_ids"),
+                ("numpy format", loaded, "numpy", "input_ids"),
+                ("shuffled", loaded.shuffle(seed=0), None, "input_ids"),
+                ("as loaded, length of the text", loaded, None, "text"),
+            ):
+                runs = [against_map(dataset, form, column, folder) for _ in range(repeats)]
+                mapping, sorting, ours = np.median(runs, axis=0)
+                case = f"{count:,} rows of {mean_length} tokens, {name}"
+                print(f"{case:58}{mapping:8.2f}{sorting:9.2f}{ours:9.2f}{mapping / ours:12.1f}")
+
+
+def samplers(repeats, count=100_000_000):
+    """The time until the first batch, and for each batch after it, on one rank of 64."""
+    shard = {"rank": 5, "num_replicas": 64}
+    schedule = {
+        "min_difficulty": 8,
+        "max_difficulty": 8192,
+        "schedule_config": {"total_curriculum_step": 50_000},
+    }
+    cases = {
+        "LengthBucketSampler, 16 samples": functools.partial(LengthBucketSampler, batch_size=16),
+        "LengthBucketSampler, 65,536 tokens": functools.partial(LengthBucketSampler, max_tokens=65_536),
+        "CurriculumSampler, 16 samples": functools.partial(
+            CurriculumSampler, batch_size=16, difficulty_type="value", **schedule
+        ),
+    }
+
+    def run(make, folder, resumed):
+        start = time.monotonic()
+        sampler = make(folder, "n", **shard)
+        sampler.load_state_dict(sampler.state_dict(batches=len(sampler) * 3 // 4 if resumed else 0))
+        batches = iter(sampler)
+        next(batches)
+        started = time.monotonic()
+        drawn = sum(1 for _ in itertools.islice(batches, 1000))
+        return started - start, (time.monotonic() - started) / drawn
+
+    with tempfile.TemporaryDirectory() as folder:
+        lengths = np.random.default_rng(0).integers(1, 8193, count, np.int16)
+        options = {"metric_names": ["n"], "metric_functions": [np.asarray], "metric_types": [PER_SAMPLE]}
+        DataAnalyzer(lengths, batch_size=1 << 16, save_path=folder, **options).run_map_reduce()
+        print(f"\n{f'{count:,} samples':36}{'start, s':>10}{'resume, s':>11}{'batch, ms':>11}{'MB':>6}")
+        for name, make in cases.items():
+            (start, batch), (resume, _) = (
+                np.median([run(make, folder, resumed) for _ in range(repeats)], axis=0) for resumed in (0, 1)
+            )
+            tracemalloc.start()
+            run(make, folder, resumed=True)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            print(f"{name:36}{start:10.3f}{resume:11.3f}{batch * 1e3:11.2f}{peak / 1e6:6.1f}")
+
+
 def workers(repeats):
     rows, metrics = make_rows(30_000), {"costly": (costly, PER_SAMPLE)}
     cases = [Case(DistributedDataAnalyzer, rows, metrics, ranks=1, threads=threads) for threads in (1, 2)]
@@ -229,7 +352,13 @@ def scale(repeats):
 
 
 def main():
-    parts = {"peer": peer, "workers": workers, "scale": scale}
+    parts = {
+        "peer": peer,
+        "hugging-face": hugging_face,
+        "workers": workers,
+        "scale": scale,
+        "samplers": samplers,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -7,16 +7,16 @@ rankwise run --num_gpus 2 examples/curriculum.py        # the same files, from t
 
 import argparse
 import functools
+import itertools
 import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
 import torch
 from transformers import AutoTokenizer
 
 import rankwise.comm as dist
-from rankwise.analyzer import DistributedDataAnalyzer, IndexedDataset, load_metric
+from rankwise.analyzer import CurriculumSampler, DistributedDataAnalyzer, IndexedDataset, load_metric
 
 
 def read_paragraphs(path):
@@ -59,12 +59,7 @@ def analyze(paragraphs, tokenizer, arguments):
         metric_types=["single_value_per_sample", "accumulate_value_over_samples"],
     ).run_map_reduce()
 
-    # Rarity needs the counts of the first pass, which only rank 0 is sure to have on its disk.
-    shared = [None]
-    if dist.get_rank() == 0:
-        shared[0] = IndexedDataset(arguments.out / "counts" / "counts_metric_value")[0]
-    dist.broadcast_object_list(shared, src=0)
-    counts = torch.from_numpy(shared[0]).double()
+    counts = torch.from_numpy(IndexedDataset(arguments.out / "counts" / "counts_metric_value")[0]).double()
     analyzer(
         metric_names=["rarity"],
         metric_functions=[functools.partial(rarity, -torch.log(counts / counts.sum()))],
@@ -72,21 +67,24 @@ def analyze(paragraphs, tokenizer, arguments):
     ).run_map_reduce()
 
 
-def easy_to_hard(index_to_sample, steps, batch_size):
-    """A batch of sample ids for each step, drawn from the next band of difficulty."""
-    generator = np.random.default_rng(0)
-    ordered = np.concatenate(IndexedDataset(index_to_sample)[:])
-    for band in np.array_split(ordered, min(steps, len(ordered))):
-        yield generator.choice(band, min(batch_size, len(band)), replace=False)
-
-
 def show_batches(paragraphs, arguments):
+    """Over 8 steps, the pool grows from the easiest samples to all of them. Each rank draws its own."""
+    sampler = CurriculumSampler(
+        arguments.out,
+        arguments.order_by,
+        batch_size=min(16, max(1, len(paragraphs) // (8 * dist.get_world_size()))),
+        difficulty_type="percentile",
+        min_difficulty=1,
+        max_difficulty=100,
+        schedule_config={"total_curriculum_step": 8},
+    )
     lengths, rarities = load_metric(arguments.out, "length"), load_metric(arguments.out, "rarity")
-    index = arguments.out / arguments.order_by / f"{arguments.order_by}_index_to_sample"
-    print("step  tokens  rarity  one of its samples")
-    for step, batch in enumerate(easy_to_hard(index, steps=8, batch_size=16)):
-        sample = textwrap.shorten(paragraphs[batch[0]], 76)
-        print(f"{step:4}{lengths[batch].mean():8.1f}{rarities[batch].mean():8.2f}  {sample}")
+    lines = [f"Rank {dist.get_rank()}", "step  percentile  tokens  rarity  one of its samples"]
+    for step, batch in enumerate(itertools.islice(sampler, 8), 1):
+        percentile = sampler.difficulties(step)[arguments.order_by]
+        means = f"{lengths[batch].mean():8.1f}{rarities[batch].mean():8.2f}"
+        lines.append(f"{step:4}{percentile:12}{means}  {textwrap.shorten(paragraphs[batch[0]], 64)}")
+    print("\n".join(lines), flush=True)
 
 
 def main():
@@ -95,7 +93,7 @@ def main():
     )
     parser.add_argument("--text", type=Path, help="UTF-8 text with blank lines between its samples")
     parser.add_argument("--order-by", choices=["rarity", "length"], default="rarity")
-    parser.add_argument("--out", type=Path, default=Path("curriculum-index"), help="where the files go")
+    parser.add_argument("--out", type=Path, default=Path("curriculum-index"), help="a shared folder")
     parser.add_argument("--workers", type=int, default=2, help="map processes for each rank")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the launcher adds it
     arguments = parser.parse_args()
@@ -104,8 +102,7 @@ def main():
     tokenizer.pad_token = tokenizer.eos_token
     paragraphs = read_paragraphs(arguments.text)
     analyze(paragraphs, tokenizer, arguments)
-    if dist.get_rank() == 0:
-        show_batches(paragraphs, arguments)
+    show_batches(paragraphs, arguments)
     dist.destroy_process_group()
 
 

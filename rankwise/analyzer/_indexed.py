@@ -182,14 +182,19 @@ def load_metric(save_path: str | os.PathLike[str], metric_name: str) -> Array:
 
     A metric of floats gives float64, and one with values of 2**63 or more, such as hashes, uint64.
     """
-    folder = Path(save_path, metric_name)
-    if not _has_values(folder):
-        raise _no_values(Path(save_path), metric_name)
-    rows = IndexedDataset(prefix(folder, metric_name, BY_SAMPLE))
+    rows = IndexedDataset(metric_pair(save_path, metric_name, BY_SAMPLE))
     values = np.array(rows, np.float64 if rows.dtype.kind == "f" else None)
     if values.shape != (len(rows), 1):
         raise InputError(f"{rows!r} has shape {values.shape}, not one value for each sample. {_REMEDY}")
     return values.reshape(-1)
+
+
+def metric_pair(save_path: str | os.PathLike[str], metric_name: str, kind: str) -> Path:
+    """The path of one of a per-sample metric's pairs. If the metric has no output, the error says why."""
+    folder = Path(save_path, metric_name)
+    if not _has_values(folder) and not index_file(folder, metric_name, kind).exists():
+        raise _no_values(Path(save_path), metric_name)
+    return prefix(folder, metric_name, kind)
 
 
 def _has_values(folder: Path) -> bool:

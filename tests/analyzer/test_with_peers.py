@@ -1,6 +1,8 @@
 """With the real DeepSpeed, Hugging Face `datasets` and a real tokenizer."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from rankwise._common.addresses import free_port
-from rankwise.analyzer import DataAnalyzer, DistributedDataAnalyzer, load_metric
+from rankwise.analyzer import CurriculumSampler, DataAnalyzer, DistributedDataAnalyzer, load_metric
 from support.analyzer import (
     SAMPLES,
     expected_for_tokens,
@@ -127,6 +129,23 @@ def test_deepspeeds_curriculum_sampler_runs_on_the_files(
     assert hardest[0] <= limits[0] < hardest[1] <= limits[1] < hardest[2]
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_the_schedules_equal_deepspeeds(tmp_path, seed):
+    from deepspeed.runtime.data_pipeline.curriculum_scheduler import CurriculumScheduler
+
+    chance = np.random.default_rng(seed)
+    least, most, total, unit, degree = chance.integers(1, [50, 5000, 300, 20, 4]).tolist()
+    rising = {"total_curriculum_step": total, "difficulty_step": unit, "root_degree": degree}
+    stairs = {"difficulty": [least, least + 1, least + most], "max_step": [unit, unit + total]}
+    DataAnalyzer(torch.ones(2), save_path=tmp_path, **metrics(m=torch.clone)).run_map_reduce()
+    for kind, block in (("fixed_linear", rising), ("fixed_root", rising), ("fixed_discrete", stairs)):
+        settings = {"min_difficulty": least, "max_difficulty": least + most, "schedule_type": kind}
+        theirs = CurriculumScheduler(settings | {"schedule_config": block})
+        ours = CurriculumSampler(tmp_path, "m", 1, difficulty_type="value", schedule_config=block, **settings)
+        for step in range(1, 400):
+            assert ours.difficulties(step) == {"m": theirs.update_difficulty(step)}
+
+
 @pytest.fixture
 def hub_dataset():
     import datasets
@@ -154,6 +173,64 @@ def test_a_hugging_face_dataset_gives_the_batches_of_a_data_loader(tmp_path, hub
     functions = metrics(m=(lambda batch: seen.append(batch) or 1,))
     DataAnalyzer(dataset, batch_size=4, save_path=tmp_path, **functions).run_map_reduce()
     assert repr(seen) == expected
+
+
+def batches_of(dataset, batch_size, folder):
+    seen = []
+    functions = metrics(m=(lambda batch: seen.append(batch) or 1,))
+    DataAnalyzer(dataset, batch_size=batch_size, save_path=folder, **functions).run_map_reduce()
+    return seen
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_every_type_of_column_comes_as_from_a_data_loader(tmp_path, form, batch_size):
+    import datasets
+    import pyarrow as pa
+
+    kinds = ["int8", "uint8", "uint16", "int32", "int64", "float32", "float64", "bool"]
+    columns = {"text": pa.array(list("abcdef")), "nested": pa.array([[[1, 2], [3, 4]]] * 6)}
+    for kind in kinds:
+        numbers = pa.array((np.arange(12) * 1.1).astype(kind))
+        columns[kind] = numbers[:6]
+        columns[f"fixed {kind}"] = pa.FixedSizeListArray.from_arrays(numbers, 2)
+        columns[f"large {kind}"] = pa.LargeListArray.from_arrays(list(range(0, 13, 2)), numbers)
+    half = datasets.Dataset(pa.table(columns))
+    dataset = datasets.concatenate_datasets([half, half.select(range(1, 6))]).with_format(form)
+    expected = list(DataLoader(dataset, batch_size))
+    for ours, theirs in zip(batches_of(dataset, batch_size, tmp_path), expected, strict=True):
+        assert list(ours) == list(theirs)
+        assert list(ours.pop("text")) == list(theirs.pop("text"))
+        torch.testing.assert_close(dict(ours), theirs, rtol=0, atol=0)
+
+
+def test_a_ragged_column_without_a_format_comes_as_rows_in_every_batch(tmp_path):
+    import datasets
+
+    ids, words = [[1, 2], [3, 4], [5], [], [6, 7]], [["a"], ["b"], ["c", "d"], ["e"], ["f"]]
+    dataset = datasets.Dataset.from_dict({"ids": ids, "words": words})
+    seen = batches_of(dataset, 2, tmp_path)
+    assert [row.tolist() for batch in seen for row in batch["ids"]] == ids
+    assert [row for batch in seen for row in batch["words"]] == words
+    for collatable, size in ((dataset, 1), (dataset.select([4, 0, 1]).remove_columns("words"), 2)):
+        assert repr(batches_of(collatable, size, tmp_path)) == repr(list(DataLoader(collatable, size)))
+
+
+def test_a_column_is_decoded_only_if_it_is_read_and_the_batch_is_a_dict(tmp_path, hub_dataset):
+    import datasets
+
+    broken = hub_dataset.cast_column("text", datasets.Image())  # there are no such files
+    options = {"batch_size": 4, "save_path": tmp_path}
+    DataAnalyzer(broken, **options, **metrics(m=lambda batch: batch["label"])).run_map_reduce()
+    assert load_metric(tmp_path, "m").tolist() == list(range(10))
+    with pytest.raises(RuntimeError, match="Metric 'm' failed on samples 0 to 3"):
+        DataAnalyzer(broken, **options, **metrics(m=lambda batch: batch["text"])).run_map_reduce()
+
+    copies = dict, dict.copy, copy.copy, lambda b: {**b}, lambda b: b | {}, lambda b: {} | b
+    copies += lambda b: dict(b.items()), lambda b: pickle.loads(pickle.dumps(b))
+    for copy_of in copies:
+        [batch] = batches_of(hub_dataset, 10, tmp_path)
+        assert copy_of(batch)["text"] == list("abcdefghij")
 
 
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: {"ids": [sample["ids"] for sample in samples]}])
@@ -209,13 +286,13 @@ def test_the_example_draws_batches_from_easy_to_hard_on_any_number_of_ranks(tmp_
             timeout=200,
         )
         assert done.returncode == 0, done.stderr
-        steps = done.stdout.partition("one of its samples\n")[2].splitlines()[:8]
-        return [[float(line.split()[column]) for line in steps] for column in (1, 2)]
+        tables = [table.splitlines()[:8] for table in done.stdout.split("one of its samples\n")[1:]]
+        return np.array([[line.split()[2:4] for line in table] for table in tables], float)
 
-    _, rarities = run(EXAMPLE, "--out", "one")
+    [alone] = run(EXAMPLE, "--out", "one")
     launcher = ["-m", "rankwise", "run", "--num_gpus", "2", "--master_port", str(free_port())]
-    lengths, _ = run(*launcher, EXAMPLE, "--out", "two", "--order-by", "length", "--workers", "1")
-    for means in (rarities, lengths):
-        assert len(set(means)) == 8
-        assert means == sorted(means)
+    first, second = run(*launcher, EXAMPLE, "--out", "two", "--order-by", "length", "--workers", "1")
+    for means in (alone[:, 1], first[:, 0], second[:, 0]):
+        assert means[0] < means[3] < means[6:].mean()
+    assert (first != second).any(axis=1).all()
     assert tree(tmp_path / "one") == tree(tmp_path / "two")

@@ -1,0 +1,1 @@
+"""Batch samplers that draw from the analyzer's index."""
