@@ -40,7 +40,8 @@ def test_the_sampler_removes_the_imbalance_that_the_report_finds(fresh_ranks, tm
     fresh_ranks(2).run(train, before)
     fresh_ranks(2).run(train, after, "--buckets", "--out", str(tmp_path / "index"))
 
-    assert imbalances(answer("report", before)["findings"])
+    found = imbalances(answer("report", before)["findings"])
+    assert "LengthBucketSampler" in json.dumps(found)
     comparison = answer("compare", before, after)
     assert imbalances(comparison["findings"]["gone"])
     assert not imbalances(comparison["findings"]["new"])
