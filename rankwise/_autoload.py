@@ -10,12 +10,18 @@ def load() -> None:
 
         confine_torchs_store()
     if not os.environ.get("RANKWISE_LOG_DIR", "").strip():
+        if os.environ.get("RANKWISE_PROFILE_STEPS", "").strip():
+            _warn(
+                "RANKWISE_PROFILE_STEPS needs a log folder: set RANKWISE_LOG_DIR, or configure(log_dir=...)."
+            )
         return
     try:
         import rankwise.comm  # noqa: F401 (it reads the variable as it loads)
     except Exception as error:
-        import logging
+        _warn(f"RANKWISE_LOG_DIR is set, but logging could not start: {error!r}")
 
-        logging.getLogger("rankwise").warning(
-            "rankwise: RANKWISE_LOG_DIR is set, but logging could not start: %r", error
-        )
+
+def _warn(text: str) -> None:
+    import logging
+
+    logging.getLogger("rankwise").warning("rankwise: %s", text)

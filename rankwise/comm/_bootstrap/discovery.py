@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import logging
 import os
+import weakref
 from collections.abc import Iterator
 from functools import cache
 
 import psutil
+import torch.distributed as dist
 
 from rankwise._common.addresses import is_loopback
 from rankwise._common.errors import InputError, SetupError
@@ -25,6 +27,7 @@ from rankwise.comm._bootstrap.launchers import (
 )
 
 _LEAST = {"rank": 0, "world_size": 1, "local_rank": 0, "local_size": 1}
+_of_running_job: dict[tuple[str, int], int] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +115,16 @@ def get_world_size_from_launcher() -> int:
 
 
 def _from_launcher(fact: str) -> int:
+    """Discovery reads a hundred variables, so a running job keeps the answer. Programs ask in their loops."""
+    if (known := _of_running_job.get(key := (fact, id(world := dist.group.WORLD)))) is None:
+        known = _read(fact)
+        if world is not None:
+            _of_running_job[key] = known
+            weakref.finalize(world, _of_running_job.pop, key, None)  # the next job's group may get its id
+    return known
+
+
+def _read(fact: str) -> int:
     """One fact of the placement. It is given even if another one is missing."""
     try:
         return int(getattr(discover(), fact))
