@@ -1,10 +1,11 @@
 """How often `rankwise compare` calls two runs of one program faster or slower, and which changes it sees.
 
-python benchmarks/compare.py [FOLDER ...]
-
-Folders are the logs of real runs of one program. Every pair of them is compared, in place of synthetic runs.
+python benchmarks/compare.py                  synthetic runs
+python benchmarks/compare.py FOLDER ...       every pair of these real runs of one program
+python benchmarks/compare.py --twins FOLDER   the runs that `known_faults.py --keep FOLDER` has made
 """
 
+import argparse
 import dataclasses
 import itertools
 import statistics
@@ -41,14 +42,58 @@ def show(title, pairs):
     print(f"{title}: {dict(Counter(own.verdict for own in found))}, median noise {noise:.1%}", flush=True)
 
 
+def twins(folder):
+    """Each faulty run against each mended one, and against the other runs of its own kind."""
+    unchanged = []
+    print(
+        "| Program | Faster | Stopwatch | Largest error, points | Noise: median | Largest |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for program in sorted(folder.iterdir()):
+        faulty, mended = (
+            [
+                (_measured(str(run / "logs")), float((run / "loop.txt").read_text()))
+                for run in sorted(program.glob(f"{twin}-*"))
+            ]
+            for twin in ("faulty", "mended")
+        )
+        unchanged += [
+            (one[0], other[0]) for runs in (faulty, mended) for one, other in itertools.combinations(runs, 2)
+        ]
+        pairs = [
+            (compare(old[0], new[0]), new[1] / old[1] - 1) for old, new in itertools.product(faulty, mended)
+        ]
+        if pairs:
+            faster, noise = (
+                sum(own.verdict == "faster" for own, _ in pairs),
+                [own.noise_share for own, _ in pairs],
+            )
+            error = max(abs(own.change_share - true) for own, true in pairs)
+            true = statistics.median(true for _, true in pairs)
+            print(
+                f"| `{program.name}` | {faster} of {len(pairs)} | {true:.0%} | {100 * error:.1f} "
+                f"| {statistics.median(noise):.0%} | {max(noise):.0%} |"
+            )
+    if unchanged:
+        show("Unchanged", unchanged)
+
+
 def main():
-    if folders := sys.argv[1:]:
-        return show("Real runs", itertools.combinations(map(_measured, folders), 2))
-    plans = [dataclasses.replace(random_plan(seed, 4), marks_steps=True) for seed in range(PAIRS)]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folders", nargs="*")
+    parser.add_argument("--twins", type=Path)
+    parser.add_argument("--pairs", type=int, default=PAIRS, help="of synthetic runs, in each row")
+    options = parser.parse_args()
+    if options.twins:
+        return twins(options.twins)
+    if options.folders:
+        return show("Real runs", itertools.combinations(map(_measured, options.folders), 2))
+    plans = [dataclasses.replace(random_plan(seed, 4), marks_steps=True) for seed in range(options.pairs)]
     for drift in (0, 0.05):
         before = [measured(plan, plan.seed, drift) for plan in plans]
         for slowdown in (0, 0.05, 0.2):
-            after = (measured(plan, plan.seed + PAIRS, drift, slowdown) for plan in plans)
+            after = (measured(plan, plan.seed + options.pairs, drift, slowdown) for plan in plans)
             show(f"Drift {drift:.0%}, slower by {slowdown:.0%}", zip(before, after, strict=True))
     return None
 

@@ -29,10 +29,15 @@ def _percent(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankwise compare",
-        description="Say whether a change made the job faster, from two runs with RANKWISE_LOG_DIR set.",
+        description="Say whether a change made the job faster, from two runs with RANKWISE_LOG_DIR set, "
+        "or two traces of torch.profiler.",
     )
     add = parser.add_argument
-    add("before", metavar="BEFORE", help="a log folder (its newest run is read), or one run's folder")
+    add(
+        "before",
+        metavar="BEFORE",
+        help="a log folder (its newest run is read), one run's folder, or profiler traces",
+    )
     add("after", metavar="AFTER", help="the same, for the run after the change")
     add("--json", action="store_true", help="print the comparison as JSON, and nothing else")
     add("--html", metavar="FILE", type=Path, help="also write a page that works offline")
@@ -40,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "--max-slowdown",
         metavar="PERCENT",
         type=_percent,
-        help="exit with status 3 if a step takes longer than before by more than this",
+        help="exit with status 3 if a step, or a sample where batches differ, takes longer by more than this",
     )
     return parser
 
@@ -53,12 +58,16 @@ def _measured(log_dir: str) -> Measurement:
 
 def _check(found: Comparison, percent: float) -> int:
     """Noise never excuses a slowdown, and a run that cannot be measured never passes."""
-    change, noise, after = found.change_share, found.noise_share, found.after.summary
+    change, noise = found.change_share, found.noise_share
     if change is not None and change * 100 > percent:
-        doubt = "" if found.verdict == "slower" else " That may be noise: run longer, or on quieter hosts."
-        print(f"A step takes {change:.1%} longer, beyond --max-slowdown {percent:g}.{doubt}", file=sys.stderr)
+        is_sure = found.verdict == "slower" or found.doubt == "broken"
+        doubt = "" if is_sure else " That may be noise: run longer, or on quieter hosts."
+        unit = "sample" if found.scale else "step"
+        print(
+            f"A {unit} takes {change:.1%} longer, beyond --max-slowdown {percent:g}.{doubt}", file=sys.stderr
+        )
         return 3
-    if after.problems or after.status in ("hung", "failed"):
+    if found.after.is_broken:
         raise InputError(
             "--max-slowdown cannot pass a run that hung, failed or has a problem. "
             "`rankwise report AFTER` explains it."

@@ -3,11 +3,14 @@
 import dataclasses
 import itertools
 import json
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rankwise.cli import main
+from rankwise.logging._model.records import Timing
 from support.synthetic import Plan, simulate, write_run
 
 SLOW_LOADER = {"delays": {1: lambda _: 30}, "delays_in": "input"}
@@ -82,6 +85,93 @@ def test_drift_is_noise_and_a_change_beyond_it_is_not(compare):
         "slower"
     }
     assert compare(drifting(0), drifting(1), flags=())[1].startswith("Within the noise.")
+
+
+def with_history(plan, **gauges):
+    """Its logs, with these gauges in each step."""
+    logs = simulate(dataclasses.replace(plan, delays_in=plan.delays_in or "input"))
+    for log in logs:
+        for name, value in gauges.items():
+            log.profile.history[name] = value
+    return logs
+
+
+@pytest.mark.parametrize("account", ["checkpoint", "evaluation", "other"])
+def test_what_is_periodic_is_no_noise_and_its_account_is_named(compare, account):
+    def plan(seed, ms, steps=100):
+        delays = dict.fromkeys(range(2), lambda step: ms * (step % 30 == 29))
+        return Plan(data=2, steps=steps, seed=seed, delays=delays, delays_in=account)
+
+    found = compare(plan(0, 1500), plan(1, 0))[1]
+    assert (found["verdict"], found["noise_share"] < 0.05) == ("faster", True)
+    [move] = found["moved"]
+    assert (move["account"], move["is_periodic"]) == (account, True)
+    assert (move["before"], move["after"]) == pytest.approx((3 * 1500 / 98, 0), abs=0.1)
+    assert found["steady_ms"] == pytest.approx({"before": 104, "after": 104}, abs=2)
+    assert compare(plan(0, 1500), plan(1, 1500))[1]["verdict"] == "noise"
+    assert compare(plan(0, 1500), plan(1, 1500, steps=25))[1]["verdict"] == "noise"
+
+
+def test_one_chance_stop_is_no_change(compare):
+    stop = Plan(delays={0: lambda step: 3000 * (step == 20)}, delays_in="other")
+    assert compare(stop, Plan(delays_in="other"))[1]["verdict"] == "noise"
+
+
+def test_the_speed_of_shared_cores_is_not_put_down_to_the_change(compare):
+    def plan(step_ms, loader_ms=0):
+        crowding = (("backward_without_core", dict.fromkeys(range(4), lambda _: 1)),)
+        loader = dict.fromkeys(range(4), lambda _: loader_ms)
+        return Plan(step_ms=step_ms, delays=loader, delays_in="input", more_delays=crowding)
+
+    found = compare(plan(100), plan(120))[1]
+    assert (found["verdict"], "the speed of the host's shared cores" in found["message"]) == ("noise", True)
+    assert compare(plan(100), plan(100, loader_ms=20))[1]["verdict"] == "slower"
+    assert compare(plan(100), plan(170))[1]["verdict"] == "slower"
+    assert compare(Plan(delays_in="input"), Plan(step_ms=120, delays_in="input"))[1]["verdict"] == "slower"
+
+
+def test_other_batches_or_ranks_are_judged_by_samples_a_second(compare):
+    small, large = with_history(Plan(), samples=8), with_history(Plan(step_ms=480), samples=64)
+    status, found, _ = compare(small, large, flags=("--json", "--max-slowdown", "5"))
+    assert (status, found["verdict"], found["judged_by"]) == (0, "faster", "samples")
+    assert found["change_share"] == pytest.approx(4.8 / 8 - 1, abs=0.01)
+    assert found["samples_per_s"]["before"] == pytest.approx(4 * 8 / 0.105, rel=0.02)
+    assert "1.67 times as many" in found["message"]
+    assert compare(large, small, flags=("--max-slowdown", "5"))[0] == 3
+    wider = compare(small, with_history(Plan(data=8, step_ms=125), samples=8))[1]
+    assert (wider["verdict"], wider["change_share"]) == ("faster", pytest.approx(1.25 / 2 - 1, abs=0.02))
+    assert compare(small, small)[1]["judged_by"] == "step"
+
+    blind = compare(with_history(Plan(), activations=10), with_history(Plan(step_ms=480), activations=80))[1]
+    assert (blind["verdict"], blind["samples_per_s"]["after"]) == ("slower", None)
+    assert "supposes equal batches" in blind["message"]
+    assert any("8 times as large" in note for note in blind["notes"])
+
+
+def test_a_run_that_hung_is_not_faster(compare, tmp_path):
+    hung = simulate(Plan(step_ms=50))
+    for at, log in enumerate(hung):
+        log.calls["end"][-1], log.calls["timing"][-1] = 0, Timing.UNFINISHED
+        hung[at] = dataclasses.replace(log, status="running", taken_at=log.taken_at + 60 * 10**9)
+    found = compare(Plan(), hung, flags=("--json", "--html", str(tmp_path / "page.html")))[1]
+    assert (found["verdict"], found["change_share"]) == ("unknown", pytest.approx(-0.5, abs=0.02))
+    assert found["message"].startswith("No verdict, since the run after hung. Until then, a step takes 5")
+    assert '<span class="status failed">the run after hung<' in (tmp_path / "page.html").read_text()
+
+
+def test_every_recorded_twin_is_faster_by_what_its_stopwatch_shows(tmp_path, capsys):
+    with tarfile.open(Path(__file__).parents[1] / "support/known_faults/recorded.tar.xz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    twins = [(own.with_name("faulty"), own) for own in sorted(tmp_path.glob("*/mended"))]
+    assert len(twins) >= 16
+    for runs in twins:
+        assert main(["compare", *(str(own / "logs") for own in runs), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        before, after = (float((own / "loop.txt").read_text()) for own in runs)
+        assert (found["verdict"], found["noise_share"] < 0.15) == ("faster", True), found["message"]
+        assert found["change_share"] == pytest.approx(after / before - 1, abs=0.05)
 
 
 def test_a_wait_for_cores_is_not_put_down_to_the_change(compare):

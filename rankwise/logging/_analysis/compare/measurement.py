@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rankwise.logging._analysis import thresholds
+from rankwise.logging._analysis.compare.accounts import Accounts
 from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._analysis.steps import steady_steps
@@ -32,14 +33,17 @@ class Measurement:
     step_ms: float | None
     exposed_comm_ms: float | None
     phases_ms: Phases | None
-    times_ms: Values
-    """The step time in each of the consecutive intervals that `step_ms` covers."""
-    steps: Values
-    """How many steps each of those intervals holds."""
+    accounts: Accounts | None
+    """Of the steps that `step_ms` covers. None if there are too few."""
+    samples: float | None
+    """In a step, over all ranks."""
+    activations: float | None
+    """The size of the last tensors before a step's losses, which shows a batch's size if no loader does."""
+    shares_cores: bool
+    is_trace: bool
+    """A trace does not say how its job ended."""
     counts_steps: bool
     """False if it counts neither steps nor batches, so that a step was inferred from the pattern of calls."""
-    core_wait_ms: float | None
-    """For how long in a step the average rank was ready to run but had no core."""
     groups: dict[tuple[str, int], Traffic]
     """By label and size."""
     operations: dict[str, Traffic]
@@ -47,10 +51,19 @@ class Measurement:
     @property
     def spread_ms(self) -> tuple[float, float] | None:
         """The 10th and 90th percentiles of the step time."""
-        if len(self.times_ms) < 2:
+        if self.accounts is None:
             return None
-        low, high = np.quantile(self.times_ms, [0.1, 0.9]).tolist()
+        low, high = np.quantile(self.accounts.times_ms, [0.1, 0.9]).tolist()
         return low, high
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.samples / self.step_ms * 1e3 if self.samples and self.step_ms else None
+
+    @property
+    def is_broken(self) -> bool:
+        is_well = self.is_trace or self.summary.status in ("running", "finished")
+        return bool(self.summary.problems) or not is_well
 
 
 def measure(summary: Summary, analysis: Analysis) -> Measurement:
@@ -58,14 +71,19 @@ def measure(summary: Summary, analysis: Analysis) -> Measurement:
     job, mean, ledger = analysis.job, summary.steps, analysis.ledger
     windows = [(log, *steady_steps(log)) for log in job.logs]
     figures = (mean.avg_step_ms, mean.exposed_comm_ms, mean.phases_ms) if mean else (None, None, None)
-    steps = times = np.zeros(0)
-    core_wait_ms = None
+    samples = mean and mean.samples_per_s and mean.avg_step_ms and mean.samples_per_s * mean.avg_step_ms / 1e3
+    accounts = activations = None
     if ledger and mean:
-        steps, times, to_ms = ledger.steps, ledger.lengths / ledger.steps / 1e6, 1 / ledger.steps.sum() / 1e6
-        if ledger.phases and ledger.numbers is not None:
-            parts = {name: float(ns.mean(axis=0).sum() * to_ms) for name, ns in ledger.phases.items()}
+        accounts = Accounts.of(ledger)
+
+        def per_step(values: Values) -> float:
+            return float(values.mean(axis=0).sum() / ledger.steps.sum())
+
+        samples, activations = (per_step(ledger.gauges[name]) for name in ("samples", "activations"))
+        samples *= job.world_size
+        parts = {name: per_step(ns) / 1e6 for name, ns in (ledger.phases or {}).items()}
+        if parts and ledger.numbers is not None:
             figures = sum(parts.values()), parts["communication"], Phases(**parts)
-            core_wait_ms = None if ledger.on_device else float(ledger.ns["cpu"].mean(axis=0).sum() * to_ms)
 
     steady = [
         (replace(log, calls=log.calls[firsts[0] : firsts[-1]]), int(numbers[-1] - numbers[0]))
@@ -77,7 +95,11 @@ def measure(summary: Summary, analysis: Analysis) -> Measurement:
         log.steps or (log.profile and log.profile.history["batches"].sum() > thresholds.MIN_STEPS)
         for log in job.logs
     )
-    return Measurement(summary, *figures, times, steps, counts_steps, core_wait_ms, groups, operations)
+    sizes, shares_cores = (samples or None, activations or None), bool(ledger and ledger.shares_cores)
+    is_trace = not job.capabilities.history
+    return Measurement(
+        summary, *figures, accounts, *sizes, shares_cores, is_trace, counts_steps, groups, operations
+    )
 
 
 def _traffic(
@@ -89,13 +111,13 @@ def _traffic(
 
     def per_step(rows: Sequence[GroupRow]) -> Traffic:
         exposed = [row.exposed_ms for row in rows if row.exposed_ms is not None]
-        rates = [(row.busbw_avg_gbps, row.count) for row in rows if row.busbw_avg_gbps]
+        rates = [(row.busbw_avg_gbps, row.total_bytes) for row in rows if row.busbw_avg_gbps]
         return Traffic(
             sum(row.count for row in rows) / steps,
             sum(row.total_bytes for row in rows) / steps,
             sum(row.total_latency_ms for row in rows) / steps if is_timed else None,
             sum(exposed) / steps if exposed and is_timed else None,
-            sum(rate * count for rate, count in rates) / sum(count for _, count in rates) if rates else None,
+            sum(rate * moved for rate, moved in rates) / sum(moved for _, moved in rates) if rates else None,
         )
 
     # To sum by operation, each pair of a name and a size of group stands in for a group with that label.
