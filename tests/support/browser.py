@@ -17,10 +17,10 @@ def chromium():
 
 
 @contextlib.contextmanager
-def opened(browser, path, width=1200):
+def opened(browser, path, width=1200, **device):
     """The page, once every chart is drawn. A console error, a dialog or a request fails the block."""
     faults = []
-    with browser.new_context(offline=True, viewport={"width": width, "height": 900}) as context:
+    with browser.new_context(offline=True, viewport={"width": width, "height": 900}, **device) as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from rankwise._common import words
 from rankwise.logging._model.summary import Attempt, Summary
+from rankwise.logging._render.problems import is_trace
 
 _MAX_FINDINGS = 5
 _MAX_ATTEMPTS = 3
@@ -51,7 +52,7 @@ def time_line(summary: Summary) -> str:
 def whole_time(summary: Summary) -> str:
     assert summary.time_s
     is_average = summary.findings is not None and summary.metadata.world_size > 1
-    whose = "The average rank's" if is_average else "The"
+    whose = "The average rank's" if is_average else "The trace's" if is_trace(summary) else "The process's"
     attempts = len(summary.attempts or ())
     return f"{whose} {words.duration(summary.time_s.total * 1e9)}" + f" in {attempts:,} attempts" * (
         attempts > 1
@@ -119,7 +120,8 @@ def phases_line(summary: Summary) -> str:
         if ms is not None and (summary.summary or "comm" not in name)
     )
     whose = "the average rank's" if metadata.rank is None else f"rank {metadata.rank}'s"
-    return listed and f"In {whose if metadata.world_size > 1 else 'the'} recent steps, in ms: {listed}."
+    which = "traced" if is_trace(summary) else "recent"
+    return listed and f"In {whose if metadata.world_size > 1 else 'the'} {which} steps, in ms: {listed}."
 
 
 def memory_line(summary: Summary) -> str:
@@ -154,20 +156,26 @@ def goodput_line(summary: Summary) -> str:
     return f"{text} {words.sentence(', and '.join(known))}" if known else text
 
 
-def attempt_line(number: int, attempt: Attempt) -> str:
+def attempt_line(number: int, attempt: Attempt, *, with_ending: bool) -> str:
     steps = "" if attempt.steps is None else f"{attempt.steps:,} step{'s' * (attempt.steps != 1)}"
     length = "" if attempt.duration_s is None else words.duration(attempt.duration_s * 1e9)
-    facts = filter(None, [attempt.status, " in ".join(filter(None, [steps, length]))])
-    ending = f" {words.sentence(attempt.ending.removesuffix('.'))}" if attempt.ending else ""
-    return f"Attempt {number:,}: {', '.join(facts)}.{ending}"
+    down = f", after {words.duration(attempt.down_s * 1e9)} down" if attempt.down_s else ""
+    lost = f"{attempt.lost_steps:,} of them done again" if attempt.lost_steps else ""
+    facts = filter(None, [attempt.status, " in ".join(filter(None, [steps, length])), lost])
+    ending = f" {attempt.ending}" if attempt.ending and with_ending else ""
+    return f"Attempt {number:,}{down}: {', '.join(facts)}.{ending}"
 
 
-def attempt_lines(summary: Summary) -> Iterator[str]:
-    """The latest of those before the one that the report is about."""
-    earlier = list(enumerate(summary.attempts or (), 1))[:-1]
-    if (more := len(earlier) - _MAX_ATTEMPTS) > 0:
-        yield f"The JSON output and the page have {more:,} earlier attempt{'s' * (more > 1)}."
-    yield from (attempt_line(*own) for own in earlier[-_MAX_ATTEMPTS:])
+def attempt_lines(summary: Summary, *, whole: bool = False) -> list[str]:
+    """None for a job that never restarted. How the newest ended is told by the report's problems."""
+    attempts = summary.attempts or ()
+    lines = [
+        attempt_line(number, own, with_ending=number < len(attempts))
+        for number, own in enumerate(attempts, 1)
+    ]
+    if not whole and (more := len(lines) - _MAX_ATTEMPTS) > 1:
+        return [f"The JSON output and the page have {more:,} earlier attempts.", *lines[more:]]
+    return lines if len(lines) > 1 else []
 
 
 def kernel_kinds(summary: Summary) -> dict[str, float]:

@@ -21,12 +21,21 @@ REASONS = {
 }
 
 
+def is_trace(summary: Summary) -> bool:
+    """Only traces and dumps cannot tell how a job stands, and dumps have no times to make findings from."""
+    return summary.status == "unknown" and summary.findings is not None
+
+
 def heading(summary: Summary) -> list[str]:
     """Which run this is, so that an old one is not taken for today's. A job's own summary needs none."""
     metadata = summary.metadata
     if not isinstance(metadata, RunMetadata):
         return []
     size = f" on {metadata.world_size:,} ranks" * (metadata.world_size > 1)
+    if is_trace(summary):
+        script = f" of {words.printable(metadata.script)}" if metadata.script else ""
+        taken = f", taken {_when(metadata.started)}" if metadata.started else ""
+        return [f"A profiler's trace{script}{size}{taken}."]
     if metadata.started is None:
         times = f"Last heard from {_when(metadata.timestamp)}"
     else:

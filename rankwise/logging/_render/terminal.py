@@ -35,7 +35,7 @@ def _lines(summary: Summary, settings: Settings | None, tables: bool) -> Iterato
     details = [
         overview.memory_line(summary),
         overview.goodput_line(summary),
-        *overview.attempt_lines(summary),
+        *overview.attempt_lines(summary, whole=tables),
         overview.kernels_line(summary),
         *(() if tables else overview.costliest_kernels(summary)),
         *summary.notes,

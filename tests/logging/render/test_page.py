@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 
 from rankwise.cli import main
+from rankwise.logging._analysis.pipeline import analyse
+from rankwise.logging._analysis.summarize import summary_of
+from rankwise.logging._model.memory import READING, MemoryLog
 from rankwise.logging._model.profile import Line
 from rankwise.logging._model.records import RECORD, Timing
+from rankwise.logging._model.summary import Attempt, Device, Kernel
+from rankwise.logging._render.page import render_page
+from rankwise.logging._storage.reader import read_run
 from support.browser import CHROMIUM, chromium, opened
+from support.dumps import Dump, write
 from support.synthetic import ORIGIN, Plan, rank_log, simulate, write_run
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -74,8 +81,17 @@ def column(page, table, number):
 
 def test_the_finding_and_its_advice_come_before_the_charts_and_tables(straggler):
     assert re.search(r"Rank 2 .* data loader.*\s+Check the disk", straggler.inner_text("#diagnosis .finding"))
-    titles = straggler.locator("section > h2").all_text_contents()
-    assert titles[:5] == ["Step time", "Ranks against time", "Groups", "Timeline", "Ranks"]
+    assert re.search(r"time lost\s*840 ms\s+in the average step\s*30 ms", straggler.inner_text(".evidence"))
+    assert re.search(r"input 5%\s+forward 3\d%", straggler.inner_text("#account"))
+    titles = straggler.locator("h2").all_text_contents()
+    assert titles[:6] == [
+        "Where the time went",
+        "Step time",
+        "Ranks against time",
+        "Groups",
+        "Timeline",
+        "Ranks",
+    ]
 
 
 def test_hovering_gives_the_figures_of_a_step_and_of_a_rank(straggler):
@@ -128,7 +144,70 @@ def test_a_click_shows_a_ranks_phases_lines_and_stack_and_all_stay_text(straggle
     assert straggler.locator("main :is(b, a, img, script)").count() == 0
     straggler.keyboard.press("Escape")
     assert straggler.inner_text("#diagnosis").count(MARKUP) >= 2
-    assert MARKUP[:30] in straggler.text_content("#bandwidth .legend")
+    assert MARKUP[:30] in straggler.text_content("#bandwidth-key")
+
+
+def test_a_click_on_a_label_shows_its_rank(straggler):
+    for chart in ("#heat", "#timeline"):
+        straggler.click(f"{chart} .ytick >> text=rank 1")
+        assert "Rank 1" in straggler.inner_text("#rank[open]")
+        straggler.keyboard.press("Escape")
+
+
+def test_the_panel_of_a_dumped_rank_has_its_stack(browser, tmp_path):
+    ranks = [Dump(rank, {"default_pg": range(4)}).add() for rank in range(4)]
+    for dump in ranks[1:]:
+        dump.stuck()
+    assert main(["report", str(write(tmp_path / "dumps", ranks)), "--html", str(tmp_path / "page.html")]) == 0
+    with opened(browser, tmp_path / "page.html") as page:
+        for rank in (0, 3):
+            page.click(f"#ranks tr[data-position='{rank}']")
+            assert "/code/train.py:30 in <module>" in page.inner_text("#rank[open] pre")
+            page.keyboard.press("Escape")
+
+
+def test_a_dark_phone_shows_the_device_memory_attempts_and_kernels_and_scrolls(
+    browser, straggler_logs, tmp_path
+):
+    readings = np.array([(10**9 * n, n, 1, 2**30 + n * 2**26, 0, 0, 2**30, 2**31) for n in range(9)], READING)
+    logs = [
+        dataclasses.replace(log, memory=MemoryLog(readings, device_total=2**32)) for log in straggler_logs
+    ]
+    run = read_run(write_run(tmp_path, logs))
+    analysis = analyse(run.job)
+    summary = dataclasses.replace(
+        summary_of(run, analysis),
+        device=Device(0.32),
+        kernels=(Kernel(MARKUP * 9, "matrix product", 3, 4.5, 1.0),),
+        attempts=(
+            Attempt("a", "failed", None, 90, 30, f"{MARKUP}.", lost_steps=40, lost_s=10),
+            Attempt("b", "finished", None, 30, 60, down_s=10),
+        ),
+    )
+    (tmp_path / "page.html").write_text(render_page(summary, analysis), "utf-8")
+    with opened(
+        browser, tmp_path / "page.html", 390, has_touch=True, is_mobile=True, color_scheme="dark"
+    ) as page:
+        assert "idle 32%" in page.inner_text("#device")
+        assert MARKUP * 9 in page.inner_text("#kernels")
+        assert "90 steps in 30 s, 40 of them done again" in page.inner_text("#attempts")
+        widths = [own.bounding_box()["width"] for own in page.locator("#attempts .strip span").all()]
+        assert np.array(widths) / sum(widths) == pytest.approx([0.2, 0.1, 0.1, 0.6], abs=0.01)
+        assert "limit, 4 GB" in page.inner_text("#memory-key")
+        page.click("#memory-controls >> text=host")
+        page.wait_for_function("() => document.getElementById('memory').data[0].y.at(-1) == 1.5")
+        assert page.locator("main :is(b, a, img, script)").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert page.evaluate("document.getElementById('steps').layout.paper_bgcolor") == "#1a2029"
+        key, chart = (page.locator(own).bounding_box() for own in ("#timeline-key", "#timeline"))
+        assert key["y"] + key["height"] <= chart["y"] + 0.5
+
+        (x, y), touch = point(page, "#steps", 0.5, 0.5), page.context.new_cdp_session(page)
+        top = page.evaluate("scrollY")
+        for kind, up in (("touchStart", 0), ("touchMove", 40), ("touchMove", 80), ("touchEnd", None)):
+            points = [] if up is None else [{"x": x, "y": y - up}]
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.wait_for_function(f"() => scrollY > {top}")
 
 
 def test_a_hang_is_drawn_at_its_length_and_blames_only_its_cause(browser, tmp_path):
@@ -159,7 +238,12 @@ def test_a_hang_is_drawn_at_its_length_and_blames_only_its_cause(browser, tmp_pa
 
 def test_a_wide_job_says_what_it_leaves_out_and_every_rank_can_be_reached(browser, tmp_path):
     plan = Plan(data=100, pipeline=2, per_host=8, steps=12, delays={77: lambda _: 60})
-    with opened(browser, page_of(tmp_path, simulate(plan))) as page:
+    host = "a-long-name-of-a-cluster-{}.example.com".format
+    logs = [
+        dataclasses.replace(log, identity=dataclasses.replace(log.identity, host=host(log.identity.host)))
+        for log in simulate(plan)
+    ]
+    with opened(browser, page_of(tmp_path, logs)) as page:
         assert "32 of 200 ranks" in page.inner_text("section:has(#timeline)")
         assert "rank 77" in page.text_content("#timeline .yaxislayer-above")
         assert "stage 1" in page.text_content("#heat")
@@ -169,6 +253,10 @@ def test_a_wide_job_says_what_it_leaves_out_and_every_rank_can_be_reached(browse
         page.mouse.click(*point(page, "#heat", 0.5, (row + 0.5) / len(rows)))
         page.wait_for_selector("#heat-caption >> text=4 of 200 ranks")
         assert re.findall(r"rank (\d+)", page.text_content("#heat")) == ["76", "77", "78", "79"]
+        assert "…node-9…" in page.text_content("#heat")
+        for wanted, ranks in (("Rank 77", [77]), ("NODE-24.", range(192, 200)), ("rank 200", [])):
+            page.fill("#rank-filter", wanted)
+            assert column(page, "#ranks", 1) == list(map(str, ranks))
         page.fill("#rank-filter", "199")
         page.click("#ranks tbody tr")
         assert "Rank 199" in page.inner_text("#rank[open]")

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwise._common import words
 from rankwise._common.errors import SetupError
+from rankwise.logging._render.page.evidence import evidence_of
 
 
 def document(name: str, data: dict[str, Any], /, **values: Any) -> str:
@@ -29,7 +30,7 @@ def document(name: str, data: dict[str, Any], /, **values: Any) -> str:
         trim_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters["printable"] = words.printable
+    environment.filters |= {"printable": words.printable, "evidence": evidence_of}
     scripts = [get_plotlyjs(), asset("common.js") + asset(f"{name}.js")]
     # The browser runs only the scripts with these digests, so text from a log could not run even as markup.
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)

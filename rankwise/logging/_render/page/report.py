@@ -8,12 +8,13 @@ from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.pipeline import Analysis
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._model.summary import Summary
-from rankwise.logging._render.overview import lead
+from rankwise.logging._render import overview
 from rankwise.logging._render.page import charts
 from rankwise.logging._render.page.document import document
 from rankwise.logging._render.page.ranks import rank_details
 from rankwise.logging._render.page.timeline import last_calls
-from rankwise.logging._render.tables import call_sheets, group_sheet
+from rankwise.logging._render.problems import REASONS, is_trace
+from rankwise.logging._render.tables import call_sheets, group_sheet, kernel_sheet
 
 
 def render_page(summary: Summary, analysis: Analysis) -> str:
@@ -29,19 +30,23 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
             "timeline": last_calls(summary, analysis, timeline, named),
             "bandwidth": charts.bandwidths(summary),
         }
+    data["memory"] = charts.memory(job)
+    kind, straggler = overview.straggler_line(summary)
     is_broken = bool(summary.problems) or summary.status in ("hung", "failed")
-    findings = iter(summary.findings or ())
     return document(
         "report",
         data,
         summary=summary,
         run=Path(getattr(summary.metadata, "run", "")).name,
         hosts=len({log.identity.host for log in job.logs} - {""}),
-        lead=[
-            (kind, next(findings) if kind == "finding" else line)
-            for kind, line in lead(summary)
-            if not (is_broken and kind == "none")
-        ],
+        overview=overview,
+        reasons=REASONS,
+        status="profiler's trace" if is_trace(summary) else summary.status,
+        is_trace=is_trace(summary),
+        straggler=(kind, "" if is_broken and kind == "none" else straggler),
+        attempts=_attempts(summary),
+        kernels=kernel_sheet(summary),
+        duration=lambda seconds: words.duration(seconds * 1e9),
         series=series,
         logged=job.positions,
         groups=group_sheet(summary),
@@ -49,6 +54,16 @@ def render_page(summary: Summary, analysis: Analysis) -> str:
         name_ranks=words.ranks,
         of_user=of_user,
     )
+
+
+def _attempts(summary: Summary) -> list[tuple[str, int, float]]:
+    """The stretches of the job's line of time: each one's kind, its attempt's number and its seconds."""
+    stretches = []
+    for number, own in enumerate(summary.attempts or (), 1):
+        lost = min(own.lost_s or 0, own.duration_s or 0)
+        lengths = {"down": own.down_s or 0, "ran": (own.duration_s or 0) - lost, "repeated": lost}
+        stretches += [(kind, number, seconds) for kind, seconds in lengths.items() if seconds > 0]
+    return stretches
 
 
 def _named(summary: Summary, analysis: Analysis) -> list[int]:

@@ -3,16 +3,17 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const RED = "#b92d22";
-const COLOURS = {
-  input: "#d55e00", forward: "#2f6db3", backward: "#7fb2e0", optimizer: "#2a9d78", communication: "#f0b23e", other: "#a0a8b3",
-  "outside communication": "#7fb2e0", transfer: "#2f6db3", "waiting for other ranks": "#f0b23e", step: "#7fb2e0",
-};
+// The style sheet has every colour, for a light and for a dark screen.
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name.replaceAll(" ", "-")}`) || colour("other");
+const RED = colour("red");
+// A finger that is drawn over a chart must scroll the page. The chart's toolbar still zooms.
+const isTouch = matchMedia("(pointer: coarse)").matches;
+const isNarrow = () => innerWidth < 640;
 
 // Plotly reads a few HTML tags in its labels.
 const escaped = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
-const FORMATS = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }));
+const FORMATS = [0, 1, 2, 3].map((digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits, signDisplay: "negative" }));
 const figure = (value, digits = 0) => FORMATS[digits].format(value);
 const duration = (ms) => (ms >= 2000 ? `${figure(ms / 1000, 1)} s` : `${figure(ms, ms >= 10 ? 1 : 3)} ms`);
 
@@ -34,15 +35,35 @@ function offer(id, choices) {
   return choose(0);
 }
 
-// `onClick` gets the row that was clicked.
+// A click on an entry hides or shows its trace.
+function drawKey(id, traces) {
+  byId(`${id}-key`)?.replaceChildren(...traces.flatMap((trace, at) => {
+    if (!trace.name) return [];
+    const swatch = element("i", {});
+    swatch.style.background = trace.fillcolor ?? trace.line?.color ?? trace.marker.color;
+    const button = element("button", { ariaPressed: "true" }, swatch, trace.meta ?? trace.name);
+    button.addEventListener("click", () => {
+      button.ariaPressed = button.ariaPressed !== "true";
+      Plotly.restyle(id, { visible: button.ariaPressed === "true" }, [at]);
+    });
+    return [button];
+  }));
+}
+
+// `onClick` gets the row that was clicked, and whether the click was on its label.
 async function draw(id, traces, { xaxis, yaxis, ...layout }, onClick) {
-  const axis = { automargin: true, zeroline: false, gridcolor: "#edf0f4", separatethousands: true, exponentformat: "none" };
+  const axis = { automargin: true, zeroline: false, gridcolor: colour("line"), separatethousands: true, exponentformat: "none" };
   byId(id).style.height = `${layout.height}px`;
+  drawKey(id, traces);
   const chart = await Plotly.newPlot(id, traces, {
-    font: { family: "system-ui, sans-serif", size: 12, color: "#1c2430" },
-    margin: { l: 60, r: 10, t: 30, b: 40 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
-    hoverlabel: { bgcolor: "#fff", bordercolor: "#c6cdd6", font: { color: "#1c2430" }, align: "left", namelength: -1 },
+    font: { family: "system-ui, sans-serif", size: 12, color: colour("ink") },
+    paper_bgcolor: colour("paper"),
+    plot_bgcolor: colour("paper"),
+    margin: { l: isNarrow() ? 40 : 60, r: 10, t: 26, b: 40 },
+    showlegend: false,
+    dragmode: isTouch ? false : "zoom",
+    modebar: { bgcolor: colour("paper"), color: colour("quiet"), activecolor: colour("ink") },
+    hoverlabel: { bgcolor: colour("paper"), bordercolor: colour("border"), font: { color: colour("ink") }, align: "left", namelength: -1 },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, fixedrange: true, ...yaxis },
     ...layout,
@@ -50,9 +71,16 @@ async function draw(id, traces, { xaxis, yaxis, ...layout }, onClick) {
     responsive: true,
     displaylogo: false,
     showTips: false,
-    modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]],
+    displayModeBar: isTouch || "hover",
+    modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"].slice(Number(isTouch))],
   });
-  if (onClick) chart.on("plotly_click", ({ points }) => onClick(points[0].y));
+  if (!onClick) return;
+  chart.classList.add("has-rows");
+  chart.on("plotly_click", ({ points }) => onClick(points[0].y, false));
+  chart.onclick = ({ target }) => {
+    const label = target.closest(".ytick");
+    if (label) onClick(label.__data__.x, true);
+  };
 }
 
 // Figures sort by value, sizes such as "4.0 KB" too. An unknown figure is null, and always comes last.
@@ -85,6 +113,9 @@ for (const table of document.querySelectorAll("table.sortable")) {
     table.tBodies[0].append(...keyed.sort(([a], [b]) => order(a, b)).map(([, row]) => row));
   });
 }
+
+// The charts hold their colours, so they must be drawn again when the screen turns dark or light.
+matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", () => matchMedia("screen").matches && location.reload());
 
 // Draws one chart after another, and lets the browser paint in between.
 async function drawAll(charts) {

@@ -1,13 +1,13 @@
 // The page that compares two runs.
 
-const RUN_COLOURS = { before: "#8892a0", after: "#2f6db3" };
+const RUN_COLOURS = { before: colour("other"), after: colour("blue") };
 
 function drawSteps() {
   return draw("steps", data.runs.map(({ name, steps, times }) => ({
     name, x: steps, y: times, mode: times.length > 1 ? "lines" : "markers", line: { color: RUN_COLOURS[name], width: 1.5 },
     hoverinfo: "text", text: times.map((ms) => `${name}: ${duration(ms)}`),
   })), {
-    height: 280, hovermode: "x", showlegend: true,
+    height: 280, hovermode: "x",
     xaxis: { title: { text: "steps compared" }, showgrid: false },
     yaxis: { title: { text: "ms a step" }, rangemode: "tozero" },
     shapes: data.runs.map(({ name, mean }) =>
@@ -16,13 +16,13 @@ function drawSteps() {
 }
 
 function drawPhases() {
-  const parts = data.runs.map(({ phases, mean }) => phases ?? { "phases not logged": mean });
+  const parts = data.runs.map((run) => run.parts);
   return draw("phases", [...new Set(parts.flatMap(Object.keys))].map((name) => ({
     type: "bar", orientation: "h", name, y: data.runs.map((run) => `${run.name} `), x: parts.map((own) => own[name] ?? 0),
-    marker: { color: COLOURS[name] ?? "#d5dae1" }, hoverinfo: "text",
+    marker: { color: colour(name) }, hoverinfo: "text",
     hovertext: parts.map((own) => `${name}: ${duration(own[name] ?? 0)}`),
   })), {
-    height: 170, barmode: "stack", hovermode: "closest", showlegend: true,
+    height: 150, barmode: "stack", hovermode: "closest",
     xaxis: { title: { text: "ms a step" }, showgrid: true },
     yaxis: { autorange: "reversed" },
   });
