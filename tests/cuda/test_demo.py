@@ -59,6 +59,7 @@ def demo(shell, *options, env):
         pytest.param(8, "ddp", "nccl", marks=thorough),
     ],
 )
+@pytest.mark.live_verdict
 def test_the_demo_trains_on_the_gpus_and_finds_its_slow_rank(shell, count, strategy, backend):
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} GPUs")

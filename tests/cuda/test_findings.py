@@ -11,7 +11,7 @@ import torch.distributed as dist
 from support import cuda_jobs
 from support.cuda import fake_only, own_cards, report
 
-pytestmark = [pytest.mark.cuda, own_cards(2)]
+pytestmark = [pytest.mark.cuda, pytest.mark.live_verdict, own_cards(2)]
 
 
 def train(loading=(0, 0), slowdown=1, waits="never"):

@@ -19,6 +19,7 @@ def shared(group):
     return tensor, _symmetric_memory.rendezvous(tensor, group.group_name)
 
 
+@pytest.mark.live_verdict
 def test_a_slow_rank_is_named_under_asynchronous_tensor_parallelism(job):
     def program():
         name, shard = dist.new_group(group_desc="tp").group_name, torch.ones(8, 8, device="cuda")

@@ -14,7 +14,7 @@ from support.cuda_jobs import AHEAD_MS, buffer, compute, get_ahead
 
 FUTURES_BLOCK = torch.__version__.startswith("2.15.")  # there, get_future() makes the stream wait
 
-pytestmark = [pytest.mark.cuda, fake_only]
+pytestmark = [pytest.mark.cuda, pytest.mark.live_verdict, fake_only]
 BYTES = 2 * 10**8
 
 

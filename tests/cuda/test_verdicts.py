@@ -22,6 +22,7 @@ pytestmark = pytest.mark.cuda
         (cuda_jobs.fsdp, 1.1, [1]),
     ],
 )
+@pytest.mark.live_verdict
 def test_a_slow_gpu_is_named_with_its_true_cost(job, strategy, slowdown, ranks):
     def program():
         cuda_jobs.LAYER_MS *= 2  # so that a busy host still stays ahead of its device
@@ -35,6 +36,7 @@ def test_a_slow_gpu_is_named_with_its_true_cost(job, strategy, slowdown, ranks):
 
 
 @fake_only
+@pytest.mark.live_verdict
 def test_where_the_link_sets_the_pace_a_slow_gpu_costs_only_its_delay_to_the_first_bucket(job):
     """A bucket takes 30 ms. The first starts after 100 ms or, slowed, 140: a step takes 380 ms, not 340."""
     stragglers = report(job(cuda_jobs.ddp, 1.4, FAKE_LINK_GBPS=0.07)[1])["stragglers"]
@@ -42,6 +44,7 @@ def test_where_the_link_sets_the_pace_a_slow_gpu_costs_only_its_delay_to_the_fir
 
 
 @own_cards(2)
+@pytest.mark.live_verdict
 def test_a_rank_whose_lateness_computing_hides_is_no_straggler(job):
     def program():
         tensor = cuda_jobs.buffer(4)
@@ -57,6 +60,7 @@ def test_a_rank_whose_lateness_computing_hides_is_no_straggler(job):
 
 @own_cards(4)
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.live_verdict
 def test_the_slow_stage_of_a_pipeline_alone_is_named(job, stage):
     assert report(job(cuda_jobs.pipeline, stage, size=4)[1])["stragglers"]["ranks"] == [stage]
 

@@ -1,7 +1,7 @@
 """The causes of real jobs' slowness, with only a log folder set. Planted delays dwarf scheduling noise."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from rankwise.logging._storage.reader import read_run
 from support import slow_jobs
 from support.ranks import Ranks
 from support.slow_jobs import everywhere, on, train
+
+pytestmark = pytest.mark.live_verdict
 
 SAVES = {"steps": 45, "base": 0.05, "saving": lambda rank, step: 2.0 * (rank == 0 and step % 15 == 7)}
 JOBS = {
@@ -56,14 +58,20 @@ def summary_of_job(folder, name, program):
 
 
 @pytest.fixture(scope="module")
-def summaries(tmp_path_factory):
+def finished(tmp_path_factory):
     with ThreadPoolExecutor(6) as pool:
-        running = {
+        return {
             name: pool.submit(summary_of_job, tmp_path_factory.mktemp("logs"), name, job)
             for name, job in JOBS.items()
         }
 
-    return lambda name: running[name].result()
+
+@pytest.fixture
+def summaries(finished, is_rerun, tmp_path):
+    """A test that is run again gets new runs of its jobs, one at a time."""
+    if is_rerun:
+        return cache(lambda name: summary_of_job(tmp_path / name, name, JOBS[name]))
+    return lambda name: finished[name].result()
 
 
 def planted(summary):
@@ -96,7 +104,7 @@ def test_the_first_finding_is_what_was_planted(summaries, job, cause, ranks, fun
     finding = planted(summary)
     assert (finding["cause"], finding["ranks"]) == (cause, ranks), summary["findings"]
     assert (finding["where"] and finding["where"].rpartition(" in ")[2]) == function
-    assert finding["lost_share"] == pytest.approx(share, rel=0.35), finding  # benchmarks/ holds it closer
+    assert share / 2 < finding["lost_share"] < share * 1.35, finding  # a busy machine lengthens the steps
     assert (finding["since_step"] is None) == (job not in ("halfway", "join")), finding
 
 

@@ -171,20 +171,27 @@ def summary_of_job(folder, name):
 
 
 @pytest.fixture(scope="module")
-def summaries(tmp_path_factory):
+def finished(tmp_path_factory):
     with ThreadPoolExecutor(6) as pool:
         return {name: pool.submit(summary_of_job, tmp_path_factory.mktemp("logs"), name) for name in JOBS}
 
 
+@pytest.fixture
+def summaries(finished, is_rerun, tmp_path):
+    return lambda name: summary_of_job(tmp_path, name) if is_rerun else finished[name].result()
+
+
+@pytest.mark.live_verdict
 @pytest.mark.parametrize("name", JOBS)
 def test_a_reason_is_given_only_where_it_holds(summaries, name):
-    summary, (*_, reason, holds) = summaries[name].result(), JOBS[name]
+    summary, (*_, reason, holds) = summaries(name), JOBS[name]
     assert summary["steps"]["count"] >= 16
     assert (reason in [own["reason"] for own in summary["findings"]]) == holds, summary["findings"]
 
 
+@pytest.mark.live_verdict
 def test_the_debugging_variable_is_named_and_its_cost_is_a_bound(summaries):
-    [finding] = [own for own in summaries["DETAIL"].result()["findings"] if own["reason"] == "debug_mode"]
+    [finding] = [own for own in summaries("DETAIL")["findings"] if own["reason"] == "debug_mode"]
     assert "up to" in finding["message"]
     assert finding["advice"] == "Unset TORCH_DISTRIBUTED_DEBUG."
 

@@ -27,6 +27,7 @@ def by_rank(summary, key):
     return [entry[key] for entry in summary["stragglers"]["by_rank"]]
 
 
+@pytest.mark.live_verdict
 def test_a_slow_rank_0_is_named_and_sees_the_others_wait(ranks):
     def run():
         model = DistributedDataParallel(torch.nn.Linear(4, 4))
@@ -53,6 +54,7 @@ def test_a_slow_rank_0_is_named_and_sees_the_others_wait(ranks):
     )
 
 
+@pytest.mark.live_verdict
 def test_a_rank_that_waited_in_another_group_is_not_blamed(ranks):
     def run():
         rank = dist.get_rank()
@@ -90,6 +92,7 @@ def test_disjoint_groups_of_different_sizes_are_not_compared(ranks):
     assert transfers[0] == transfers[1] != transfers[2] == transfers[3]
 
 
+@pytest.mark.live_verdict
 def test_the_slow_stage_of_a_pipeline_is_named(ranks):
     def step(rank, _):
         tensor = torch.ones(8)
@@ -108,6 +111,7 @@ def test_the_slow_stage_of_a_pipeline_is_named(ranks):
     assert last["straggler_analysis"]["recv"][32]["total_straggler_ms"] > 900
 
 
+@pytest.mark.live_verdict
 def test_lateness_that_rotates_is_imbalance(ranks):
     def step(rank, number):
         time.sleep(DELAY * (number % 3 == rank))
@@ -117,6 +121,7 @@ def test_lateness_that_rotates_is_imbalance(ranks):
     assert (stragglers["verdict"], stragglers["ranks"]) == ("imbalance", [])
 
 
+@pytest.mark.live_verdict
 def test_garbage_collection_is_named_as_the_cause(ranks):
     def step(rank, _):
         began = time.monotonic()
@@ -124,7 +129,7 @@ def test_garbage_collection_is_named_as_the_cause(ranks):
             gc.collect()
         dist.barrier()
 
-    stragglers = ranks(2).run(lambda: judged(step, steps=7))[0]["stragglers"]
+    stragglers = ranks(2).run(lambda: judged(step, steps=10))[0]["stragglers"]
     assert stragglers["ranks"] == [1]
     assert "Garbage collection accounts for" in stragglers["message"]
 
@@ -184,6 +189,7 @@ def test_ddps_buckets_are_exposed_only_if_they_outlast_the_backward_pass(ranks, 
 
 @pytest.mark.parametrize("backend", ["gloo", "shm"])
 @pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.live_verdict
 def test_a_late_call_that_blocks_nobody_is_no_straggler(ranks, backend, waits):
     def run():
         handles = []
@@ -206,6 +212,7 @@ def test_a_late_call_that_blocks_nobody_is_no_straggler(ranks, backend, waits):
 
 @pytest.mark.parametrize("backend", ["gloo", "shm"])
 @pytest.mark.parametrize("way", ["handle", "future", "functional", "buffers"])
+@pytest.mark.live_verdict
 def test_every_way_to_block_on_an_asynchronous_call_counts(ranks, backend, way):
     def step(rank, _):
         time.sleep(DELAY * (rank == 0))
@@ -220,4 +227,4 @@ def test_every_way_to_block_on_an_asynchronous_call_counts(ranks, backend, way):
             case "buffers":  # as DDP does before the forward pass of a model with batch norm
                 torch.distributed._broadcast_coalesced(world, [tensor], 2**20, 0)
 
-    assert on_backend(ranks, backend).run(lambda: judged(step, steps=7))[0]["stragglers"]["ranks"] == [0]
+    assert on_backend(ranks, backend).run(lambda: judged(step, steps=10))[0]["stragglers"]["ranks"] == [0]
