@@ -76,3 +76,12 @@ def test_a_job_in_start_up_is_not_said_to_be_running():
             announcer.news(State(SimpleNamespace(folder=Path(run), starting=starting), summary)).change
         )
     assert changes == ["A job on 4 ranks, in logs: starting.", "A job on 4 ranks, in logs/run-1: running."]
+
+
+def test_growing_memory_is_announced_once_it_has_lasted_or_is_about_to_run_out():
+    def growth(seen, left):
+        evidence = {"place": "host", "seen_for_s": seen, "limit_in_s": left}
+        return {"findings": (Finding("memory", (0,), 0, None, 4, "grows.", "", "memory_growth", evidence),)}
+
+    assert told(*(growth(seen, 600) for seen in (4, 8, 12, 16))) == ["", "", "", "grows."]
+    assert told(growth(4, 20), growth(6, 18)) == ["", "grows."]

@@ -14,6 +14,7 @@ from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.records import NEVER, RECORD, Group, Timing
 from rankwise.logging._render.problems import stack_lines
+from support.failures import history
 from support.synthetic import rank_log
 
 SECOND = 10**9
@@ -489,3 +490,65 @@ def test_a_job_that_has_failed_always_has_a_problem():
         failures += (has_failed := status_of(job, found, 10) == "failed")
         assert found or not has_failed
     assert failures > 30
+
+
+LOST = {"status": "exited", "error": "RuntimeError: Connection closed by peer [10.0.0.1]:9"}
+STOPPED, KILLED = {"status": "died", "signal": "SIGTERM"}, {"status": "died"}
+
+
+def test_the_rank_that_was_killed_is_named_alone_wherever_the_others_logs_end():
+    """Each log ends at some moment of the last second, inside a call or before it."""
+    chance = random.Random(0)
+    for _ in range(300):
+        victim, logs = chance.choice(WORLD), []
+        for rank in WORLD:
+            end = (
+                KILLED if rank == victim else chance.choice([LOST, STOPPED, STOPPED | {"signal": "SIGABRT"}])
+            )
+            calls = [call(state="failed")] if end is LOST else chance.choice([[], [stuck()]])
+            logs.append(log(rank, *calls, age=chance.random(), **end))
+        assert [(own.ranks, own.reason) for own in problems(*logs)] == [((victim,), "killed")]
+
+
+@pytest.mark.parametrize(
+    ("ends", "ranks", "reason"),
+    [
+        ([STOPPED] * 4, [], "killed"),
+        ([LOST, KILLED, KILLED, LOST], [], "killed"),  # the launcher may have killed one of the two
+        ([STOPPED, {"status": "exited"}, LOST, LOST], [], "killed"),
+        ([LOST, STOPPED, LOST, LOST], [1], "killed"),
+        ([LOST, STOPPED, KILLED | {"signal": "SIGSEGV"}, STOPPED], [2], "killed"),
+        ([LOST, KILLED, KILLED, STOPPED | {"error": "KeyError"}], [], "killed"),
+        ([LOST, STOPPED, STOPPED, STOPPED | {"error": "KeyError"}], [3], "exception"),
+        ([LOST, KILLED, KILLED, {"status": "exited", "error": "KeyError"}], [3], "exception"),
+    ],
+)
+def test_no_rank_is_named_for_being_stopped_or_for_losing_its_peer(ends, ranks, reason):
+    logs = (log(rank, age=1 + rank / 10, **end) for rank, end in enumerate(ends))
+    assert verdict(*logs) == ("failed", [("failed", ranks, reason)])
+
+
+@pytest.mark.parametrize(
+    ("skips", "first", "ranks", "text"),
+    [
+        ([0, 0, 1, 1], 17, (2, 3), "skipped the backward pass in step 17,"),
+        ([3, 3, 5, 5], 2, (2, 3), "skipped the backward pass 2 more times than the others"),
+        ([3, 3, 3, 3], 2, WORLD, "cannot tell which is wrong"),
+        ([0, 0, 1, 1], 99, WORLD, "cannot tell which is wrong"),
+    ],
+)
+def test_the_side_that_skipped_more_backward_passes_is_at_fault(skips, first, ranks, text):
+    profiles = (history(60, skipped_backward=count, first_skipped_backward=first) for count in skips)
+    ops = "all_reduce", "all_reduce", "barrier", "barrier"
+    [found] = problems(*(log(r, stuck(ops[r], step=59), profile=own) for r, own in enumerate(profiles)))
+    assert (found.ranks, found.reason) == (ranks, None if ranks == WORLD else "skipped_backward")
+    assert text in found.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({"status": "exited", "stage": "ended"}, "skipped_backward"), ({}, None)]
+)
+def test_a_skip_explains_a_rank_that_has_left_but_not_one_that_is_stuck(fields, reason):
+    skipper = log(3, profile=history(60, skipped_backward=1, first_skipped_backward=17), **fields)
+    others = (log(rank, stuck(step=59), profile=history(60)) for rank in range(3))
+    assert verdict(*others, skipper) == ("hung", [("missing", [3], reason)])

@@ -29,7 +29,9 @@ def failure(job: Job) -> Failure | None:
     """
     raised = list(filter(has_crashed, job.logs)) or [log for log in job.logs if log.error]
     killed = [log for log in job.logs if log.status == "died" and not log.error]
-    unstopped = [log for log in killed if not was_stopped(log)]
+    # One that shows no sign of SIGTERM may get SIGKILL from the launcher some seconds later.
+    stopped_at = max(map(last_heard, filter(was_stopped, killed)), default=2**63)
+    unstopped = [log for log in killed if not was_stopped(log) and last_heard(log) < stopped_at + 4 * LAG_NS]
     # An exception that the launcher's SIGTERM followed may be a cause, and one that it led to is not.
     causes = [log for log in raised if not lost_a_peer(log) and not (unstopped and was_stopped(log))]
     causes = [log for log in causes if not was_stopped(log)] or causes

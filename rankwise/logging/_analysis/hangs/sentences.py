@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rankwise._common import words
-from rankwise.logging._analysis.hangs.deaths import has_crashed, was_stopped
+from rankwise.logging._analysis.hangs.deaths import failure, has_crashed, was_stopped
 from rankwise.logging._analysis.hangs.endings import ending_of, error_of, explained
 from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._analysis.hangs.facts import (
@@ -113,13 +113,10 @@ def _failed(job: Job, fact: Absence | Failure) -> RankLog | None:
     if isinstance(fact, Failure):  # the kernel kills the largest process
         return max(logs, key=lambda log: log.memory.host_peak if log.memory and not log.error else 0)
     stuck, end = fact.wait.stuck, max(map(last_heard, job.logs))
-    is_sudden, others_were_stopped = stuck.failed and stuck.waited < LAG_NS, any(map(was_stopped, job.logs))
+    is_sudden, first = stuck.failed and stuck.waited < LAG_NS, failure(job)
+    named = first.ranks if first and first.is_certain else ()
     for log in logs:
-        is_first = (
-            is_sudden
-            or last_heard(log) < end - 1.5 * LAG_NS
-            or (others_were_stopped and not was_stopped(log))
-        )
+        is_first = is_sudden or last_heard(log) < end - 1.5 * LAG_NS or log.identity.rank in named
         if has_crashed(log) or (log.status == "died" and is_first):
             return log
     return None

@@ -18,6 +18,7 @@ _LEAST_READINGS: dict[Place, int] = {"host": 7, "workers": 7, "device": 3}
 """A device's figure is exact. The host's includes whatever its allocators have not given back."""
 _STARTS = 0, 0.25, 0.5, 0.75, 0.875  # shares of the readings, since growth may have begun late
 _PARTS = 16
+_LEAST_LATE_SHARE = 0.33  # of the growth, in the second half of its steps
 _LONGEST_PAUSE = 0.35  # of the steps, between two parts of the growth
 
 
@@ -67,10 +68,10 @@ def _growth(rows: NDArray[Any], place: Place) -> Growth | None:
     floor = np.minimum.accumulate(lows[::-1])[::-1]
     for start in sorted({int(share * len(rows)) for share in _STARTS}):
         gain = floor[-1] - floor[start]
-        # Workers that start anew in each epoch grow within each, but never beyond the last epoch's size.
-        if min(gain, floor[-1] - lows[: start + 1].max()) < _LEAST_BYTES:
-            continue
         first = start + int(np.searchsorted(floor[start:], floor[start] + gain / (4 * _PARTS), "right")) - 1
+        # Workers that start anew in each epoch grow within each, but never beyond the last epoch's size.
+        if min(gain, floor[-1] - lows[: first + 1].max()) < _LEAST_BYTES:
+            continue
         own = rows[first:]
         if _are_enough(own, place) and _is_steady(own["step"], floor[first:]):
             rates = (_slope(own[axis], sizes[first:]) for axis in ("step", "at"))
@@ -91,7 +92,10 @@ def _is_steady(steps: NDArray[Any], floor: NDArray[Any]) -> bool:
     gains, gaps = np.diff(floor) / np.ptp(floor), np.diff(steps) / np.ptp(steps)
     is_one_jump = (gains > np.maximum(0.4, 2 * gaps)).any()
     is_recent = last <= max(2.5 / _PARTS, 1.25 * float(np.sort(pauses)[-3]))
-    return bool(is_recent and max(pauses) <= _LONGEST_PAUSE and not is_one_jump)
+    second_half = 1 - (np.interp((steps[0] + steps[-1]) / 2, steps, floor) - floor[0]) / np.ptp(floor)
+    return bool(
+        is_recent and second_half >= _LEAST_LATE_SHARE and max(pauses) <= _LONGEST_PAUSE and not is_one_jump
+    )
 
 
 def _slope(axis: NDArray[Any], sizes: NDArray[Any]) -> float:

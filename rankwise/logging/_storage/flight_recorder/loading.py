@@ -15,6 +15,9 @@ from rankwise.logging._storage.decoding import Damaged
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
+_TRACE_KEYS = re.compile(
+    rb'"(schemaVersion|traceEvents|deviceProperties|distributedInfo|baseTime|displayTime)'
+)
 _MAX_CONTAINERS = 3_000_000
 _CUT_SHORT = "it is cut short or damaged"
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
@@ -24,7 +27,7 @@ _CLOSERS = bytes(byte in b"aesu" for byte in range(256))
 
 
 def looks_like_a_dump(head: bytes) -> bool:
-    return head.lstrip().startswith((b"{", b"\x80"))
+    return head.lstrip().startswith((b"{", b"\x80")) and not _TRACE_KEYS.search(head)
 
 
 def load(data: bytes) -> Any:
