@@ -113,7 +113,7 @@ def test_a_kill_is_for_lack_of_memory_only_if_a_counter_or_the_limit_shows_it(ow
 def full(allocated, unused, processes):
     return (
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity "
-        f"of 80.00 GiB of which 512.00 MiB is free. {processes}Of the allocated memory {allocated:.2f} GiB is "
+        f"of 80.00 GiB of which 512.00 MiB is free. {processes}Of the allocated memory {allocated} GiB is "
         f"allocated by PyTorch, and {unused:.2f} GiB is reserved by PyTorch but unallocated. If reserved but"
     )
 
