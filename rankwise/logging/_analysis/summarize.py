@@ -8,6 +8,7 @@ import numpy as np
 
 from rankwise.logging._analysis.attempts.cost import with_attempts
 from rankwise.logging._analysis.hangs.status import notes_on, status_of
+from rankwise.logging._analysis.ledger.totals import RunTimes, run_times
 from rankwise.logging._analysis.memory.usage import memory_findings
 from rankwise.logging._analysis.overall import of_logs
 from rankwise.logging._analysis.pipeline import Analysis
@@ -42,22 +43,23 @@ def summary_of(run: Run, analysis: Analysis) -> Summary:
     )
     if not job.capabilities.times:
         return summary
+    times = run_times(job.logs)
     if any(log.stage != "starting" for log in job.logs):
         has_group = job.capabilities.peers or first_rank.backend is not None
         summary = replace(
             summary,
-            **of_all_ranks(analysis),
+            **of_all_ranks(analysis, times),
             steps=analysis.mean_steps,
             straggler_analysis=analysis.straggler_rows(everyone, totals.bins) if has_group else None,
             stragglers=analysis.stragglers if has_group else None,
         )
-    return with_attempts(summary, run) if job.capabilities.history else replace(summary, goodput=None)
+    return with_attempts(summary, run, times) if job.capabilities.history else replace(summary, goodput=None)
 
 
-def of_all_ranks(analysis: Analysis) -> dict[str, Any]:
+def of_all_ranks(analysis: Analysis, times: RunTimes | None = None) -> dict[str, Any]:
     """The fields of a summary that a running job's ranks share with a report."""
     return {
-        **of_logs(analysis.job.logs),
+        **of_logs(analysis.job.logs, times),
         "recoverable_share": analysis.recoverable_share,
         "device": analysis.device,
         "findings": (*analysis.findings, *memory_findings(analysis.job)),

@@ -552,3 +552,8 @@ def test_a_skip_explains_a_rank_that_has_left_but_not_one_that_is_stuck(fields, 
     skipper = log(3, profile=history(60, skipped_backward=1, first_skipped_backward=17), **fields)
     others = (log(rank, stuck(step=59), profile=history(60)) for rank in range(3))
     assert verdict(*others, skipper) == ("hung", [("missing", [3], reason)])
+
+
+def test_the_ranks_of_a_host_that_has_gone_are_named():
+    logs = (log(rank, age=1, host=f"node-{rank // 2}", **(KILLED if rank > 1 else STOPPED)) for rank in WORLD)
+    assert verdict(*logs) == ("failed", [("failed", [2, 3], "killed")])

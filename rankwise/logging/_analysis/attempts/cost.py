@@ -8,7 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from rankwise._common import words
-from rankwise.logging._analysis.attempts.joining import Outline, attempts_of
+from rankwise.logging._analysis.attempts.joining import Outline, attempts_of, outline_of
+from rankwise.logging._analysis.ledger.totals import RunTimes
 from rankwise.logging._model.summary import Attempt, RunMetadata, Summary, Times
 from rankwise.logging._storage.run import Run
 
@@ -25,11 +26,11 @@ def is_on_attempts(note: str) -> bool:
     return note.startswith(_OPENINGS)
 
 
-def with_attempts(summary: Summary, run: Run) -> Summary:
-    """`summary` is that of the newest attempt alone."""
+def with_attempts(summary: Summary, run: Run, newest: RunTimes | None) -> Summary:
+    """`summary` and `newest` are those of the newest attempt alone."""
     about = summary.metadata
     assert isinstance(about, RunMetadata)
-    outlines, unread = attempts_of(run, summary.status, summary.problems)
+    outlines, unread = attempts_of(run, outline_of(run, summary.status, summary.problems, newest))
     attempts = [_attempt(outlines, at) for at in range(len(outlines))]
     notes = [f"{_UNREAD}the earlier run {unread} may be an attempt of this job, but cannot be read."] * bool(
         unread

@@ -48,9 +48,9 @@ _outlines = weakref.WeakKeyDictionary[EarlierRun, Outline | None]()
 """A watch analyses its job again and again, but reads each earlier run once."""
 
 
-def attempts_of(run: Run, status: JobStatus, problems: tuple[Problem, ...]) -> tuple[list[Outline], str]:
+def attempts_of(run: Run, newest: Outline) -> tuple[list[Outline], str]:
     """The oldest first; and the name of a run before those that may be one too, but cannot be read."""
-    attempts = [outline_of(run, status, problems)]
+    attempts = [newest]
     for earlier in run.earlier:
         if earlier not in _outlines:
             _outlines[earlier] = _read(earlier)
@@ -73,7 +73,7 @@ def _read(earlier: EarlierRun) -> Outline | None:
     except (InputError, OSError):
         return None
     problems = problems_of(run.job, channels_of(run.job), run.stuck_after)
-    return outline_of(run, status_of(run.job, problems, run.stuck_after), problems)
+    return outline_of(run, status_of(run.job, problems, run.stuck_after), problems, run_times(run.job.logs))
 
 
 def _ran_beside(earlier: Outline, later: Outline) -> bool:
@@ -90,8 +90,8 @@ def _led_to(earlier: Outline, later: Outline) -> bool:
     return bool(is_near and (earlier.status != "finished" or earlier.was_stopped))
 
 
-def outline_of(run: Run, status: JobStatus, problems: tuple[Problem, ...]) -> Outline:
-    job, times = run.job, run_times(run.job.logs)
+def outline_of(run: Run, status: JobStatus, problems: tuple[Problem, ...], times: RunTimes | None) -> Outline:
+    job = run.job
     problem = next(iter(problems), None) if status in ("failed", "hung") else None
     blamed = problem.ranks if problem and problem.kind in ("failed", "missing", "device") else ()
     first_ends: dict[str, float] = {}

@@ -65,6 +65,9 @@ def _are_all_at_fault(job: Job, first: list[RankLog], moment: int) -> bool:
         return len(first) == 1 and bool(others) and all(log.is_alive or log.error for log in others)
     if len(first) == 1:
         return bool(others)
+    hosts = {log.identity.host for log in first}
+    if any(map(was_stopped, others)) and hosts.isdisjoint(log.identity.host for log in others):
+        return True  # whole hosts have gone, and this launcher stops ranks with SIGTERM
     # A launcher kills the ranks of its own host first, so one that it spared shows that it killed none.
     spared = {log.identity.host for log in others if log.is_alive or last_heard(log) > moment}
-    return spared.issuperset(log.identity.host for log in first)
+    return spared >= hosts

@@ -61,6 +61,7 @@ def explained(job: Job, log: RankLog) -> Iterator[str]:
         yield "the reason is in its standard error"
         if log.identity.accelerator not in (None, "cpu"):
             yield "NCCL's watchdog aborts a process after a timeout, a lost peer or an error of the device"
+            yield "if it was a device-side assert, run again with CUDA_LAUNCH_BLOCKING=1 to find the kernel"
     elif not (log.error or log.signal):
         yield from exhaustion.of_host(job, log)
 

@@ -17,6 +17,11 @@ _WHERE: dict[Place, str] = {
     "host": "on the host",
     "workers": "in the data loader's workers",
 }
+_NAMES: dict[Place, str] = {
+    "device": "Device memory",
+    "host": "Host memory",
+    "workers": "The memory of the data loader's workers",
+}
 KEPT_TENSORS = (
     "look for a list or a sum that keeps a tensor from every step, and with it the step's graph; "
     "keep loss.item() or tensor.detach() instead"
@@ -86,9 +91,9 @@ def _finding(job: Job, ranks: tuple[int, ...], seconds: float, log: RankLog, gro
     last, place = log.memory.readings[-1], growth.place
     limit = log.memory.device_total if place == "device" else log.memory.host_limit
     who = "every rank" if len(ranks) == job.world_size else job.name_ranks(ranks)
-    whose = f" of {who}" * job.capabilities.peers
+    whose = f" on {who}" * job.capabilities.peers
     message = (
-        f"The memory{whose} {_WHERE[place]} grows by {'up to ' * (len(ranks) > 1)}{rate(growth)} since step "
+        f"{_NAMES[place]} grows by {'up to ' * (len(ranks) > 1)}{rate(growth)}{whose} since step "
         f"{growth.since_step:,}, and has reached {words.rough_size(last[place])}."
     )
     evidence: dict[str, float | str] = {
