@@ -5,6 +5,8 @@ import re
 DEVICE_IS_FULL = re.compile(
     r"^(torch\.[\w.]*)?OutOfMemoryError|\b(CUDA|HIP|XPU|MPS backend)( error:| failure \d*)? '?out of memory"
     r"|(CU|HIP)(BLAS|DNN)_STATUS_ALLOC_FAILED|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"
+    # torch asks NVML for its message on a full device, and fails with this where NVML does not answer.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
 )
 HOST_IS_FULL = re.compile(
     r"^[\w.]*(?<!OutOf)MemoryError|DefaultCPUAllocator: (can't allocate|not enough) memory"

@@ -165,6 +165,6 @@ def _larger_batch(log: RankLog) -> Iterator[str]:
     if earlier and (usual := np.median(earlier)) and last >= max(_LARGER * usual, max(earlier)):
         shape = log.profile.facts.get("most_elements")
         yield (
-            f"this batch was larger than any before it: {last / usual:.1f} times the usual size"
+            f"this batch was larger than any before it: {last / usual:,.1f} times the usual size"
             f"{f', with a tensor of shape {shape}' if shape else ''}. Limit a batch's length or its tokens"
         )
