@@ -49,9 +49,15 @@ def time_line(summary: Summary) -> str:
     return f"{whole_time(summary)}: {listed}."
 
 
+def _covers_several_ranks(summary: Summary) -> bool:
+    """A report does, and a running job's summary does once the ranks have been compared."""
+    metadata = summary.metadata
+    return metadata.world_size > 1 and (metadata.rank is None or summary.findings is not None)
+
+
 def whole_time(summary: Summary) -> str:
     assert summary.time_s
-    is_average = summary.findings is not None and summary.metadata.world_size > 1
+    is_average = _covers_several_ranks(summary)
     whose = "The average rank's" if is_average else "The trace's" if is_trace(summary) else "The process's"
     attempts = len(summary.attempts or ())
     return f"{whose} {words.duration(summary.time_s.total * 1e9)}" + f" in {attempts:,} attempts" * (
@@ -140,9 +146,7 @@ def memory_line(summary: Summary) -> str:
         parts.append(part("device", memory.device_peak_bytes, growth, total))
     if memory.host_peak_bytes:
         parts.append(part("host", memory.host_peak_bytes, memory.host_growth_bytes_per_step))
-    is_worst = summary.metadata.world_size > 1 and (
-        summary.metadata.rank is None or summary.findings is not None
-    )
+    is_worst = _covers_several_ranks(summary)
     return f"Peak memory{' of any rank' * is_worst}: {'; '.join(parts)}." if parts else ""
 
 

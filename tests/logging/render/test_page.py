@@ -81,7 +81,7 @@ def column(page, table, number):
 
 def test_the_finding_and_its_advice_come_before_the_charts_and_tables(straggler):
     assert re.search(r"Rank 2 .* data loader.*\s+Check the disk", straggler.inner_text("#diagnosis .finding"))
-    assert re.search(r"time lost\s*840 ms\s+in the average step\s*30 ms", straggler.inner_text(".evidence"))
+    assert re.search(r"time lost\s*840 ms\s+per step\s*30 ms", straggler.inner_text(".evidence"))
     assert re.search(r"input 5%\s+forward 3\d%", straggler.inner_text("#account"))
     titles = straggler.locator("h2").all_text_contents()
     assert titles[:6] == [

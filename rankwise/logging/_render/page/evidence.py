@@ -7,7 +7,7 @@ from rankwise.logging._model.summary import Finding
 
 _LABELS = {
     "lost_s": "time lost",
-    "ms_per_step": "in the average step",
+    "ms_per_step": "per step",
     "stop_ms": "each stop",
     "bytes_per_step": "growth in each step",
     "limit_in_s": "limit reached in",
