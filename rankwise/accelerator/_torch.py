@@ -10,6 +10,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 GLOO_SCATTERS_SUMS_ONLY = torch.__version__ < "2.13"
 """In torch 2.8 gloo's reduce-scatter adds, whatever it is asked. 2.13 is the first known to be right."""
 
+BLOCKING_LAUNCHES = "CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING"
+"""With one of these variables at 1, the host waits for each kernel."""
+COPY_METHODS = "cuda", "xpu", "hpu", "npu"
+"""The methods that move a tensor to a device."""
+GRAPH_FILES = "cuda/graphs.py", "xpu/graphs.py"
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
 
 def require_supported_torch() -> None:
     """Our metadata sets no lower bound on torch, because pip would meet it by replacing a vendor's build."""
@@ -71,6 +79,17 @@ def nvml_identity(index: int | None) -> str | int:
     if torch.cuda.is_initialized():
         return str(torch.cuda.get_device_properties(index).uuid)
     return torch.cuda._get_nvml_device_index(index or 0)
+
+
+def allows_tf32() -> bool:
+    """Reading the older setting raises in a program that has used the newer one."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def pinned_requests() -> int:
+    """Each read of a scalar from a GPU, such as `item()`, asks for a little pinned memory."""
+    return int(torch.cuda.host_memory_stats_as_nested_dict()["active_requests"]["allocated"])
 
 
 def mps_generator() -> torch.Generator:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
-from rankwise.accelerator import Accelerator, AcceleratorError, Limits
+from rankwise.accelerator import Accelerator, AcceleratorError, DeviceReport, Limits
+from rankwise.accelerator._common.report import THROTTLE_REASONS
 
 _PROBE_BYTES = 64 << 20  # large enough that an allocator cannot serve it from what it holds already
 _PAUSE_MS = 20
@@ -224,6 +226,23 @@ def _graphs(accelerator: Accelerator) -> None:
     expect(counter.cpu().item() == before + 1, "replay_graph() must run the captured work once")
 
 
+def _device_report(accelerator: Accelerator) -> None:
+    before, after = (accelerator.device_report(index) for index in (None, accelerator.current_device()))
+    expect(isinstance(before, DeviceReport), "device_report() must return a DeviceReport")
+    figures = {name: own for name, own in vars(after).items() if own is not None}
+    reasons, fallbacks = figures.pop("throttled", ()), figures.pop("cpu_fallbacks", {})
+    is_known = isinstance(reasons, tuple) and set(reasons) <= set(THROTTLE_REASONS)
+    expect(is_known, f"throttled must be a tuple of some of {THROTTLE_REASONS}, not {reasons!r}")
+    expect(isinstance(fallbacks, Mapping), "cpu_fallbacks must map operators to counts")
+    for name, own in (figures | dict(fallbacks)).items():
+        most = 1 if name.endswith(("_share", "utilization")) else math.inf
+        expect(
+            isinstance(own, int | float) and 0 <= own <= most, f"{name} must be from 0 to {most}, not {own!r}"
+        )
+    for name in ("device_frees", "allocator_retries", "syncs", "graph_compiles", "graph_compile_seconds"):
+        expect(figures.get(name, 0) >= (getattr(before, name) or 0), f"{name} is a total, and must not fall")
+
+
 def _compiling(accelerator: Accelerator) -> None:
     before = accelerator.get_compile_backend()
     accelerator.set_compile_backend("eager")
@@ -261,6 +280,7 @@ CHECKS: dict[str, Callable[[Accelerator], None]] = {
     "streams": _streams,
     "events": _events,
     "memory": _memory,
+    "device report": _device_report,
     "pinned memory": _pinned_memory,
     "types": _types,
     "autocast": _autocast,

@@ -189,6 +189,9 @@ class Card:
     def memory_stats(self, device=None):
         return {"allocated_bytes.all.current": self._sim.memory_allocated(), "num_ooms": 0}
 
+    def memory_stats_as_nested_dict(self, device=None):
+        return {"num_device_free": 3, "num_alloc_retries": 1}
+
     def mem_get_info(self, device=None):
         return 15 * GIB - self.memory_reserved(), 16 * GIB
 
@@ -229,7 +232,8 @@ class _Nvidia(Card):
 
     def get_device_properties(self, device=None):
         self._check(device)
-        return types.SimpleNamespace(total_memory=16 * GIB, uuid=f"5e1f-{device}")
+        address = {"pci_domain_id": 0, "pci_bus_id": 0xC0 + (device or 0), "pci_device_id": 0}
+        return types.SimpleNamespace(total_memory=16 * GIB, uuid=f"5e1f-{device}", **address)
 
     def get_device_capability(self, device=None):
         return 8, 0
@@ -249,6 +253,15 @@ class _Intel(Card):
     def get_device_properties(self, device=None):
         self._check(device)
         return types.SimpleNamespace(total_memory=16 * GIB, has_fp16=True, has_fp64=self.fp64)
+
+    def utilization(self, device=None):
+        return 70.0
+
+    def clock_rate(self, device=None):
+        return 1600.0
+
+    def temperature(self, device=None):
+        raise RuntimeError("GPU temperature querying is not available. Try running with elevated privileges.")
 
 
 class _Apple(Card):

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from rankwise.accelerator import Accelerator, AcceleratorError
+from rankwise.accelerator import Accelerator, AcceleratorError, DeviceReport
 from rankwise.accelerator._common.cpu_module import Event
 from rankwise.accelerator._devices.cpu import CpuAccelerator
 from rankwise.accelerator._devices.other import OtherAccelerator
@@ -30,6 +30,9 @@ FAULTS = [
     ("events", "Event", None),
     ("memory", "memory_allocated", lambda self, index=None: 0),
     ("memory", "total_memory", lambda self, index=None: 16),
+    ("device report", "device_report", lambda self, index=None: {}),
+    ("device report", "device_report", lambda self, index=None: DeviceReport(utilization=95)),
+    ("device report", "device_report", lambda self, index=None: DeviceReport(throttled="heat")),
     ("pinned memory", "is_pinned", lambda self, tensor: False),
     ("types", "HalfTensor", torch.FloatTensor),
     ("autocast", "autocast", lambda self, dtype=None: contextlib.nullcontext()),

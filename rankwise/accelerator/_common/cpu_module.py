@@ -6,10 +6,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.errors import AcceleratorError
-from rankwise.accelerator._common.host_memory import ResidentMemory, free_and_total
+from rankwise.accelerator._common.host_memory import ResidentMemory, free_and_total, total_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -140,6 +141,9 @@ class CpuModule(HostStreams):
 
     def reset_peak_memory_stats(self, device: object = None) -> None:
         self._resident.reset_peak()
+
+    def get_device_properties(self, device: object = None) -> SimpleNamespace:
+        return SimpleNamespace(total_memory=total_bytes())
 
     def mem_get_info(self, device: object = None) -> tuple[int, int]:
         return free_and_total()

@@ -1,6 +1,9 @@
 """Host memory figures: this process's resident set, and what is free within its cgroup limits."""
 
 import contextlib
+import functools
+import mmap
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -22,9 +25,14 @@ _FILES = {
 }
 
 
-def _read(path: Path) -> str:
+def _read(path: Path | str) -> str:
+    """Without Python's file objects, which take longer than the kernel does."""
     try:
-        return path.read_text(errors="replace")
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 2**14), b"")).decode(errors="replace")
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 
@@ -52,6 +60,18 @@ def _control_groups(root: Path) -> Iterator[tuple[Path, _Files]]:
                 yield root / mount_point / group, _FILES[kind]
 
 
+@functools.cache
+def _limits() -> tuple[int, list[str]]:
+    """The machine's memory, and the files of the limits. A limit may change while a job runs."""
+    files = [folder / own.limit for folder, own in _control_groups(Path("/"))]
+    return psutil.virtual_memory().total, [str(path) for path in files if path.exists()]
+
+
+def total_bytes() -> int:
+    machine, files = _limits()
+    return min([machine, *(int(text) for text in map(_read, files) if text[:1].isdigit())])
+
+
 def free_and_total(root: Path = Path("/")) -> tuple[int, int]:
     """Bytes that are still free, and bytes in all, within the tightest limit on this process."""
     machine = psutil.virtual_memory()
@@ -73,7 +93,8 @@ class ResidentMemory:
         self._stale_mark = 0
 
     def now(self) -> int:
-        resident: int = psutil.Process().memory_info().rss
+        pages = _read("/proc/self/statm").split()
+        resident: int = int(pages[1]) * mmap.PAGESIZE if pages else psutil.Process().memory_info().rss
         self._peak = max(self._peak, resident)
         return resident
 
@@ -90,4 +111,5 @@ class ResidentMemory:
 
     @staticmethod
     def _high_water_mark() -> int:
-        return 1024 * (_number(_read(Path("/proc/self/status")), "VmHWM:") or 0)
+        _, found, rest = _read("/proc/self/status").partition("\nVmHWM:")
+        return 1024 * int(rest.split(None, 1)[0]) if found else 0

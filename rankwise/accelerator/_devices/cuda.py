@@ -13,7 +13,9 @@ from typing import Any
 
 from rankwise.accelerator._common.backends import NCCL
 from rankwise.accelerator._common.installation import built_for
+from rankwise.accelerator._common.readings import Figures, available
 from rankwise.accelerator._common.visible import entries
+from rankwise.accelerator._devices import amdsmi, nvml
 from rankwise.accelerator._devices.hpu_bridge import poses_as_cuda
 from rankwise.accelerator._interface.accelerator import Accelerator
 
@@ -109,17 +111,36 @@ class CudaAccelerator(Accelerator):
         else:
             self._module.nvtx.range_pop()
 
-    def _health(self, device_index: int | None) -> dict[str, float | str]:
-        from rankwise.accelerator._devices import nvml
+    def _sensors(self, device_index: int | None) -> Figures:
         from rankwise.accelerator._torch import nvml_identity
 
-        try:
-            if built_for("hip"):
-                return {}
-            instances = _mig_instances()
-            return nvml.health(instances[device_index or 0] if instances else nvml_identity(device_index))
-        except Exception:
-            return {}
+        is_open = self._module.is_initialized()
+        if built_for("hip"):
+            own = self._module.get_device_properties(device_index) if is_open else None
+            address = own and f"{own.pci_domain_id:04x}:{own.pci_bus_id:02x}:{own.pci_device_id:02x}.0"
+            return amd.sensors() if address and (amd := amdsmi.gpu(address)) else {}
+        instances = _mig_instances()
+        gpu = nvml.gpu(instances[device_index or 0] if instances else nvml_identity(device_index))
+        found = gpu.sensors(is_open) if gpu else {}
+        return found | available(
+            float32_flops=lambda: (is_open and self._float32_flops(device_index, found)) or None
+        )
+
+    def _float32_flops(self, device_index: int | None, sensors: Figures) -> float | None:
+        """From Ampere on, tensor cores would take float32 products if TF32 were allowed."""
+        from rankwise.accelerator._torch import allows_tf32
+
+        gpu = self._module.get_device_properties(device_index)
+        if gpu.major < 8 or allows_tf32():
+            return None
+        lanes = 64 if (gpu.major, gpu.minor) == (8, 0) else 128
+        return float(2 * lanes * gpu.multi_processor_count * sensors["max_clock_mhz"] * 1e6)
+
+    def _counters(self, device_index: int | None) -> Figures:
+        from rankwise.accelerator._torch import pinned_requests
+
+        counters = super()._counters(device_index)
+        return counters and counters | available(syncs=pinned_requests)
 
     def _stream_finder(self, device_index: int | None) -> Callable[[], Any]:
         from rankwise.accelerator._torch import cuda_stream_finder

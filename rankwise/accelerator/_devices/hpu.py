@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.backends import HCCL
 from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._common.readings import Figures, available
+from rankwise.accelerator._devices import hlml
 from rankwise.accelerator._devices import hpu_bridge as bridge
 from rankwise.accelerator._interface.accelerator import Accelerator
 
@@ -23,6 +25,7 @@ class HpuAccelerator(Accelerator):
     )
     _compile_backend = "hpu_backend"
     _handles_track_calls = False  # its futures are complete from the start
+    _tells_idle = False  # querying a stream joins the pipeline
     _limits = HCCL
 
     def communication_backend_name(self) -> str:
@@ -112,7 +115,21 @@ class HpuAccelerator(Accelerator):
 
     def mark_step(self) -> None:
         self._require()
-        bridge.mark_step()
+        bridge.core().mark_step()
+
+    def _graph_launcher(self) -> tuple[Any, str] | None:
+        return (bridge.core(), "mark_step") if bridge.is_lazy() else None
+
+    def _sensors(self, device_index: int | None) -> Figures:
+        return hlml.sensors(bridge.chosen())
+
+    def _counters(self, device_index: int | None) -> Figures:
+        return available(
+            graph_compiles=lambda: int(bridge.metric("graph_compilation")["TotalNumber"]),
+            graph_compile_seconds=lambda: bridge.metric("graph_compilation")["TotalTime"] / 1e6,
+            cpu_fallbacks=lambda: dict(bridge.metric("cpu_fallback")["FallbackOps"]),
+            allocator_retries=lambda: int(bridge.metric("memory_defragmentation")["TotalNumber"]),
+        )
 
     def _graph_class(self) -> Any:
         return super()._graph_class() if bridge.is_lazy() else None

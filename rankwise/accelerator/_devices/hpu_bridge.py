@@ -61,8 +61,14 @@ def poses_as_cuda() -> bool:
     return wanted and importlib.util.find_spec("habana_frameworks") is not None
 
 
-def mark_step() -> None:
-    sys.modules[f"{_PACKAGE}.core"].mark_step()
+def core() -> Any:
+    return sys.modules[f"{_PACKAGE}.core"]
+
+
+def metric(name: str) -> dict[str, Any]:
+    """One of the totals that the bridge keeps from its import on."""
+    metrics = sys.modules.get(f"{_PACKAGE}.hpu.metrics") or sys.modules[f"{_PACKAGE}.hpu"].metrics
+    return dict(metrics.metric_global(name).stats())
 
 
 def is_lazy() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from rankwise.accelerator._common.backends import ONECCL
 from rankwise.accelerator._common.errors import AcceleratorError, summarize
 from rankwise.accelerator._common.installation import built_for
+from rankwise.accelerator._common.readings import Figures, available, percent
 from rankwise.accelerator._interface.accelerator import Accelerator
 
 
@@ -84,6 +85,17 @@ class XpuAccelerator(Accelerator):
 
     def _allow_background_queries(self, device_index: int | None) -> bool:
         return True  # SYCL records a graph queue by queue, and all devices share one context
+
+    def _sensors(self, device_index: int | None) -> Figures:
+        """Newer releases of torch read these through pyzes. Some need root, and utilization takes 100 ms."""
+        module = self._module
+        if not module.is_initialized():
+            return {}
+        return available(
+            utilization=lambda: percent(module.utilization(device_index)),
+            clock_mhz=lambda: max(float(module.clock_rate(device_index)), 0) or None,
+            temperature_c=lambda: float(module.temperature(device_index)),
+        )
 
     def visible_devices_envs(self) -> list[str]:
         return ["ZE_AFFINITY_MASK"]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.errors import AcceleratorError
+from rankwise.accelerator._common.readings import Figures
 from rankwise.accelerator._interface.device import Device
 
 if TYPE_CHECKING:
@@ -17,10 +19,14 @@ if TYPE_CHECKING:
 
 
 _MAX_POOL = 256  # torch's pools have 32 streams
+_MEMORY_KEYS = [
+    f"{kind}_bytes.all.{when}" for kind in ("allocated", "reserved") for when in ("current", "peak")
+]
 _LEFT_TO_DEEPSPEED = {
     *("op_builder_dir", "create_op_builder", "get_op_builder", "build_extension"),
     *("prefer_triton_grouped_mm", "supported_subchannel_quantization_formats"),
     *("register_host_memory", "unregister_host_memory", "pin_memory_alignment"),
+    *("get_grouped_mm", "get_training_quantization_config"),
     *("class_dict", "supports_nvtx_domain", "communication_backend_version"),
 }
 
@@ -49,6 +55,9 @@ class Accelerator(Device):
 
     _handles_track_calls = True
     """False if a `Work` cannot tell when its call ends. The logger then times a sample of the calls."""
+
+    _tells_idle = True
+    """Whether `Stream.query()` costs little, and says if the device has run out of work."""
 
     if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid
 
@@ -150,6 +159,10 @@ class Accelerator(Device):
         """Whether this new stream can wait without holding up the default one."""
         return False
 
+    def _graph_launcher(self) -> tuple[Any, str] | None:
+        """On a lazy device, the owner and the name of the function with which programs launch its graph."""
+        return None
+
     def _pooled_streams(self, device_index: int | None) -> list[Any]:
         """The streams that torch hands out in turn, at normal and at high priority."""
         streams = []
@@ -189,13 +202,12 @@ class Accelerator(Device):
     def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
         """The vendor's own figures, and on every accelerator `torch.cuda`'s four keys for the ones above."""
         own = self._call("memory_stats", device_index) if hasattr(self._module, "memory_stats") else {}
-        return {
-            "allocated_bytes.all.current": self.memory_allocated(device_index),
-            "allocated_bytes.all.peak": self.max_memory_allocated(device_index),
-            "reserved_bytes.all.current": self.memory_reserved(device_index),
-            "reserved_bytes.all.peak": self.max_memory_reserved(device_index),
-            **own,
-        }
+        if all(key in own for key in _MEMORY_KEYS):
+            return dict(own)
+        figures = allocated = [self.memory_allocated(device_index), self.max_memory_allocated(device_index)]
+        if not self._is_cpu:
+            figures = [self.memory_reserved(device_index), self.max_memory_reserved(device_index)]
+        return {**dict(zip(_MEMORY_KEYS, allocated + figures, strict=True)), **own}
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
         """Start the peaks again from what is in use now."""
@@ -234,6 +246,17 @@ class Accelerator(Device):
         """Give unused memory back to the driver, where the allocator can."""
         if hasattr(self._module, "empty_cache"):
             self._module.empty_cache()
+
+    def _counters(self, device_index: int | None) -> Figures:
+        """Those of torch's caching allocator, on a device that has it."""
+        module = self._module
+        if not (hasattr(module, "memory_stats_as_nested_dict") and module.is_initialized()):
+            return {}
+        stats = module.memory_stats_as_nested_dict(*self._arguments(device_index))
+        return {
+            "device_frees": stats.get("num_device_free"),
+            "allocator_retries": stats.get("num_alloc_retries"),
+        }
 
     # Host memory
 
@@ -303,7 +326,16 @@ class Accelerator(Device):
         """Whether the device computes in float64."""
         return self._computes_in("float64")
 
+    @cached_property
+    def _tried_dtypes(self) -> dict[str, bool]:
+        return {}
+
     def _computes_in(self, dtype_name: str) -> bool:
+        if (works := self._tried_dtypes.get(dtype_name)) is None:
+            works = self._tried_dtypes[dtype_name] = self._try_dtype(dtype_name)
+        return works
+
+    def _try_dtype(self, dtype_name: str) -> bool:
         """Try it: some devices refuse a dtype, and others quietly use a narrower one."""
         import torch
 
@@ -407,14 +439,16 @@ class Accelerator(Device):
 
     # Profiler ranges
 
+    @cached_property
+    def _ranges(self) -> Any:
+        from rankwise.accelerator._interface.ranges import Ranges
+
+        return Ranges()
+
     def range_push(self, msg: str, domain: str | None = None, category: str | int | None = None) -> None:
         """Open a named range in the profiler's trace. `domain` and `category` are for NVTX."""
-        from rankwise.accelerator._interface.ranges import RANGES
-
-        RANGES.push(msg)
+        self._ranges.push(msg)
 
     def range_pop(self, domain: str | None = None) -> None:
         """Close the range that this thread opened last, if there is one."""
-        from rankwise.accelerator._interface.ranges import RANGES
-
-        RANGES.pop()
+        self._ranges.pop()

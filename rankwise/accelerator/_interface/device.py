@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.accelerator._common.backends import GLOO, Limits
 from rankwise.accelerator._common.errors import AcceleratorError, summarize
+from rankwise.accelerator._common.readings import Figures, available
+from rankwise.accelerator._common.report import DeviceReport
 from rankwise.accelerator._common.variable import request
 from rankwise.accelerator._common.visible import entries, narrow, shared_by_torchrun
 
@@ -128,8 +130,31 @@ class Device(ABC):
         """What `rankwise doctor` should add about this accelerator."""
         return []
 
-    def _health(self, device_index: int | None) -> dict[str, float | str]:
-        """`clock_mhz`, `max_clock_mhz`, `temperature_c` and `throttled` (why, or empty). Never raises."""
+    def device_report(self, device_index: int | None = None) -> DeviceReport:
+        """How busy the device is, its clocks, who else uses it, and its counters, as far as its vendor tells.
+
+        It neither starts the device nor waits for it. The logger calls it about twice a second, on a thread
+        of its own.
+        """
+        self._require()
+        return DeviceReport(**self._sensors_or_none(device_index), **self._counters(device_index))
+
+    def _report_sensors(self, device_index: int | None) -> DeviceReport:
+        """For the logger, which reads the built-in devices' counters on the training thread instead."""
+        if type(self).device_report is not Device.device_report:
+            return self.device_report(device_index)
+        return DeviceReport(**self._sensors_or_none(device_index))
+
+    def _sensors_or_none(self, device_index: int | None) -> Figures:
+        found: Figures = available(own=lambda: self._sensors(device_index)).get("own", {})
+        return found
+
+    def _sensors(self, device_index: int | None) -> Figures:
+        """What the vendor's management library tells. If it cannot find the device, this may raise."""
+        return {}
+
+    def _counters(self, device_index: int | None) -> Figures:
+        """What torch, or the vendor's bridge to it, has counted in this process."""
         return {}
 
     def _attribute(self, name: str) -> Any:

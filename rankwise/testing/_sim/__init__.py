@@ -14,6 +14,7 @@ class SimAccelerator(Accelerator):
         "Use torch 2.13 or later, and call get_accelerator().device_name() before the first backward pass"
     )
     _compile_backend = "aot_eager"  # inductor has no code generator for it
+    _tells_idle = False  # its kernels run on the host
     _limits = GLOO
 
     def communication_backend_name(self) -> str:

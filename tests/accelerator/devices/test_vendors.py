@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from rankwise.accelerator import AcceleratorError, get_accelerator, set_accelerator
+from rankwise.accelerator import AcceleratorError, DeviceReport, get_accelerator, set_accelerator
 from rankwise.testing import check_accelerator
 from support import gaudi, vendors
 
@@ -298,10 +298,16 @@ def test_health_is_read_from_the_visible_gpu_without_starting_the_driver(alone):
         nvml.nvmlDeviceGetMaxClockInfo.return_value = 1980
         nvml.nvmlDeviceGetTemperature.side_effect = LookupError  # not supported
         nvml.nvmlDeviceGetCurrentClocksThrottleReasons.return_value = 0x1 | 0x4 | 0x40
-        return get_accelerator()._health(1), get_accelerator()._health(7), card.started
+        nvml.nvmlDeviceGetUtilizationRates.return_value.gpu = 95
+        nvml.nvmlDeviceGetComputeRunningProcesses.return_value = ["another"]
+        # Neither id is this process's, as in a container.
+        uses = [mock.Mock(pid=-pid, smUtil=use, timeStamp=1) for pid, use in ((1, 60), (2, 35))]
+        nvml.nvmlDeviceGetProcessUtilization.return_value = uses
+        return get_accelerator().device_report(1), get_accelerator().device_report(7), card.started
 
-    figures = {"clock_mhz": 1003, "max_clock_mhz": 1980, "throttled": "the power cap, temperature"}
-    assert alone(read, CUDA_VISIBLE_DEVICES="2,3") == (figures, {}, False)
+    clocks = {"clock_mhz": 1003, "max_clock_mhz": 1980, "throttled": ("power", "temperature")}
+    report = DeviceReport(**clocks, utilization=0.95, other_processes=1, others_utilization=0.35)
+    assert alone(read, CUDA_VISIBLE_DEVICES="2,3") == (report, DeviceReport(), False)
 
 
 @pytest.mark.parametrize(
@@ -320,7 +326,41 @@ def test_a_mig_instance_has_the_health_of_its_gpu(alone, known_as, env):
             getattr(nvml, f"nvmlDeviceGet{query}").side_effect = lambda handle, *_: {"GPU": 4}[handle]
         if not env:
             card.init()
-        return get_accelerator()._health(0), card.started
+        return get_accelerator().device_report(0), card.started
 
-    figures = {"clock_mhz": 4, "max_clock_mhz": 4, "temperature_c": 4, "throttled": "the power cap"}
-    assert alone(read, **env) == (figures, not env)
+    figures = {"clock_mhz": 4, "max_clock_mhz": 4, "temperature_c": 4, "throttled": ("power",)}
+    report, has_started = alone(read, **env)
+    assert ({name: getattr(report, name) for name in figures}, has_started) == (figures, not env)
+
+
+def test_an_amd_gpu_is_found_by_its_address_and_gives_what_it_has(alone):
+    def read():
+        card, smi = vendors.cuda(rocm=True), mock.Mock()
+        sys.modules["amdsmi"] = smi
+        card.init()
+        smi.amdsmi_get_processor_handle_from_bdf.side_effect = {"0000:c1:00.0": "gpu"}.__getitem__
+        smi.amdsmi_get_gpu_activity.return_value = {"gfx_activity": 80}
+        smi.amdsmi_get_clock_info.return_value = {"clk": 1200, "max_clk": 2100}
+        smi.amdsmi_get_temp_metric.return_value = "N/A"
+        smi.amdsmi_get_gpu_process_list.return_value = [{"memory_usage": {"vram_mem": n}} for n in (0, 9, 9)]
+        smi.amdsmi_get_gpu_metrics_info.side_effect = [
+            {"ppt_residency_acc": 5, "socket_thm_residency_acc": count, "vr_thm_residency_acc": "N/A"}
+            for count in (1, 2)
+        ]
+        return [get_accelerator().device_report(1) for _ in range(2)]
+
+    figures = {"utilization": 0.8, "clock_mhz": 1200, "max_clock_mhz": 2100, "other_processes": 1}
+    figures |= {"device_frees": 3, "allocator_retries": 1}
+    assert alone(read) == [DeviceReport(**figures), DeviceReport(**figures, throttled=("temperature",))]
+
+
+@pytest.mark.skipif(not hasattr(torch.xpu, "utilization"), reason="this torch cannot read an Intel GPU")
+def test_an_intel_gpu_gives_what_needs_no_root(alone):
+    def read():
+        card = vendors.xpu()
+        before = get_accelerator().device_report()
+        card.init()
+        return before, get_accelerator().device_report()
+
+    after = DeviceReport(utilization=0.7, clock_mhz=1600, device_frees=3, allocator_retries=1)
+    assert alone(read) == (DeviceReport(), after)
