@@ -1,6 +1,8 @@
 """A complete accelerator. It uses the CPU, so that it can be tried anywhere: see docs/plugins.md."""
 
-from rankwise.accelerator import Accelerator, Limits
+import psutil
+
+from rankwise.accelerator import Accelerator, DeviceReport, Limits
 
 
 class ExampleAccelerator(Accelerator):
@@ -19,6 +21,10 @@ class ExampleAccelerator(Accelerator):
 
     def communication_device_name(self) -> str:
         return "cpu"  # gloo takes host tensors
+
+    def device_report(self, device_index: int | None = None) -> DeviceReport:
+        # A vendor's management library goes here. Leave out what it cannot tell.
+        return DeviceReport(utilization=psutil.cpu_percent() / 100, throttled=())
 
     def backend_limits(self, backend: str) -> Limits | None:
         limits = super().backend_limits(backend)

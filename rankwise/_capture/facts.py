@@ -14,6 +14,7 @@ import torch.distributed as dist
 from rankwise._capture import _torch
 from rankwise._capture.probe import Probe
 from rankwise._common import masking, stacks
+from rankwise.accelerator._torch import BLOCKING_LAUNCHES
 from rankwise.logging._recording.recorder import Recorder
 
 _PERIOD_SECONDS = 1.0
@@ -79,8 +80,6 @@ def _cores() -> dict[str, float | str]:
 
 
 def _debug_modes() -> dict[str, float | str]:
-    is_blocking = (
-        name for name in ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING") if os.environ.get(name) == "1"
-    )
+    is_blocking = (name for name in BLOCKING_LAUNCHES if os.environ.get(name) == "1")
     checks_calls = dist.is_initialized() and _torch.checks_calls()
     return {"blocking_launches": next(is_blocking, ""), "checks_calls": int(checks_calls)}

@@ -22,6 +22,7 @@ from rankwise._capture.calls.completion import CompletionTracker
 from rankwise._capture.calls.kernels import CallProbe
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.collector import Collector
+from rankwise._capture.device import DeviceProbe
 from rankwise._capture.facts import Facts
 from rankwise._capture.memory import MemoryProbe
 from rankwise._capture.probe import Probe
@@ -58,6 +59,7 @@ class Session:
             self.steps: lambda settings: settings.prof_all,
             Facts(self.recorder): lambda settings: settings.prof_all,
             Sampler(training, collector.total_ns): lambda settings: settings.prof_all,
+            DeviceProbe(training, self.recorder, self.observer.warn_once): lambda settings: settings.prof_all,
             MemoryProbe(training, self.recorder): lambda _: True,
             Profiling(training, self.recorder, self._log): lambda settings: settings.log_dir is not None,
             watcher: lambda settings: settings.log_dir is not None,

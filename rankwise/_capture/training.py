@@ -14,8 +14,13 @@ class Training:
     """The main thread, or the one that steps the optimizer."""
     timer: DeviceTimer | None = None
     """Of the device that it trains on."""
+    has_one_device: bool = True
+    """False if the model is spread over several, of which one idles while another computes."""
     worker_line: str | None = None
     """While a batch is awaited from worker processes, which are not sampled: their dataset's function."""
-    on_step: list[Callable[[int], None]] = field(default_factory=list)
-    """Called on the training thread as a step ends, with the number of the next."""
+    on_step: list[Callable[[int], bool | None]] = field(default_factory=list)
+    """Called on the training thread as a step ends, with the number of the next.
+
+    One that has held the thread up returns True, and that time is then left out of the ledger.
+    """
     builder: StepBuilder = field(default_factory=StepBuilder)

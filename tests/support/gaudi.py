@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -57,6 +58,26 @@ class Gaudi(Card):
         self.Event, self.Stream, self.stream = queues.Event, queues.Stream, queues.stream
         self.set_stream = queues.set_stream
         queues.install()
+        self.metrics = {
+            "graph_compilation": {"TotalNumber": 0, "TotalTime": 0, "AvgTime": 0},  # in microseconds
+            "cpu_fallback": {"TotalNumber": 0, "FallbackOps": {}},
+            "memory_defragmentation": {"TotalNumber": 0, "TotalSuccessful": 0, "AvgTime": 0, "MaxTime": 0},
+        }
+
+    def compile_graph(self, seconds):
+        """The host stands still meanwhile."""
+        self.queues.synchronize()
+        time.sleep(seconds)
+        self.metrics["graph_compilation"]["TotalNumber"] += 1
+        self.metrics["graph_compilation"]["TotalTime"] += int(seconds * 1e6)
+
+    def fall_back(self, operator):
+        metric = self.metrics["cpu_fallback"]
+        metric["TotalNumber"] += 1
+        metric["FallbackOps"][operator] = metric["FallbackOps"].get(operator, 0) + 1
+
+    def metric_global(self, name):
+        return types.SimpleNamespace(stats=lambda: list(self.metrics[name].items()))
 
     def current_stream(self, device=None):
         return self.queues.current
@@ -192,6 +213,7 @@ class _Package:
         package.core = FakeModule(_module(f"{PACKAGE}.core", SURFACE["core"]), self.card)
         package.hpu = torch.hpu = FakeModule(hpu, self.card)
         sys.modules.update({module.__name__: module for module in (package.core, package.hpu)})
+        sys.modules[f"{PACKAGE}.hpu.metrics"] = types.SimpleNamespace(metric_global=self.card.metric_global)
         dist.Backend.register_backend("hccl", make_backend, devices=["sim"])
         if os.environ.get("PT_HPU_GPU_MIGRATION") == "1":
             torch.cuda.is_available, torch.cuda.device_count = torch.hpu.is_available, torch.hpu.device_count

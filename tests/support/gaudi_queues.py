@@ -228,6 +228,8 @@ def _classes(card):
 
         def record(self, stream=None):
             card.use()
+            if card._has_waited:  # an idle card reaches it at once
+                card.host_time = max(card.host_time, card.now())
             if not card.lazy or stream in (None, card.current):
                 card.stall()
             self.times = (stream or card.current)._times()

@@ -86,6 +86,8 @@ class CompletionTracker:
         self.devices: list[DeviceTimer] = []
         self.graphs = Graphs(observer, self.devices)
         self.on_new_device: Callable[[Accelerator], None] = lambda _: None
+        self.around_launch: Callable[[bool], None] = lambda _: None
+        """Called before and after the program launches a lazy device's graph."""
         self._timers: dict[torch.device, DeviceTimer | None] = {}
         # A future's callback would be more exact than polling, but it needs the GIL. It deadlocks against a
         # group's destructor, which holds the GIL while it joins the backend's threads.

@@ -69,7 +69,8 @@ class CallProbe(Probe):
         self._run({what: partial(hooks.wrap_streams, self._tracker, accelerator)})
         for timer in self._tracker.devices:
             if isinstance(timer, SampledTimer) and not accelerator._handles_track_calls:
-                self._run({f"the use of {accelerator.name} streams": timer.wrap})
+                wrap = partial(timer.wrap, self._tracker.around_launch)
+                self._run({f"the use of {accelerator.name} streams": wrap})
 
     def _run(self, steps: Mapping[str, Callable[[], Undo]]) -> None:
         missed = {}

@@ -58,6 +58,7 @@ class Observer:
     def warn_once(self, what: str, error: BaseException) -> None:
         """A fault of the logger's costs one warning and never reaches the caller."""
         reraise_if_from_signal(error)
+        self._recorder.on_fault(error)  # a device's sticky error often reaches our own calls first
         if getattr(error, _PROGRAMS_OWN, False):
             raise error
         if what not in self._warned:

@@ -30,7 +30,7 @@ SAVE_TRACEBACK = torch.fx.traceback, "format_stack"
 """Anomaly detection calls this for each operator."""
 GRAD_MODE_FILES = "grad_mode.py", "_contextlib.py", "/contextlib.py"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-GRAPHS = [own for own in (torch.cuda.CUDAGraph, getattr(torch.xpu, "XPUGraph", None)) if own is not None]
+_FIRST_FACTORS = {"AddmmBackward0": "_saved_mat1_sym_sizes", "MmBackward0": "_saved_self_sym_sizes"}
 
 graph_size: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """How many nodes this thread has ever added to autograd's graphs."""
@@ -40,6 +40,13 @@ def output_shape(node: Any) -> Sequence[int]:
     """Of the tensor that the operator behind a node of autograd's graph gave."""
     shape: Sequence[int] = node._input_metadata[0].shape
     return shape
+
+
+def float32_product(node: Any) -> Sequence[int]:
+    """The three sizes of the float32 matrix product behind a node; none for any other node."""
+    if (first := _FIRST_FACTORS.get(type(node).__name__)) and node._input_metadata[0].dtype == torch.float32:
+        return *output_shape(node), *getattr(node, first, ())[1:]
+    return ()
 
 
 def sequence_number(node: Any) -> int:

@@ -19,6 +19,7 @@ from rankwise._capture.patching import Function, Undo, wrap
 from rankwise._capture.steps import _torch
 from rankwise._capture.steps.marker import Marker
 from rankwise._common.stacks import is_ours
+from rankwise.accelerator._torch import graph_classes
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _BRIEF_NS = 100_000
@@ -51,7 +52,7 @@ class Hooks:
             *((*place, self._grad_mode) for place in _torch.GRAD_MODES),
             (torch.amp.GradScaler, "step", self._scaler_step),
         ]
-        for graph in _torch.GRAPHS:
+        for graph in graph_classes():
             phases += [
                 (graph, "capture_begin", self._around(marker.begin_capture, None)),
                 (graph, "capture_end", self._around(None, marker.end_capture)),

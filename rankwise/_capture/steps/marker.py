@@ -22,10 +22,11 @@ from rankwise._capture.steps import _torch, sizes
 from rankwise._capture.steps.counting import StepCounter
 from rankwise._capture.training import Training
 from rankwise.logging._recording.recorder import Recorder
-from rankwise.logging._recording.step_builder import Boundary, Clocks
+from rankwise.logging._recording.step_builder import GAP, Boundary, Clocks
 
 _BATCHES_OF_A_JOB = 8  # fewer may be a look at the data
-_MAX_WARMUP_STEPS = 64
+_MAX_WARMUP_STEPS = _LAST_PASS_WEIGHED = 64
+_MODEL = "forward", "backward", "optimizer"
 _FUSABLE = torch.optim.Adam, torch.optim.AdamW
 
 
@@ -60,7 +61,7 @@ class Marker:
             sizes.Sizes(name, self._recorder.facts) for name in ("elements", "activations")
         )
         self._loading_as, self._reductions, self._step_began_at = "", self._tracker.reductions, 0
-        self._batch_began = 0, 0
+        self._batch_began, self._last_phase = (0, 0), "other"
         self.follow_this_thread()
         clocks = self._clocks() if since is None else Clocks()
         self.marks.append(
@@ -73,25 +74,41 @@ class Marker:
         self._cores, self._graph_size = CoreClock(), _torch.graph_size()
 
     def _clocks(self) -> Clocks:
-        return Clocks(self._compiling.total_ns(), *self._collected_ns(), *self._cores.read())
+        return Clocks(
+            self._compiling.total_ns(), *self._collected_ns(), *self._cores.read(), self._graph_size
+        )
 
     def mark(self, next_account: str, steps: int = 0, timed_as: str = "", **counts: int) -> None:
         """End the stretch that is under way."""
-        ended, graph_size, timer = self.account, _torch.graph_size(), self._training.timer
+        ended, graph_size = self.account, _torch.graph_size()
         # Lightning and L-BFGS run the forward pass inside the optimizer's step.
         has_grown = graph_size != self._graph_size or self._ran_model
         if ended in ("other", "optimizer") and (has_grown or (ended == "other" and not self.trains)):
             ended = "forward"
         self.account, self._graph_size, self._ran_model = next_account, graph_size, False
-        stamp = timer.mark() if timer and timer.trusts_handles else None
-        host, index, site = now(), self._recorder.step, self._site * (ended == "evaluation")
-        self.marks.append(
-            (Boundary(host, host, ended, self._clocks(), index, steps, counts, timed_as, site), stamp)
-        )
+        self._last_phase = ended if ended in _MODEL else self._last_phase
+        self._end_stretch(ended, steps, counts, timed_as, self._site * (ended == "evaluation"))
+        index = self._recorder.step
         if steps:
             self._recorder.step, self._step_began_at = index + steps, graph_size
-            for callback in self._training.on_step:
-                callback(index + steps)
+            if [callback for callback in self._training.on_step if callback(index + steps)]:
+                self._end_stretch(GAP, 0, {})
+
+    def _end_stretch(self, account: str, *details: Any) -> None:
+        timer, index = self._training.timer, self._recorder.step
+        is_timed = timer is None or timer.times_step(index)
+        stamp = timer.mark() if timer and is_timed and (self.trains or timer.trusts_handles) else None
+        boundary = Boundary(host := now(), host, account, self._clocks(), index, *details)
+        self.marks.append((boundary if is_timed else boundary._replace(is_timed=False), stamp))
+
+    def around_launch(self, has_launched: bool) -> None:
+        """A lazy device runs nothing until the program launches its graph, which holds the last phases."""
+        if threading.get_ident() == self.thread_id and self.trains and self.account == "other":
+            if has_launched:
+                self._end_stretch(self._last_phase)
+                self._last_phase = "other"
+            else:
+                self.mark("other")
 
     def cut(self) -> None:
         """The same from any thread, which cannot tell whether the graph has grown."""
@@ -147,6 +164,8 @@ class Marker:
         if passes.bit_count() == 1:  # these take longer, so they are read ever more rarely
             known = self._recorder.facts
             known |= facts.of_training_thread()
+            if self._training.timer and 1 < passes <= _LAST_PASS_WEIGHED:
+                known["float32_flop"] = sizes.float32_flop(loss)
             keeps_graph = len(args) > 2 and args[2]
             if keeps_graph and (nodes := sizes.nodes_older_than(loss, self._step_began_at)):
                 known.setdefault("first_old_nodes", nodes)
@@ -202,6 +221,8 @@ class Marker:
         if "unfused_optimizer" not in self._recorder.facts:
             is_unfused = type(optimizer) in _FUSABLE and not optimizer.defaults.get("fused")
             self._recorder.facts["unfused_optimizer"] = type(optimizer).__name__ * is_unfused
+            devices = {own.device for group in optimizer.param_groups for own in group["params"]}
+            self._training.has_one_device = sum(own.type != "cpu" for own in devices) <= 1
         if self._is_capturing:  # nothing has run
             self._captured_steps, steps = self._captured_steps or steps, 0
         self._inferred_steps += steps - undone

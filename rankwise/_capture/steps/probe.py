@@ -15,7 +15,7 @@ from rankwise._common import process
 from rankwise.logging._recording.recorder import Recorder
 from rankwise.logging._recording.step_builder import StepBuilder
 
-_SLICE_SECONDS, _BUILD_NS, _HEALTH_NS = 0.25, 1e9, 10e9
+_SLICE_SECONDS, _BUILD_NS = 0.25, 1e9
 _TIMEOUT_SECONDS = 1.0
 
 
@@ -34,9 +34,10 @@ class StepProbe(Probe):
         self._marker = Marker(training, recorder, tracker, collected_ns, on_training)
         self._hooks = Hooks(self._marker, self._warn)
         self._mark_step = self._hooks.guarded(self._marker.mark_step)
+        tracker.around_launch = self._hooks.guarded(self._marker.around_launch)
         self._remove_hooks: Undo = lambda: None
         self._building, self._has_started = threading.Lock(), False
-        self._built = self._checked = self._first_step = 0
+        self._built = self._first_step = 0
 
     def start(self) -> None:
         is_early = not (self._has_started or process.is_interactive() or _torch.graph_size())
@@ -73,8 +74,6 @@ class StepProbe(Probe):
         if not has_steps or now() - self._built >= _BUILD_NS or len(self._marker.marks) > 2048:
             self._built = now()
             self.build(background=True)
-        if training.timer and now() - self._checked >= _HEALTH_NS:
-            self._recorder.health, self._checked = training.timer.health(), now()
         return _SLICE_SECONDS
 
     def _is_sliced(self) -> bool:
@@ -101,10 +100,13 @@ class StepProbe(Probe):
                 marks.popleft()
             if timer is not None:  # so that every call that ended before those boundaries has its times
                 self._tracker.poll(background=background)
-            rows, lines = builder.build(self._recorder.unfinished(), on_device=timer is not None, final=final)
-            # Where the device cannot be marked, the host's times would mislead.
-            if len(rows) and (timer is None or timer.trusts_handles):
-                self._recorder.add_steps(rows, lines, on_device=timer is not None)
+            on_device, is_sampled = timer is not None, timer is not None and not timer.trusts_handles
+            unfinished = self._recorder.unfinished()
+            rows, lines = builder.build(unfinished, on_device=on_device, final=final, is_sampled=is_sampled)
+            # Such a device times only a program that trains, and the host's times alone would mislead.
+            if len(rows) and (self._marker.trains or not is_sampled):
+                self._recorder.facts |= builder.pace.facts() | ({"sampled_steps": 1} if is_sampled else {})
+                self._recorder.add_steps(rows, lines, on_device=on_device)
         except Exception as error:
             self._warn(error)
         finally:

@@ -76,11 +76,22 @@ class Sizes:
 
 
 def nodes_older_than(loss: Any, graph_size: int) -> int:
-    """How many of the nodes behind a loss were there when autograd's graphs had that size, up to a limit."""
+    """How many of the nodes behind a loss were there when autograd's graphs had that size."""
+    return sum(_torch.sequence_number(node) < graph_size for node in _nodes_behind(loss))
+
+
+def float32_flop(loss: Any) -> int:
+    """Of the float32 matrix products behind a loss, with the two for each that its backward pass makes."""
+    shapes = filter(None, map(_torch.float32_product, _nodes_behind(loss)))
+    return sum(6 * math.prod(own) for own in shapes if all(type(size) is int for size in own))
+
+
+def _nodes_behind(loss: Any) -> list[Any]:
+    """Up to a limit."""
     root: Any = getattr(loss, "grad_fn", None)
     nodes, seen = [root] * (root is not None), {root}
     for node in itertools.islice(nodes, _MAX_NODES):  # it grows meanwhile
         fresh = {own for own, _ in node.next_functions if own is not None} - seen
         seen |= fresh
         nodes += fresh
-    return sum(_torch.sequence_number(node) < graph_size for node in nodes)
+    return nodes

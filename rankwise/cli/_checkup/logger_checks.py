@@ -23,7 +23,7 @@ _MAX_SLOWDOWN = 1.2
 _MAX_ROUNDS = 10
 
 
-def _from_all(value: Any) -> list[Any]:
+def from_all(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
@@ -47,12 +47,12 @@ def _matrix() -> tuple[torch.Tensor, float]:
     for size in (128 << doublings for doublings in range(7)):
         matrix = torch.full((size, size), 1 / size, device=get_accelerator().current_device_name())
         square = functools.partial(torch.mm, matrix, matrix)
-        if (seconds := min(_from_all(min(_seconds(square) for _ in range(3))))) >= 0.001:
+        if (seconds := min(from_all(min(_seconds(square) for _ in range(3))))) >= 0.001:
             break
     return matrix, seconds
 
 
-def _compute(seconds: float) -> torch.Tensor:
+def compute(seconds: float) -> torch.Tensor:
     """Queue about that much computing, and return one element of its result, ready to be communicated."""
     matrix, each = _matrix()
     product = matrix
@@ -65,7 +65,7 @@ def _new_group() -> Any:
     """Logging is on, and the group is connected. Where a sample is timed, its next calls are in it."""
     dist.configure(enabled=True)
     group = dist.new_group()
-    _seconds(lambda: dist.all_reduce(_compute(0), group=group))
+    _seconds(lambda: dist.all_reduce(compute(0), group=group))
     dist.reset_log()
     return group
 
@@ -73,10 +73,10 @@ def _new_group() -> Any:
 def _queued_call() -> str:
     for _ in range(_ATTEMPTS):
         group = _new_group()
-        total_ms = 1e3 * _seconds(lambda: dist.all_reduce(_compute(0.2), group=group))  # noqa: B023
+        total_ms = 1e3 * _seconds(lambda: dist.all_reduce(compute(0.2), group=group))  # noqa: B023
         rows = dist.log_summary(return_dict=True, print_log=False)["summary"]["all_reduce"].values()
         own = next((row["avg_latency_ms"] for row in rows if not row["untimed"]), math.inf)
-        latency_ms, total_ms = min(_from_all((own, total_ms)))  # the last rank to arrive waited for nobody
+        latency_ms, total_ms = min(from_all((own, total_ms)))  # the last rank to arrive waited for nobody
         if latency_ms < total_ms / 2:
             return f"{latency_ms:.2f} ms, of {total_ms:.0f} ms with the computing"
     found = "no time" if latency_ms == math.inf else f"{latency_ms:.0f} ms of {total_ms:.0f} ms in all"
@@ -90,11 +90,11 @@ def _slow_rank() -> str:
     for _ in range(_ATTEMPTS):
         group = _new_group()
         for _ in range(24):
-            dist.all_reduce(_compute(0.03 if dist.get_rank() == slow else 0.003), group=group)
+            dist.all_reduce(compute(0.03 if dist.get_rank() == slow else 0.003), group=group)
             dist.step()
         get_accelerator().synchronize()
         summary = dist.log_summary(show_straggler=True, return_dict=True, print_log=False)
-        verdict = _from_all(summary["stragglers"])[0]
+        verdict = from_all(summary["stragglers"])[0]
         if verdict["ranks"] == [slow]:
             return f"rank {slow} was given more work, and was named"
     raise AssertionError(f"rank {slow} was given more work, but the verdict is: {verdict['message']}")
@@ -105,12 +105,12 @@ def _cost() -> str:
 
     def train() -> None:
         for _ in range(steps):
-            for work in [dist.all_reduce(_compute(0.005), group=group, async_op=True) for _ in range(4)]:
+            for work in [dist.all_reduce(compute(0.005), group=group, async_op=True) for _ in range(4)]:
                 work.wait()
 
     def step_ms(enabled: bool) -> float:
         dist.configure(enabled=enabled)
-        return float(max(_from_all(_seconds(train)))) / steps * 1e3
+        return float(max(from_all(_seconds(train)))) / steps * 1e3
 
     step_ms(enabled=True)  # warmup
     for _ in range(_MAX_ROUNDS):
@@ -128,7 +128,7 @@ def _collect_garbage(worker: int) -> None:
 def _forked_worker() -> str:
     if "fork" not in multiprocessing.get_all_start_methods():
         return "this system has no fork"
-    work = dist.all_reduce(_compute(0.01), group=_new_group(), async_op=True)
+    work = dist.all_reduce(compute(0.01), group=_new_group(), async_op=True)
     samples: Any = range(4)
     options: Any = {"multiprocessing_context": "fork", "worker_init_fn": _collect_garbage, "timeout": 60}
     try:
@@ -136,7 +136,7 @@ def _forked_worker() -> str:
     except RuntimeError as error:
         loaded = str(error).partition("\n")[0]
     work.wait()
-    wrong = [found for found in _from_all(loaded) if found != list(samples)]
+    wrong = [found for found in from_all(loaded) if found != list(samples)]
     expect(not wrong, f"a loader's worker, forked while a call is under way, gave {wrong[:1]}")
     return ""
 

@@ -14,11 +14,12 @@ import torch
 import rankwise.comm as dist
 from rankwise.accelerator import get_accelerator
 from rankwise.accelerator._common.errors import summarize
+from rankwise.cli._checkup.device_checks import DEVICE_CHECKS
 from rankwise.cli._checkup.logger_checks import LOGGER_CHECKS
 from rankwise.testing._accelerator_checks import CHECKS, expect
 
 TIMEOUT = timedelta(minutes=10)
-INDEPENDENT = {*CHECKS, *LOGGER_CHECKS}
+INDEPENDENT = {*CHECKS, *DEVICE_CHECKS, *LOGGER_CHECKS}
 """The checks after whose failure the ranks are still in step."""
 _STEPS = 8
 
@@ -84,7 +85,7 @@ def _logged_training() -> str:
 def all_checks() -> dict[str, Callable[[], str | None]]:
     suite = {topic: partial(check, get_accelerator()) for topic, check in CHECKS.items()}
     together = {"collectives": _collectives, "one result": _one_result, "logged training": _logged_training}
-    return {"start-up": _start_up, **suite, **together, **LOGGER_CHECKS}
+    return {"start-up": _start_up, **suite, **together, **DEVICE_CHECKS, **LOGGER_CHECKS}
 
 
 def _run_rank(folder: Path) -> int:

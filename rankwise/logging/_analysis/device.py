@@ -21,6 +21,8 @@ def device_of(job: Job) -> Device | None:
     for log, profile in profiles:
         rows = steady_rows(log) if log.steps else profile.history[profile.history["start_up"] == 0]
         for own, (part, whole, key) in zip(shares, _SHARES, strict=True):
-            if (ns := float(rows[whole].sum())) and (key is None or key in profile.health):
+            if part == "idle" and isinstance(told := profile.facts.get("idle_share"), float | int):
+                own.append(min(told, 1))  # a trace's includes idle time that may be the profiler's own
+            elif (ns := float(rows[whole].sum())) and (key is None or key in profile.health):
                 own.append(min(float(rows[part].sum()) / ns, 1))
     return Device(*(float(np.mean(own)) if own else None for own in shares)) if profiles else None

@@ -1,6 +1,6 @@
 """The one analysis behind `log_summary(show_straggler=True)` and `rankwise report`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from rankwise.logging._analysis.ledger.building import ledger_of
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._analysis.matching import Match, channels_of, match
 from rankwise.logging._analysis.rows import rows_of, trimmed_mean
-from rankwise.logging._analysis.stages import Layout
+from rankwise.logging._analysis.stages import Layout, sharing_batches
 from rankwise.logging._analysis.steps import mean_step, per_step
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import Table, timed
@@ -52,7 +52,15 @@ class Analysis:
 
     @property
     def mean_steps(self) -> Steps | None:
-        return mean_step(list(filter(None, self.steps_by_rank)))
+        """A batch that several ranks load counts once."""
+        mean, rates = mean_step(list(filter(None, self.steps_by_rank))), self.steps_by_rank
+        if mean is None or mean.samples_per_s is None:
+            return mean
+        sets = sharing_batches(self.job, self.layout)
+        total = sum(
+            max((own.samples_per_s or 0) if (own := rates[at]) else 0 for at in ranks) for ranks in sets
+        )
+        return replace(mean, samples_per_s=total)
 
     @property
     def groups(self) -> tuple[GroupRow, ...]:

@@ -1,10 +1,17 @@
 """Which ranks do the same work, and which form a pipeline. It is read from the calls, not from names."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._model.job import Job
+
+_SPLITS_A_BATCH = re.compile(
+    r"(^|_)(tp|cp|sp|pp|tensor|context|sequence|pipeline|(tensor|pipeline)_model)(_parallel(_group)?)?$",
+    re.IGNORECASE,
+)
+_HOLDS_DATA = re.compile("dp|data", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,21 @@ class Layout:
             _joined(len(job.logs), across),
             _joined(len(job.logs), (own.members for own in channels)),
         )
+
+
+def sharing_batches(job: Job, layout: Layout) -> list[list[int]]:
+    """The ranks that work on the same samples: a pipeline's, and those of a group whose name says so.
+
+    The calls alone do not tell tensor parallelism from data parallelism.
+    """
+    named = (own for own in job.groups if _SPLITS_A_BATCH.search(own.description))
+    groups = [
+        [job.positions[rank] for rank in own.ranks if rank in job.positions]
+        for own in named
+        if not _HOLDS_DATA.search(own.description)
+    ]
+    pipelines = {own[0]: own for own in layout.pipeline}.values()
+    return list({own[0]: own for own in _joined(len(job.logs), [*pipelines, *filter(None, groups)])}.values())
 
 
 def _joined(count: int, groups: Iterable[list[int]]) -> list[list[int]]:

@@ -23,6 +23,13 @@ def is_sample(calls: Table) -> bool:
     return bool((timing == Timing.DEVICE).any() and (timing == Timing.UNTIMED).mean() > 0.25)
 
 
+def has_sampled_steps(log: RankLog) -> bool:
+    """Whether its device timed only some steps. Its calls then tell more of each than its accounts do."""
+    return (
+        bool(log.profile and log.profile.facts.get("sampled_steps")) and len(log.calls) > thresholds.MIN_STEPS
+    )
+
+
 def warmup_steps(log: RankLog) -> int:
     return min(thresholds.WARMUP_STEPS, log.steps // 10)
 
@@ -109,7 +116,7 @@ def steady_steps(log: RankLog, length: float | None = None) -> tuple[NDArray[np.
 
 def step_ends(log: RankLog) -> tuple[NDArray[np.int64], Times]:
     """The numbers of a rank's steps after warmup, counted or inferred, and the moments between them."""
-    if len(rows := steady_rows(log)):
+    if len(rows := steady_rows(log)) and not has_sampled_steps(log):
         last = rows[-1:]
         numbers = np.append(rows["index"], last["index"] + int(last["steps"][0]))
         return numbers, np.append(rows["begin"], last["begin"] + lengths_of(last).astype(np.int64))
@@ -156,7 +163,7 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
         own = calls[has_span & np.isin(calls["step"], numbers)]
         if len(own) and (spanned := int(np.ptp(own["step"]))) >= thresholds.MIN_STEPS:
             elapsed, count = int(np.ptp(own["start"])), spanned
-        if log.profile is None:
+        if not has_sampled_steps(log):
             return Steps(total, elapsed / count / 1e6)
     # Of a call whose end is only bounded, no more than its exposed time is known to be its own.
     begins = np.where(timed(calls), calls["start"], exposed_from(calls)), exposed_from(calls)
@@ -173,7 +180,13 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
         }
         phases = {name: float(ns) for name, ns in as_phases(columns).items()}
         samples = float(columns["samples"])
-        if columns["steps"] or not (len(calls) and has_span[within].all() and calls["start"][0] <= edges[0]):
+        if has_sampled_steps(log):  # the accounts give only proportions
+            scale = elapsed / max(sum(phases.values()), 1)
+            phases, samples = {name: ns * scale for name, ns in phases.items()}, samples * scale
+            exposed = phases["communication"]
+        elif columns["steps"] or not (
+            len(calls) and has_span[within].all() and calls["start"][0] <= edges[0]
+        ):
             count = round(columns["steps"]) or count  # logging may have been off for a while
             elapsed, exposed = max(sum(phases.values()), 1), phases["communication"]
         else:  # slices of time begin and end in mid-step, and the calls are exact
@@ -184,6 +197,8 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
     exposed_ms = exposed * ms if phases or (exposure and has_span[within].all()) else None
     phases_ms = Phases(**{name: ns * ms for name, ns in phases.items()}) if phases else None
     share, rate = min(inside / elapsed, 1), samples / elapsed * 1e9 or None
+    if is_sample(calls):
+        return Steps(total, elapsed * ms, None, None, None, exposed_ms, phases_ms, rate)
     return Steps(total, elapsed * ms, inside * ms, wait_ms, share, exposed_ms, phases_ms, rate)
 
 

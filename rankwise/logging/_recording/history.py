@@ -11,7 +11,7 @@ from rankwise.logging._model.records import Table
 MAX_ROWS = 512
 RECENT_STEPS = 128
 """So many keep a row each, however long the run."""
-MAX_LINES = 64
+MAX_LINES = 96
 
 
 class History:

@@ -274,3 +274,12 @@ def test_without_the_slow_ranks_log_the_network_is_not_blamed(size):
     assert (finding.cause, "rank 1, for which there is no usable log" in finding.message) == ("unknown", True)
     assert (analysis.stragglers.ranks, analysis.attribution.transfer.sum()) == ((), pytest.approx(0, abs=1e4))
     assert "no calls of rank 1" in analysis.stragglers.message
+
+
+@pytest.mark.parametrize("layout", [{}, {"pipeline": 2}, {"tensor": 2}, {"tensor": 2, "pipeline": 2}])
+def test_a_batch_that_several_ranks_load_is_counted_once(layout):
+    logs = simulate(Plan(data=2, steps=20, delays_in="input", **layout))
+    for log in logs:
+        log.profile.history["samples"] = 8 * log.profile.history["steps"]
+    steps = analyse(Job.of(logs)).mean_steps
+    assert steps.samples_per_s == pytest.approx(2 * 8 / steps.avg_step_ms * 1e3, rel=0.02)

@@ -74,7 +74,7 @@ def test_the_figures_are_those_that_were_planted():
         "exposed_comm_ms": 23,
     }
     steps = plain(analysis.steps(0))
-    assert steps.pop("phases_ms") is None
+    assert (steps.pop("phases_ms"), steps.pop("samples_per_s")) == (None, None)
     assert steps == pytest.approx(expected, rel=0.01)
 
 

@@ -43,3 +43,14 @@ def environment():
                 library.with_name(alias).symlink_to(library.name)
         draft.replace(library)
     return {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(library.parent), "DISABLE_ADDMM_CUDA_LT": "1"}
+
+
+def set_free_time(seconds):
+    """How long it takes to give a block of memory back to the driver."""
+    ctypes.CDLL(None).fake_set_free_ns(ctypes.c_long(round(seconds * 1e9)))
+
+
+def set_readings(**readings):
+    """What NVML says from now on. The names are those at the top of nvml.cpp."""
+    for name, value in readings.items():
+        ctypes.CDLL(None).fake_set_reading(name.encode(), ctypes.c_long(value))

@@ -34,7 +34,7 @@ auto& sleep_kernels = *new std::set<const void*>;
 auto& barrier_kernels = *new std::set<const void*>;
 auto& loaded_kernels = *new std::set<const void*>;
 
-std::atomic<bool> started, forked;
+std::atomic<bool> started, forked, asserted;
 std::atomic<long> contexts;  // a bit for each device that this process has touched
 std::atomic<long> host_waits, stream_waits, streams_made, events_made, captured_records, calls_after_fork;
 std::atomic<Graph*> capture;
@@ -61,7 +61,9 @@ int check_capture() {
 
 #define CHECK(call) \
   if (int error = call) return error
-#define NEEDS_DRIVER CHECK(enter())
+#define NEEDS_DRIVER \
+  CHECK(enter());    \
+  CHECK(asserted ? cudaErrorAssert : cudaSuccess)
 #define NEEDS_CONTEXT \
   NEEDS_DRIVER;       \
   contexts |= 1 << current_device
@@ -159,6 +161,9 @@ long fake_events_made() { return events_made; }
 long fake_captured_records() { return captured_records; }
 long fake_calls_after_fork() { return calls_after_fork; }
 
+// As if a kernel had failed an assertion: every later call that needs the device gives that error.
+long fake_fail_assertion() { return asserted = true; }
+
 // Devices
 
 // The host has FAKE_CUDA_DEVICES, by default 8. A list of visible ones ends at the first that the host lacks.
@@ -169,7 +174,7 @@ int nvmlDeviceGetCount_v2(int* count) {
 }
 
 int cudaGetDeviceCount(int* count) {
-  NEEDS_DRIVER;
+  CHECK(enter());
   const char* list = getenv("CUDA_VISIBLE_DEVICES");
   int on_host, id, used;
   nvmlDeviceGetCount_v2(&on_host);
@@ -178,8 +183,8 @@ int cudaGetDeviceCount(int* count) {
   return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
-int cudaGetDevice(int* device) { NEEDS_DRIVER; *device = current_device; return 0; }
-int cudaSetDevice(int device) { current_device = device; NEEDS_CONTEXT; return 0; }
+int cudaGetDevice(int* device) { CHECK(enter()); *device = current_device; return 0; }
+int cudaSetDevice(int device) { current_device = device; CHECK(enter()); contexts |= 1 << device; return 0; }
 int cudaDriverGetVersion(int* version) { *version = 13020; return 0; }
 int cudaRuntimeGetVersion(int* version) { *version = 13020; return 0; }
 int cudaDeviceGetAttribute(int* value, int, int) { *value = 1024; return 0; }
@@ -187,8 +192,8 @@ int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { *least = 0; *g
 int cudaMemGetInfo(size_t* free, size_t* total) { NEEDS_CONTEXT; *free = *total = 80ul << 30; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) { *active = contexts >> device & 1; return 0; }
 int cuCtxGetCurrent(void** context) { *context = &contexts; return 0; }
-DOES_NOTHING(cudaGetLastError)
-DOES_NOTHING(cudaPeekAtLastError)
+int cudaGetLastError() { return asserted ? cudaErrorAssert : cudaSuccess; }
+int cudaPeekAtLastError() { return cudaGetLastError(); }
 
 int cudaDeviceGetPCIBusId(char* text, int size, int device) {
   snprintf(text, size, "0000:0%d:00.0", device);
@@ -226,7 +231,15 @@ int cudaDeviceSynchronize() {
 int cudaMalloc(void** address, size_t size) { return allocate(device_memory, address, size); }
 int cudaHostAlloc(void** address, size_t size, unsigned) { return allocate(pinned_memory, address, size); }
 int cudaMallocHost(void** address, size_t size) { return allocate(pinned_memory, address, size); }
-DOES_NOTHING(cudaFree)
+
+// Once a test has given it a length, this waits for the device, as in CUDA, and then takes that long.
+std::atomic<long> free_ns;
+void fake_set_free_ns(long ns) { free_ns = ns; }
+int cudaFree() {
+  if (free_ns) wait_for_every_stream();
+  sleep_ns(free_ns);
+  return 0;
+}
 DOES_NOTHING(cudaFreeHost)
 
 int cudaPointerGetAttributes(cudaPointerAttributes* found, const void* address) {

@@ -2,11 +2,13 @@
 
 There, recording an event or switching streams makes the host wait for its pipeline of operations, and in lazy
 mode it cuts the graph. So calls are timed in bursts, and the rest are only counted. The bursts are chosen by
-sequence number, so that all ranks time the same calls.
+sequence number, so that all ranks time the same calls. A sample of the steps is timed too, with all of their
+calls and phases.
 """
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import ProcessGroup, Work
@@ -24,11 +26,14 @@ from rankwise._capture.calls.device.timer import (
 )
 from rankwise._capture.calls.pending import flatten
 from rankwise._capture.patching import Function, Undo, wrap
+from rankwise.accelerator import DeviceReport
 from rankwise.logging._model.operations import CODES, RECV, SEND
 from rankwise.logging._model.records import Call, Timing
 
 _FIRST_BURST, _BURST = 32, 16
 _PERIOD = 127  # a prime, so that the bursts move through the calls of a step
+_FIRST_STEPS, _EARLY_STEPS, _EARLY_STEP_PERIOD, _STEP_PERIOD = 6, 100, 23, 97
+_MOST_IN_A_STEP = 2048  # a long evaluation may fall into a timed step
 _ON_HOST = {CODES["barrier"], CODES["monitored_barrier"]}
 _SENDING = {CODES["gather"], CODES["scatter"]}
 _QUERIES_PER_AGE, _MAX_QUERY_SECONDS = 64, 0.0005
@@ -54,10 +59,26 @@ class SampledTimer(DeviceTimer):
         """The groups whose last call may still be running, with no event behind it."""
         self._in_backward: list[DeviceCall] = []
         self._message: DeviceCall | None = None
-        self._closed = False
+        self._closed = self._times_phases = self._has_launched = False
+        self._asked = 0, 0
+        self._launcher = self._accelerator._graph_launcher()
 
     def _make_clock(self) -> SideClock:
         return SideClock(self._accelerator)
+
+    def times_step(self, step: int) -> bool:
+        """Two at a time, since the first only finds out how far the device is behind the host."""
+        period = _EARLY_STEP_PERIOD if step < _EARLY_STEPS else _STEP_PERIOD
+        self._asked = step, self._asked[1] * (step == self._asked[0]) + 1
+        is_due = step > 0 and (step < _FIRST_STEPS or step % period < 2)
+        return is_due and self._asked[1] <= _MOST_IN_A_STEP
+
+    def mark(self) -> Timestamp | None:
+        """In lazy mode an event would cut the graph, so it is recorded only where the program has cut it."""
+        if self._closed or (self._launcher and not self._has_launched) or self.is_capturing():
+            return None
+        self._times_phases = True
+        return self.clock.stamp(self.current_stream()) if self._has_origin() else None
 
     def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall:
         """A call that is not to be timed gets its outcome here, and is finished once it has been issued."""
@@ -67,13 +88,16 @@ class SampledTimer(DeviceTimer):
         if call.op in _ON_HOST:
             pending.outcome = Timing.HOST
         # In a batch, the device marks a tensor as ready before it has been sent or received.
-        elif is_sampled(call.number) and not batched and self._can_time():
+        elif self._is_wanted(call) and not batched and self._can_time():
             self.clock.note_stream(stream := self.current_stream())
             if self._can_find_end(pending) and self._has_origin():
                 pending.stream, pending.outcome = stream, None
                 pending.ready = self.clock.stamp(stream)
                 pending.may_be_queued = call.group in self._unfollowed
         return pending
+
+    def _is_wanted(self, call: Call) -> bool:
+        return is_sampled(call.number) or (self._times_phases and self.times_step(call.step))
 
     def _can_time(self) -> bool:
         return not self._closed and self.pending < MAX_PENDING
@@ -155,8 +179,21 @@ class SampledTimer(DeviceTimer):
                 pending.outcome = Timing.UNTIMED
         return super()._try_to_finish(pending)
 
-    def wrap(self) -> Undo:
-        """Follow the program's use of streams and events, so that ours never get in its way."""
+    def wrap(self, around_launch: Callable[[bool], None]) -> Undo:
+        """Follow the program's use of streams, events and graphs, so that ours never get in its way."""
+
+        def launching(original: Function) -> Function:
+            def mark_step(*args: Any, **options: Any) -> Any:
+                around_launch(False)
+                result = original(*args, **options)
+                self._has_launched = True
+                try:
+                    around_launch(True)
+                finally:
+                    self._has_launched = False
+                return result
+
+            return mark_step
 
         def entering(original: Function) -> Function:
             def set_stream(stream: Any) -> Any:
@@ -177,11 +214,16 @@ class SampledTimer(DeviceTimer):
 
             return synchronize
 
-        device = self._accelerator
-        return wrap((device._module, "set_stream", entering), (device.Event, "synchronize", waiting))
+        device, launches = self._accelerator, [(*self._launcher, launching)] if self._launcher else []
+        return wrap(
+            (device._module, "set_stream", entering), (device.Event, "synchronize", waiting), *launches
+        )
 
     def poll(self, *, background: bool) -> float:
         return math.inf if self._closed else super().poll(background=background)
+
+    def sensors(self) -> DeviceReport:
+        return DeviceReport() if self._closed else super().sensors()
 
     def drain(self, deadline: float) -> None:
         """Wait for the timed calls. The backend is about to wait for them too, as it shuts down."""

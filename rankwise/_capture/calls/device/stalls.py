@@ -51,10 +51,6 @@ class Stalls:
         self._counts: dict[int, bool] = {}
         self._ended: list[tuple[int, int]] = []
 
-    @property
-    def computes_on_default(self) -> bool:
-        return bool(self.computing == self._default)
-
     def note_join(self, computing: Any) -> None:
         """`computing` has joined the other streams."""
         if computing is not self.computing or len(self._side) != len(self._clock.unread):

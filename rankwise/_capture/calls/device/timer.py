@@ -29,7 +29,7 @@ from rankwise._capture.calls.device.stalls import Stalls, StreamWait
 from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, poll_interval
 from rankwise._capture.calls.observer import Observer, timing_after
 from rankwise._capture.calls.pending import Unwaited, storages_of
-from rankwise.accelerator import Accelerator
+from rankwise.accelerator import Accelerator, DeviceReport
 from rankwise.accelerator._common.backends import BLOCK_ON_CALLERS_STREAM, USE_POOLED_STREAMS
 from rankwise.logging._model.operations import RECV, SEND
 from rankwise.logging._model.records import Call, Timing
@@ -129,7 +129,10 @@ class DeviceTimer:
         self.clock = self._make_clock()
         self.current_stream = accelerator._stream_finder(device.index)
         self.stalls = Stalls(accelerator, device.index, self.clock, self.current_stream())
+        self._marked = self._default = self.stalls.computing
+        """The stream that the training thread last used."""
         self.trusts_handles = accelerator._handles_track_calls
+        self.tells_idle = accelerator._tells_idle and self.trusts_handles
         self.pending = 0
         self.is_capturing = accelerator._capture_probe()
         self._pauses_for_captures = accelerator._queries_ruin_captures()
@@ -248,11 +251,15 @@ class DeviceTimer:
                 self._probe_all(channel)
         wait.after = self.clock.stamp(wait.stream)
 
+    def times_step(self, step: int) -> bool:
+        return True
+
     def mark(self) -> Timestamp | None:
         """A timestamp on the current stream. None if it cannot be recorded, or nothing would read it."""
         if self.is_capturing() or self._polls_in_background is False:
             return None
-        return self.clock.stamp(self.current_stream())
+        self._marked = self.current_stream()
+        return self.clock.stamp(self._marked)
 
     def note_backward_end(self) -> None:
         """Autograd has just joined all streams to the one on which `backward()` was called."""
@@ -284,15 +291,21 @@ class DeviceTimer:
         finally:
             self._polling.release()
 
-    def is_idle(self) -> bool:
-        """On a background thread: whether the computing stream is known to have nothing left to run."""
-        # Querying a stream that is being captured ruins the capture. The default stream never is.
-        if not (
-            self.stalls.computes_on_default and self._may_query() and self._polling.acquire(blocking=False)
-        ):
-            return False
+    def is_idle(self) -> bool | None:
+        """On a background thread: whether the training thread's stream is empty. None if that cannot be told.
+
+        Querying a stream that is being captured would ruin the capture. torch's captures wait for this lock.
+        Another library's can be on any stream but the default one, so such a stream is asked first.
+        """
+        if not (self.tells_idle and self._may_query() and self._polling.acquire(timeout=MIN_POLL_SECONDS)):
+            return None
         try:
-            return not self._captures and bool(self.stalls.computing.query())
+            stream = self._marked
+            if self._captures or (
+                stream != self._default and getattr(stream, "is_capturing", lambda: True)()
+            ):
+                return None
+            return bool(stream.query())
         finally:
             self._polling.release()
 
@@ -303,11 +316,14 @@ class DeviceTimer:
 
     def await_queries(self) -> None:
         """Once a capture is marked as begun, this waits for another thread's last queries."""
-        if self._pauses_for_captures and self._polling.acquire(timeout=_LOCK_SECONDS):
+        if self._polling.acquire(timeout=_LOCK_SECONDS):
             self._polling.release()
 
-    def health(self) -> dict[str, float | str]:
-        return self._accelerator._health(self._device.index)
+    def sensors(self) -> DeviceReport:
+        return self._accelerator._report_sensors(self._device.index)
+
+    def counters(self) -> DeviceReport:
+        return DeviceReport(**self._accelerator._counters(self._device.index))
 
     def _may_query(self) -> bool:
         """Each background thread has to be prepared once."""

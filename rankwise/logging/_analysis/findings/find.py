@@ -31,7 +31,19 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
     """The costliest first, and the share of the time that mending all would save, if the run can tell."""
     claims, left = list[Claim](), ledger
     rules: list[Callable[[Ledger], Iterable[Claim]]] = [peers.slow_ranks, uneven.heavy_stages]
-    if ledger.steps.sum() >= thresholds.MIN_STEPS:
+    is_exact, count = not ledger.job.capabilities.history, ledger.steps.sum()
+    if is_exact and count < thresholds.MIN_STEPS:  # a profiler's trace, of which even one step says much
+        rules = [
+            reasons.own_claims,
+            *(rules if count >= thresholds.MIN_REPEATS else ()),
+            avoidable.could_be_zero,
+            avoidable.other_code,
+            avoidable.idle_device,
+            transfers.exposed_transfer,
+            # A few steps show no lateness that rotates, but do show waiting for ranks that have no trace.
+            *[uneven.unexplained_waiting] * (len(ledger.positions) < ledger.job.world_size),
+        ]
+    elif count >= thresholds.MIN_STEPS:
         rules = [
             reasons.own_claims,
             over_time.stops,
@@ -44,6 +56,11 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
             lambda left: peers.slow_ranks(left) if any(own.account == "other" for own in claims) else (),
             uneven.heavy_stages,
             avoidable.idle_device,
+            lambda left: (
+                ()
+                if any((own.cause, own.against) == ("compute", "before") for own in claims)
+                else reasons.own_claims(left, last=True)
+            ),
             partial(transfers.slow_links, matches=matches, arrivals=arrivals),
             # What a reason leaves of the transfers is what its remedy cannot avoid.
             lambda left: (
@@ -76,7 +93,7 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
                 )
             )
     together = float(pricing.gain([own.claim for own in found]).sum() / ledger.lengths.sum())
-    can_tell = found or ledger.steps.sum() >= thresholds.MIN_STEPS
+    can_tell = found or is_exact or count >= thresholds.MIN_STEPS
     return sorted(found, key=lambda own: -own.share), max(together, 0) if can_tell else None
 
 
@@ -96,7 +113,13 @@ def _is_enough(ledger: Ledger, claim: Claim, gain: Values, others: Values) -> bo
     time = max(_of_its_time(ledger, claim, own) for own in (ledger.lengths - others, ledger.lengths / 2))
     least_ns = thresholds.EPISODE_NS if is_episode else thresholds.LASTING_NS
     per_step = 0 if claim.against == "peers" else thresholds.STEP_NS * ledger.steps[claim.span].sum()
-    return bool(ns >= max(claim.least_share * time, least_ns, per_step))
+    return bool(
+        ns
+        >= max(
+            claim.least_share * ledger.unprofiled * time,
+            max(least_ns, per_step) * ledger.job.capabilities.history,
+        )
+    )
 
 
 def _with_lines(ledger: Ledger, claim: Claim) -> Iterator[Claim]:

@@ -48,22 +48,18 @@ def idle_in_other(ledger: Ledger) -> Values:
     return idle
 
 
-def is_inflated(ledger: Ledger) -> bool:
-    """Whether a profiler slowed the host down, so that the idle time may be the profiler's own."""
-    return bool(ledger.facts(0).get("slowed_by_profiler"))
-
-
 def is_large(ledger: Ledger, ns: Values, share: float = thresholds.FINDING_SHARE) -> np.ndarray:
     """For each rank, against its work as it ran. Idle time is sampled, so a little of it may be chance."""
     work = sum((ledger.phases or {}).get(name, 0) for name in ("forward", "backward", "optimizer"))
-    large: np.ndarray = ns > share * np.sum(work + idle_in_other(ledger), axis=1)
+    large: np.ndarray = ns > share * ledger.unprofiled * np.sum(work + idle_in_other(ledger), axis=1)
     return large
 
 
 def beyond_the_usual(ledger: Ledger) -> Values:
     """Each rank's idle time in the model's phases, less what a healthy job has too."""
-    usual = thresholds.USUAL_IDLE * ledger.ns["compute"].sum(axis=1)
-    return np.maximum(ledger.ns["idle"].sum(axis=1) - usual, 0)
+    usual = thresholds.USUAL_IDLE * ledger.unprofiled * ledger.ns["compute"]
+    beyond: Values = np.sum(ledger.ns["idle"] - usual, axis=1).clip(0)
+    return beyond
 
 
 def spread(cells: Values, totals: Values) -> Values:
@@ -90,11 +86,11 @@ def claims_on_waits(ledger: Ledger, kind: str, cause: Cause, aftermath: float = 
             else:  # a stream that runs a copy is not empty, but does not compute either
                 in_other[row] += max(wait.idle_ns, min(other[wait.where], wait.ns) * (kind == "copy"))
         left = spare[row] - in_model[row] - by_line(ledger, row, "asleep").total()
-        in_model[row] += 0 if is_inflated(ledger) else np.clip(left, 0, ahead)
+        in_model[row] += np.clip(left, 0, ahead)
     parts = {"idle": spread(ledger.ns["idle"], in_model), "other": spread(cells, in_other)}
     if (large := is_large(ledger, np.sum(parts["idle"] + parts["other"], axis=1))).any():
         parts = {name: cut * large[:, None] for name, cut in parts.items()}
-        yield claim_on(cause, parts, is_bound=is_inflated(ledger))
+        yield claim_on(cause, parts)
 
 
 def per_step(ledger: Ledger, gauge: str, row: int) -> float:
@@ -105,7 +101,7 @@ def evidence_of(ledger: Ledger, row: int, wait: Wait | None = None) -> dict[str,
     idle, watched = (float(ledger.gauges[name][row].sum()) for name in ("idle", "watched"))
     evidence: dict[str, float | str] = {"idle_share": min(idle / watched, 1)} if watched else {}
     if wait:
-        to_ms = 1 / float(ledger.steps.sum()) / 1e6
+        to_ms = 1 / max(ledger.job.logs[ledger.positions[row]].steps, float(ledger.steps.sum())) / 1e6
         evidence |= {"call": wait.call, "in_call_ms_per_step": wait.ns * to_ms}
         evidence |= {"idle_at_line_ms_per_step": wait.idle_ns * to_ms}
     return evidence

@@ -4,7 +4,6 @@ import numpy as np
 
 from rankwise.logging._analysis.findings.claim import Claim
 from rankwise.logging._analysis.ledger.ledger import Ledger, Rows
-from rankwise.logging._model.profile import Values
 
 
 def share_of(ledger: Ledger, gauge: str, rows: Rows | int, span: slice = slice(None)) -> float:
@@ -14,11 +13,11 @@ def share_of(ledger: Ledger, gauge: str, rows: Rows | int, span: slice = slice(N
 
 def throughout(ledger: Ledger, gauge: str) -> float:
     """The share that all ranks have at all times. What comes on top is measured against peers, or before."""
-    reported = ledger.gauges["reported"]
-    if not (is_read := reported.min(axis=0) > 0).any():
+    reported, part = ledger.gauges["reported"], ledger.gauges[gauge]
+    if not part.any(axis=1).all():
         return 0
-    shares: Values = ledger.gauges[gauge][:, is_read] / reported[:, is_read]
-    return float(min(np.quantile(shares, 0.1, axis=1).min(), 1))
+    shares = np.divide(part, reported, out=np.full_like(part, np.nan), where=reported > 0)
+    return float(np.nan_to_num(np.nanquantile(shares, 0.1, axis=1)).min().clip(0, 1))
 
 
 def is_slower_computing(claim: Claim) -> bool:

@@ -87,11 +87,11 @@ def finding(ledger: Ledger, priced: Priced) -> Finding:
 
 def _how_to_profile(ledger: Ledger, claim: Claim) -> str:
     """Three steps in which the cause is there."""
-    if ledger.numbers is None or ledger.facts(0).get("is_trace"):
+    if ledger.numbers is None or not ledger.job.capabilities.history:
         return ""
     first, stop = (int(ledger.numbers[at]) for at in claim.span.indices(len(ledger.steps))[:2])
     step = _PROFILE_FROM if first <= _PROFILE_FROM < stop - 2 else max((first + stop) // 2 - 1, first)
-    return f" To see the kernels, run it with RANKWISE_PROFILE_STEPS={step}-{step + 2}"
+    return f" To see the kernels, set RANKWISE_PROFILE_STEPS={step}-{step + 2}."
 
 
 def _general(ledger: Ledger, claim: Claim) -> Reason:
@@ -227,9 +227,8 @@ def _span(ledger: Ledger, claim: Claim) -> tuple[str, int | None]:
         length = words.duration(ledger.lengths[first:stop].sum())
         return f"of the whole run, all in an earlier {length}" if has_ended else f"of the last {length}", None
     since, last = int(ledger.numbers[first]), int(ledger.numbers[stop]) - 1
-    during = (
-        f"the time since step {since:,}" if began_later and not has_ended else f"steps {since:,} to {last:,}"
-    )
+    steps = f"steps {since:,} to {last:,}" if last > since else f"step {since:,}"
+    during = f"the time since step {since:,}" if began_later and not has_ended else steps
     return (
         f"of the whole run, all in {during}" if has_ended else f"of {during}",
         since if began_later else None,

@@ -69,7 +69,8 @@ def spells(excess: Values, least: float, jitter: float, searches: int = 1) -> It
             np.delete(excess, core)[run.start : run.stop - (core.stop - core.start)],
             excess[core.stop : run.stop],
         )
-        if len(around) < thresholds.MIN_REPEATS or np.median(around) < least / 2:
+        by_chance = thresholds.DEVIATIONS * jitter / np.sqrt(max(len(around), 1))
+        if len(around) < thresholds.MIN_REPEATS or np.median(around) < max(least / 2, by_chance):
             run = core
         elif (
             len(after) >= thresholds.MIN_STEPS

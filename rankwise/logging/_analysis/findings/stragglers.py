@@ -27,6 +27,7 @@ def stragglers_of(
     waited = float(attribution.waited.sum())
     result = Stragglers(message="", lost_ms=waited / 1e6, by_rank=attribution.rows(job))
     late = [own for own in found if ledger and _singles_out(ledger, own.claim)]
+    late = late if ledger and ledger.steps.sum() >= thresholds.MIN_REPEATS else []
     # Where every rank has a finding, the small ones must not hide the rank that is far later.
     for blamed in (late, [own for own in late if own.share > late[0].share / 2]):
         if ledger and 0 < len({row for own in blamed for row in own.claim.rows}) < len(ledger.positions):
@@ -35,7 +36,7 @@ def stragglers_of(
     uneven = [
         own for own in found if ledger and (own.claim.cause == "imbalance" or _rotates(ledger, own.claim))
     ]
-    if uneven and not unseen:
+    if uneven and not unseen and ledger and ledger.steps.sum() >= thresholds.MIN_REPEATS:
         how = "some have more data than others" if uneven[0].claim.against == "peers" else "lateness rotates"
         message = f"No single rank is slow, but {how}, which costs {uneven[0].share:.0%} of the time."
         message += " Garbage collection causes it." * (uneven[0].claim.cause == "gc")

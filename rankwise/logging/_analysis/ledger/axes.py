@@ -7,7 +7,7 @@ import numpy as np
 from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.clocks import Timeline
 from rankwise.logging._analysis.matching import Match
-from rankwise.logging._analysis.steps import steady_rows, step_ends
+from rankwise.logging._analysis.steps import has_sampled_steps, steady_rows, step_ends
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.profile import Values, lengths_of
 
@@ -29,7 +29,7 @@ class Axis:
 
 def axis_of(job: Job, matches: list[Match]) -> Axis | None:
     axis = _by_step(job) or _by_time(job, matches)
-    if axis is None or len(axis.numbers) <= thresholds.MIN_REPEATS:
+    if axis is None or len(axis.numbers) <= (thresholds.MIN_REPEATS if job.capabilities.history else 1):
         return None
     count = len(axis.numbers)
     stride = count // min(_MAX_CELLS // len(axis.positions), _MAX_INTERVALS) + 1
@@ -38,6 +38,8 @@ def axis_of(job: Job, matches: list[Match]) -> Axis | None:
 
 
 def _by_step(job: Job) -> Axis | None:
+    if any(map(has_sampled_steps, job.logs)):
+        return None
     found = {at: rows for at, log in enumerate(job.logs) if len(rows := steady_rows(log))}
     if 2 * len(found) <= len(job.logs) or not _count_alike(job):
         return None
@@ -83,7 +85,7 @@ def _by_time(job: Job, matches: list[Match]) -> Axis | None:
     for at, log in enumerate(job.logs):
         times = shared - (timeline.of(at, own[:1]) - own[:1])
         times -= timeline.of(at, times) - shared  # clocks drift
-        if log.profile:
+        if log.profile and not has_sampled_steps(log):
             rows = log.profile.history
             first, last = (
                 rows["begin"][0],

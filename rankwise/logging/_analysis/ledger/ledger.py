@@ -77,6 +77,12 @@ class Ledger:
         """Whether it computes on cores that other threads use too. Such cores' speeds differ and drift."""
         return not self.on_device and bool(np.median(self.ns["cpu"] / self.lengths) > _SHARED_CORE_WAIT)
 
+    @cached_property
+    def unprofiled(self) -> float:
+        """The share of a trace's time that the job would take without the profiler. Thresholds go by that."""
+        shares = (self.facts(row).get("profiler_share") for row in range(len(self.positions)))
+        return max(1 - float(np.mean([own if isinstance(own, float) else 0 for own in shares])), 0.5)
+
     def sets_of(self, sets: list[list[int]]) -> Iterator[Rows]:
         """The rows of each of the layout's stages, pipelines or teams."""
         rows: dict[int, list[int]] = {}

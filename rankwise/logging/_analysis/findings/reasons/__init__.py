@@ -2,7 +2,8 @@
 
 `refine(ledger, claim)` says more of a claim if it finds its evidence. A reason whose remedy gains something
 else than any general rule would claim also has `claims(ledger)`, which runs before those rules. It then
-refines only its own claims, unless it sets `REFINES_OTHERS`.
+refines only its own claims, unless it sets `REFINES_OTHERS`. With `COMES_LAST`, its claims are rougher than
+what those rules can measure, and run after them.
 """
 
 import functools
@@ -33,9 +34,10 @@ def _modules() -> dict[str, ModuleType]:
     }
 
 
-def own_claims(ledger: Ledger) -> Iterator[Claim]:
+def own_claims(ledger: Ledger, last: bool = False) -> Iterator[Claim]:
     for name, module in _modules().items():
-        for claim in getattr(module, "claims", lambda _: ())(ledger):
+        is_due = hasattr(module, "claims") and getattr(module, "COMES_LAST", False) == last
+        for claim in module.claims(ledger) if is_due else ():
             yield replace(claim, reason=name)
             ledger = lowered(ledger, claim)
 

@@ -27,7 +27,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
         }
         row = (claim := claim_on("memory", parts)).rows[0]
         at_one_line = max(idle.by_line(ledger, row, "idle").values(), default=0)
-        yield replace(claim, is_bound=2 * at_one_line < lost[row] or idle.is_inflated(ledger))
+        yield replace(claim, is_bound=bool(2 * at_one_line < lost[row]))
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason:

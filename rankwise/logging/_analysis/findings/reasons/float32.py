@@ -22,7 +22,8 @@ def _evidence(ledger: Ledger, row: int) -> dict[str, float | str]:
         units, cores = (share_of(ledger, name, row) for name in ("float32_units", "tensor_cores"))
         return {"float32_share": units, "tensor_core_share": cores} if cores < units * _TENSOR_RATIO else {}
     facts, passes = ledger.facts(row), max(ledger.gauges["batches"][row].sum(), ledger.steps.sum())
-    least = number(facts, "float32_ns") * passes / ledger.lengths.sum()
+    rate = number(facts, "float32_flops")
+    least = rate and number(facts, "float32_flop") * passes / rate / (ledger.lengths.sum() / 1e9)
     return {"float32_share": min(number(facts, "float32_share") or least, 1)}
 
 
@@ -30,7 +31,7 @@ def claims(ledger: Ledger) -> Iterator[Claim]:
     if not ledger.on_device:
         return
     compute = ledger.ns["compute"].clip(0)
-    shares = np.array([number(_evidence(ledger, row), "float32_share") for row in range(len(compute))])
+    shares = np.array([number(_evidence(ledger, row), "float32_share") for row in range(len(compute))], float)
     shares *= ledger.lengths.sum() / np.maximum(compute.sum(axis=1), 1)
     if (saved := np.minimum(shares * _SAVED_RATIO, _MOST_SAVED) * (shares >= _LEAST)).any():
         yield claim_on("compute", {"compute": compute * saved[:, None]}, is_bound=True)

@@ -16,7 +16,7 @@ def refine(ledger: Ledger, claim: Claim) -> Reason | None:
     forward, backward, optimizer = (
         idle.per_step(ledger, f"idle_{name}", row) for name in ("forward", "backward", "optimizer")
     )
-    if forward + backward < optimizer:  # the optimizer may run on the host
+    if forward + backward < optimizer or not ledger.lines(row):  # the optimizer may run on the host
         return None
     evidence = idle.evidence_of(ledger, row)
     evidence |= {"idle_forward_ms_per_step": forward / 1e6, "idle_backward_ms_per_step": backward / 1e6}

@@ -18,9 +18,11 @@ def refine(ledger: Ledger, claim: Claim) -> Reason | None:
     load, workers = load_of(ledger, claim.rows[0]), setting(ledger, "workers")
     if load and load.spare >= load.ranks:
         advice = f"Set {workers} to {min(load.spare // load.ranks, 8)}."
+    elif load is None:
+        advice = f"Set {workers} to a few for each rank, if the host has cores to spare."
     else:
         advice = (
             "The host has no core to spare for workers, so prepare the data beforehand, or use more cores."
         )
-    evidence = {"num_workers": 0, "spare_cores": max(load.spare, 0) if load else 0}
+    evidence = {"num_workers": 0} | ({"spare_cores": max(load.spare, 0)} if load else {})
     return Reason("for a data loader that has no workers", advice, {**evidence})

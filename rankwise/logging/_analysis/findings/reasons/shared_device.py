@@ -9,7 +9,7 @@ from rankwise.logging._analysis.findings.readings import is_slower_computing, sh
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
-REFINES_OTHERS = True
+REFINES_OTHERS = COMES_LAST = True
 
 
 def claims(ledger: Ledger) -> Iterator[Claim]:

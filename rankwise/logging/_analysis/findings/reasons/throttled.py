@@ -8,7 +8,7 @@ from rankwise.logging._analysis.findings.claim import Claim, claim_on
 from rankwise.logging._analysis.findings.reasons import Reason
 from rankwise.logging._analysis.ledger.ledger import Ledger
 
-REFINES_OTHERS = True
+REFINES_OTHERS = COMES_LAST = True
 
 _LEAST, _LEAST_FOR_POWER = 0.15, 0.4  # a healthy device at full load runs into its power limit
 _READINGS = "clock_mhz", "max_clock_mhz", "temperature_c"

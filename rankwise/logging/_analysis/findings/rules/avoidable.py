@@ -35,7 +35,7 @@ def idle_device(ledger: Ledger) -> Iterator[Claim]:
     """In the model's phases. A line of the model's that sleeps is a finding of its own."""
     left = ledger.ns["idle"].clip(0)
     is_idle = idle.is_large(ledger, left.sum(axis=1), thresholds.IDLE_SHARE)
-    if idle.is_inflated(ledger) or not is_idle.any():
+    if not is_idle.any():
         return
     sleeps = [idle.by_line(ledger, row, "asleep").total() * own for row, own in enumerate(is_idle)]
     if (asleep := idle.spread(left, np.array(sleeps, float))).any():
@@ -60,9 +60,7 @@ def other_code(ledger: Ledger) -> Iterator[Claim]:
 
     One that computes may be.
     """
-    blocked = (ledger.gauges["blocked"] + idle.idle_in_other(ledger) * (not idle.is_inflated(ledger))).sum(
-        axis=1
-    )
+    blocked = (ledger.gauges["blocked"] + idle.idle_in_other(ledger)).sum(axis=1)
     ns, found = np.maximum(ledger.ns["other"], 0), dict[str, dict[int, float]]()
     totals, whole = ns.sum(axis=1), ledger.lengths.sum()
     for row in np.flatnonzero(totals >= thresholds.FINDING_SHARE * whole).tolist():

@@ -25,7 +25,11 @@ def stops(ledger: Ledger) -> Iterator[Claim]:
     if is_sample(ledger.job.logs[0].calls):  # single steps are then estimates
         return
     for accounts in (("input",), WORK):
-        cut = Series.of(ledger, ledger.sum_of(accounts)).stops
+        cut = (series := Series.of(ledger, ledger.sum_of(accounts))).stops
+        if ledger.on_device and accounts != WORK:
+            # A loader that is always slow shows for longer after a sync, when the device has no work queued.
+            is_slow = series.steady >= thresholds.PEER_SHARE * ledger.step_ns
+            cut = cut * ~(is_slow & (cut < ledger.step_ns))
         claim = Claim("input", "input", cut, everyone, "nothing", thresholds.FINDING_SHARE, is_stops=True)
         for own in divided(ledger, claim, partial(_in_stops, ledger, cut)) if accounts == WORK else [claim]:
             is_alone = _are_alone(ledger, own.cut)
