@@ -10,9 +10,9 @@ import os
 import re
 import signal
 import sys
-import threading
 
 from rankwise._common import process, stacks
+from rankwise._common.signal_notices import notices
 
 _FATAL = signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL
 
@@ -37,10 +37,7 @@ class SignalMarks:
         if not faulthandler.is_enabled() and all(map(_is_unhandled, _FATAL)):
             options = {"c_stack": False} if sys.version_info >= (3, 14) else {}
             faulthandler.enable(self._unhandled, all_threads=False, **options)
-        # Python writes there the number of each signal for which the program has a handler.
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and (theirs := signal.set_wakeup_fd(self._handled, warn_on_full_buffer=False)) >= 0:
-            signal.set_wakeup_fd(theirs)
+        notices.log_to(self._handled)
 
     def lead_to(self, descriptor: int | None, *, handled_too: bool = False) -> None:
         """A process goes on after a signal that it handles, so those must not wait for a slow disk."""

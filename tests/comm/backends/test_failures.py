@@ -162,6 +162,27 @@ def test_ctrl_c_ends_a_wait(expendable, backend, waiting_in):
     assert expendable(backend, 2).run(exercise) == ["interrupted", None]
 
 
+@pytest.mark.parametrize("world", ["gloo", "shm"])
+def test_ctrl_c_ends_a_backward_pass_with_logging_on(fresh_ranks, tmp_path, world):
+    """The log is opened before our backend's first group, or after it."""
+
+    def exercise():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dist.init_distributed(world)
+        dist.configure(enabled=True, log_dir=tmp_path)
+        group = dist.new_group(backend="shm")
+        press = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start
+        try:
+            try:
+                backward_alone(group, press)
+            finally:
+                dist.destroy_process_group(group) if dist.get_rank() == 0 else None
+        except KeyboardInterrupt:
+            return "interrupted"
+
+    assert fresh_ranks(2).run(exercise) == ["interrupted", None]
+
+
 def test_a_rank_that_never_joins_is_named(fresh_ranks):
     def exercise():
         if os.environ["RANK"] == "0":

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from rankwise._common.background import start_thread, stay_unlisted
 from rankwise._common.process import uncaught_exception
+from rankwise._common.signal_notices import notices
 from rankwise.comm.backends._scheduling.scheduler import ROUND_SECONDS, Scheduler
 
 
@@ -35,7 +36,7 @@ class _Watchdog:
             self._signals = reader, writer = socket.socketpair()
             reader.settimeout(ROUND_SECONDS)
             writer.setblocking(False)
-            self._swap_wakeup(-1, writer.fileno())
+            notices.listen_on(writer.fileno())
             start_thread(self._run, reader)
 
     def close(self, scheduler: Scheduler, *, drain: bool) -> None:
@@ -52,7 +53,8 @@ class _Watchdog:
     def _run(self, signals: socket.socket) -> None:
         while True:
             try:
-                if signal.SIGINT in signals.recv(64):
+                notices.pass_on(numbers := signals.recv(64))
+                if signal.SIGINT in numbers:
                     self._interrupt()
             except TimeoutError:
                 pass
@@ -79,13 +81,6 @@ class _Watchdog:
             if not work.done and work.started is not None:
                 scheduler.fail(work.op, KeyboardInterrupt())
 
-    @staticmethod
-    def _swap_wakeup(old: int, new: int) -> None:
-        """Change the signal wake-up descriptor from `old` to `new`, unless an event loop has set its own."""
-        with contextlib.suppress(ValueError):  # off the main thread
-            if (found := signal.set_wakeup_fd(new, warn_on_full_buffer=False)) != old:
-                signal.set_wakeup_fd(found)
-
     def _exit(self) -> None:
         with contextlib.ExitStack() as steps:
             for hook in self._exit_hooks:
@@ -99,7 +94,7 @@ class _Watchdog:
             # Never freed here: a backend's destructor would wait for threads that only the parent has.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(scheduler))
         if self._signals is not None:
-            self._swap_wakeup(self._signals[1].fileno(), -1)
+            notices.listen_on(-1)
             for end in self._signals:
                 end.close()
         self._open, self._exit_hooks, self._signals, self._inspecting = {}, [], None, threading.RLock()
