@@ -32,6 +32,14 @@ def wrap(*targets: tuple[Any, str, Callable[[Function], Function]], recursively:
         return undo.pop_all().close
 
 
+def leave_out_this_frame(error: Exception) -> None:
+    """A wrapper's frame in the traceback of the program's own error would make us the suspect."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+_torch.never_compile(leave_out_this_frame, recursively=True)
+
+
 def _restore(key: tuple[Any, str, str], patch: tuple[Function, Function, Any]) -> None:
     (owner, name, _), (wrapper, _, own) = key, patch
     if getattr(owner, name, None) is not wrapper:

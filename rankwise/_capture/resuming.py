@@ -4,11 +4,12 @@ import contextlib
 import functools
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rankwise._capture.patching import Function, wrap
+from rankwise._capture.patching import Function, leave_out_this_frame, wrap
 from rankwise.logging._recording.recorder import Recorder
 
 _SAVE, _LOAD = (torch.serialization, "_save"), (torch.serialization, "_load")
@@ -21,41 +22,41 @@ def note_resuming(recorder: Recorder, *, is_early: bool) -> None:
     if is_early:
         facts["has_loaded"] = 0
 
-    def make_save(original: Function) -> Function:
+    def saved(*_: Any, **__: Any) -> None:
+        if recorder.step != facts.get("torch_saved_step", 0) and not _is_in_a_collective():
+            facts["torch_saved_step"] = recorder.step
+            recorder.on_news()
+
+    def loaded(*_: Any, **__: Any) -> None:
+        if not (facts.get("has_loaded") or _is_in_a_collective()):
+            facts["has_loaded"] = 1
+
+    def restored(self: Any, state_dict: Any) -> None:
+        step = next(iter(state_dict["state"].values()))["step"]
+        # Reading a device's tensor would wait for the device.
+        if not isinstance(step, torch.Tensor) or (type(step) is torch.Tensor and step.is_cpu):
+            facts["resumed_step"] = min(max(int(step), 0), 2**53)
+
+    restore = torch.optim.Optimizer, "load_state_dict", _followed_by(restored)
+    wrap((*_SAVE, _followed_by(saved)), (*_LOAD, _followed_by(loaded)), restore, recursively=False)
+
+
+def _followed_by(note: Function) -> Callable[[Function], Function]:
+    def make(original: Function) -> Function:
         @functools.wraps(original)
-        def save(*args: Any, **options: Any) -> Any:
-            step, result = recorder.step, original(*args, **options)
-            if step != facts.get("torch_saved_step", 0) and not _is_in_a_collective():
-                facts["torch_saved_step"] = step
-                recorder.on_news()
+        def noted(*args: Any, **options: Any) -> Any:
+            try:
+                result = original(*args, **options)
+            except Exception as error:
+                leave_out_this_frame(error)
+                raise
+            with contextlib.suppress(Exception):  # not every optimizer counts its steps
+                note(*args, **options)
             return result
 
-        return save
+        return noted
 
-    def make_load(original: Function) -> Function:
-        @functools.wraps(original)
-        def load(*args: Any, **options: Any) -> Any:
-            loaded = original(*args, **options)
-            if not (facts.get("has_loaded") or _is_in_a_collective()):
-                facts["has_loaded"] = 1
-            return loaded
-
-        return load
-
-    def make_restore(original: Function) -> Function:
-        @functools.wraps(original)
-        def load_state_dict(optimizer: Any, state_dict: Any, *args: Any, **options: Any) -> Any:
-            with contextlib.suppress(Exception):  # not every optimizer counts its steps
-                step = next(iter(state_dict["state"].values()))["step"]
-                # Reading a device's tensor would wait for the device.
-                if not isinstance(step, torch.Tensor) or (type(step) is torch.Tensor and step.is_cpu):
-                    facts["resumed_step"] = min(max(int(step), 0), 2**53)
-            return original(optimizer, state_dict, *args, **options)
-
-        return load_state_dict
-
-    restore = torch.optim.Optimizer, "load_state_dict", make_restore
-    wrap((*_SAVE, make_save), (*_LOAD, make_load), restore, recursively=False)
+    return make
 
 
 def _is_in_a_collective() -> bool:

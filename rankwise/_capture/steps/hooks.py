@@ -15,7 +15,7 @@ import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankwise._capture.patching import Function, Undo, wrap
+from rankwise._capture.patching import Function, Undo, leave_out_this_frame, wrap
 from rankwise._capture.steps import _torch
 from rankwise._capture.steps.marker import Marker
 from rankwise._common.stacks import is_ours
@@ -24,12 +24,6 @@ from rankwise.accelerator._torch import graph_classes
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _BRIEF_NS = 100_000
 _MAX_SITES = 1024
-
-
-@_torch.never_compiled
-def _leave_out_this_frame(error: Exception) -> None:
-    """A wrapper's frame in the traceback of the program's own error would make us the suspect."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 class Hooks:
@@ -93,7 +87,7 @@ class Hooks:
                     result = original(*args, **options)
                     return result
                 except Exception as error:
-                    _leave_out_this_frame(error)
+                    leave_out_this_frame(error)
                     raise
                 finally:
                     if is_phase:
@@ -116,7 +110,7 @@ class Hooks:
             try:
                 return (original if is_inner else observed)(*args, **options)
             except Exception as error:
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
 
         save.__module__ = "torch"  # where pickle must find this very function
@@ -160,7 +154,7 @@ class Hooks:
             try:
                 result = original(scaler, optimizer, *args, **options)
             except Exception as error:
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
             if get_ident() == self._marker.thread_id:
                 after(optimizer)
@@ -177,7 +171,7 @@ class Hooks:
             try:
                 result = original(*args, **options)
             except Exception as error:
-                _leave_out_this_frame(error)
+                leave_out_this_frame(error)
                 raise
             if has_gradients() == (self._off is not None) and get_ident() == marker.thread_id:
                 changed(sys._getframe().f_back or sys._getframe())

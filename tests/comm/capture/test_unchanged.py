@@ -139,6 +139,7 @@ def failures():
         anomaly,
         lambda: torch.ones(()).backward(),
         lambda: torch.save(lambda: 0, io.BytesIO()),
+        lambda: torch.optim.SGD([ones()]).load_state_dict({}),
         lambda: torch.set_grad_enabled("yes"),
         lambda: torch.amp.GradScaler("cpu").step(None),
         lambda: list(DataLoader([0], collate_fn=lambda _: 1 / 0)),
