@@ -33,6 +33,7 @@ def summaries(lazy):
     model, card.queues.matmul_seconds = torch.nn.Linear(4, 4).to("hpu"), 0.01
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     for case in ("loader", "recompile", "cpu_fallback"):
+        get_accelerator().synchronize()  # the fake card takes up the host's time only after a wait
         dist.reset_log()
         for step, _ in enumerate(torch.utils.data.DataLoader(Data(0.1 * (case == "loader")))):
             loss = model(torch.ones(2, 4, device="hpu")).sum()
@@ -50,17 +51,16 @@ def summaries(lazy):
     return found
 
 
+@pytest.mark.live_verdict
 @pytest.mark.parametrize("lazy", [False, True], ids=["eager", "lazy"])
 def test_a_slow_loader_recompiling_and_a_fallback_are_each_named(fresh_ranks, lazy):
     (found,) = fresh_ranks(1, DS_ACCELERATOR="").run(summaries, lazy)
     reasons = {case: {own["reason"]: own for own in summary["findings"]} for case, summary in found.items()}
     assert reasons["loader"]["no_workers"]["where"].endswith("in __getitem__")
-    assert reasons["recompile"]["recompile"]["cause"] == "compile"
+    assert [own["cause"] for own in found["recompile"]["findings"]] == ["compile"]
     assert reasons["cpu_fallback"]["cpu_fallback"]["evidence"]["operators"] == "aten::_unique2"
-    assert (
-        found["loader"]["steps"]["phases_ms"]["backward"] > 0,
-        found["loader"]["device"]["idle_share"],
-    ) == (True, None)
+    assert found["loader"]["steps"]["phases_ms"]["backward"] > 0
+    assert found["loader"]["device"]["idle_share"] is None
 
 
 def test_each_rank_reads_its_own_card(fresh_ranks):

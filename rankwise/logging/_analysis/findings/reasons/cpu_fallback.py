@@ -27,8 +27,6 @@ def refine(ledger: Ledger, claim: Claim) -> Reason:
         per_step(ledger, "cpu_fallbacks", claim.rows[0]),
         ledger.facts(claim.rows[0]).get("fallbacks"),
     )
-    activity = f"on {count:,.3g} calls a step of operators that the device lacks" + f" ({names})" * bool(
-        names
-    )
+    activity = f"in operators that the device lacks, {count:,.3g} a step" + f" ({names})" * bool(names)
     advice = "They run on the CPU. Replace them, or give them a dtype that the device supports."
     return Reason(activity, advice, {"fallbacks_per_step": count, "operators": names or ""})

@@ -18,12 +18,16 @@ _VALUE = re.compile(r"^[\d/]+: ([\w.\[\]']+) == [-\d.e]+$")
 
 
 def claims(ledger: Ledger) -> Iterator[Claim]:
-    """The device's compiler runs inside the model's phases, which are then longer than the quickest."""
+    """The device's compiler runs in the model's phases or between them, and makes some steps longer."""
     counts, ns = (ledger.gauges[name].sum(axis=1) for name in ("graph_compiles", "graph_compile_ns"))
     if (ns := ns * (counts >= thresholds.MIN_REPEATS)).any():
-        compute = ledger.ns["compute"]
-        cut = spread(compute - (compute / ledger.steps).min(axis=1, keepdims=True) * ledger.steps, ns)
-        yield claim_on("compile", {"compute": cut + spread(compute - cut, ns - cut.sum(axis=1))})
+        parts = {}
+        for name in ("other", "compute"):
+            own = ledger.ns[name]
+            parts[name] = spread(own - (own / ledger.steps).min(axis=1, keepdims=True) * ledger.steps, ns)
+            ns = ns - parts[name].sum(axis=1)
+        compute = parts["compute"] + spread(ledger.ns["compute"] - parts["compute"], ns)
+        yield claim_on("compile", {"compute": compute, "other": parts["other"]})
 
 
 def refine(ledger: Ledger, claim: Claim) -> Reason | None:
