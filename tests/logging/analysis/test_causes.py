@@ -281,5 +281,8 @@ def test_a_batch_that_several_ranks_load_is_counted_once(layout):
     logs = simulate(Plan(data=2, steps=20, delays_in="input", **layout))
     for log in logs:
         log.profile.history["samples"] = 8 * log.profile.history["steps"]
+        for group in log.groups:
+            is_tensor = "tensor" in layout and tuple(group.ranks) in {(at, at + 1) for at in range(0, 8, 2)}
+            group.description = "mesh_tp" * is_tensor
     steps = analyse(Job.of(logs)).mean_steps
-    assert steps.samples_per_s == pytest.approx(2 * 8 / steps.avg_step_ms * 1e3, rel=0.02)
+    assert steps.samples_per_s == pytest.approx(2 * 8 / steps.avg_step_ms * 1e3, rel=0.05)

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas
@@ -22,6 +23,7 @@ from rankwise.logging._model.summary import plain
 from rankwise.logging._render.perfetto import trace_lines
 from rankwise.logging._storage.decoding import read_state
 from rankwise.logging._storage.format import with_checksum
+from rankwise.logging._storage.liveness import Liveness
 from rankwise.logging._storage.reader import read_run
 from rankwise.logging._storage.writer import LogWriter
 from support.feed import Feed
@@ -246,7 +248,9 @@ def test_any_corruption_gives_a_report_or_a_clear_error(tmp_path_factory, data):
                 content[at] = data.draw(st.sampled_from(b"\0\1\x7f\xffA/9"))
         path.write_bytes(content)
     try:
-        run = read_run(folder)
+        # A fresh copy of a running rank's files would be watched for ten seconds, to see if they change.
+        with mock.patch.object(Liveness, "_is_in_doubt", return_value=False):
+            run = read_run(folder)
     except InputError:
         return
     analysis = analyse(run.job)
