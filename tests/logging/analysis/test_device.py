@@ -251,3 +251,12 @@ def test_noise_before_a_slow_spell_is_no_part_of_it():
         return next(spells(excess, 4.5, 5))[0].start
 
     assert sum(first_of(seed) == 18 for seed in range(100)) >= 70
+
+
+@pytest.mark.parametrize(("where", "model_ms"), [("", 20), ("train.py:9", 1)])
+def test_a_device_that_idles_outside_the_model_is_never_passed_over(where, model_ms):
+    """No line is known, or the model is too small a part of the step to be told from other code."""
+    step = [Part("forward", "train.py:5", False, model_ms), Part("other", where, True, 60, "other")]
+    [found] = analyse(Job.of([log_of([step] * 60)])).findings
+    assert (found.cause, found.where) == ("idle", where or None)
+    assert found.lost_share == pytest.approx(60 / (60 + model_ms), abs=0.1)

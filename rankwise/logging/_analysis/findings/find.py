@@ -56,6 +56,7 @@ def find(ledger: Ledger, matches: list[Match], arrivals: Arrivals) -> tuple[list
             lambda left: peers.slow_ranks(left) if any(own.account == "other" for own in claims) else (),
             uneven.heavy_stages,
             avoidable.idle_device,
+            avoidable.idle_between_phases,
             lambda left: (
                 ()
                 if any((own.cause, own.against) == ("compute", "before") for own in claims)

@@ -106,6 +106,7 @@ def _general(ledger: Ledger, claim: Claim) -> Reason:
         advice = f"{advice[:-1]}, or raise {setting(ledger, 'workers')}."
     if claim.cause == "idle":
         activity = "while the model's code waits for something else" if claim.label else activity
+        activity = "in code outside the model" if claim.account == "other" else activity
         return Reason(more + activity, advice, evidence_of(ledger, claim.rows[0]))
     return Reason(more + activity, advice)
 

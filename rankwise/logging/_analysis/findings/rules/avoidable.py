@@ -45,6 +45,16 @@ def idle_device(ledger: Ledger) -> Iterator[Claim]:
         yield claim_on("idle", {"idle": left - asleep})
 
 
+def idle_between_phases(ledger: Ledger) -> Iterator[Claim]:
+    """What `other_code` leaves: no line is known, or the time is spread over many."""
+    left = idle.idle_in_other(ledger)
+    if (
+        ledger.sum_of(("compute",)).any()
+        and idle.is_large(ledger, left.sum(axis=1), thresholds.IDLE_SHARE).any()
+    ):
+        yield claim_on("idle", {"other": left})
+
+
 def unshared_evaluation(ledger: Ledger) -> Iterator[Claim]:
     for stage in ledger.sets_of(ledger.layout.stage):
         ns = ledger.ns["evaluation"][stage]
