@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankwise.logging._analysis import thresholds
 from rankwise.logging._analysis.matching import Match
+from rankwise.logging._analysis.steps import is_cut
 from rankwise.logging._model.job import Job
 
 _SPLITS_A_BATCH = re.compile(
@@ -27,15 +29,27 @@ class Layout:
 
     @classmethod
     def of(cls, job: Job, matches: list[Match]) -> "Layout":
-        channels = [found.channel for found in matches]
-        pipeline = _joined(len(job.logs), (own.members for own in channels if own.is_pair))
-        groups = [own.members for own in channels if not own.is_pair]
+        pairs, groups = _in_every_step(job)
+        for channel in (found.channel for found in matches):
+            (pairs if channel.is_pair else groups).append(channel.members)
+        pipeline = _joined(len(job.logs), pairs)
         across = (group for group in groups if len({pipeline[member][0] for member in group}) == len(group))
-        return cls(
-            pipeline,
-            _joined(len(job.logs), across),
-            _joined(len(job.logs), (own.members for own in channels)),
-        )
+        return cls(pipeline, _joined(len(job.logs), across), _joined(len(job.logs), pairs + groups))
+
+
+def _in_every_step(job: Job) -> tuple[list[list[int]], list[list[int]]]:
+    """The pairs and the groups whose counts of calls show that, for logs whose own calls may not."""
+    pairs, groups = [], dict[int, list[int]]()
+    for at, log in enumerate(job.logs):
+        steps = log.steps or (log.profile.history["batches"].sum() if log.profile else 0)
+        if steps < thresholds.MIN_STEPS or not is_cut(log):
+            continue
+        for code, group in job.progress[at].items():
+            peers = (peer for peer, count in group.sent.items() if group.shared and 2 * count > steps)
+            pairs += [[at, job.positions[peer]] for peer in peers if peer in job.positions]
+            if group.shared and 2 * group.collectives > steps:
+                groups.setdefault(code, []).append(at)
+    return pairs, list(groups.values())
 
 
 def sharing_batches(job: Job, layout: Layout) -> list[list[int]]:

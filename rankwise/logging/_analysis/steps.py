@@ -30,6 +30,16 @@ def has_sampled_steps(log: RankLog) -> bool:
     )
 
 
+def is_cut(log: RankLog) -> bool:
+    """Whether the rank made more calls than are here: its window has moved on, or only a part was read."""
+    return bool(log.bins["count"].sum() > len(log.calls))
+
+
+def is_within_a_step(log: RankLog) -> bool:
+    """Whether so few of its calls are here that they may lack a part of the step."""
+    return bool(log.steps and len(log.calls) and is_cut(log) and np.ptp(log.calls["step"]) < 2)
+
+
 def warmup_steps(log: RankLog) -> int:
     return min(thresholds.WARMUP_STEPS, log.steps // 10)
 
@@ -38,7 +48,7 @@ def warmup_calls(log: RankLog) -> int:
     """How many of the window's first calls are warmup. Some rank is always the last to load its model."""
     if steps := warmup_steps(log):
         return int(np.count_nonzero(log.calls["step"] < log.first_step + steps))
-    if log.bins["count"].sum() > len(log.calls):  # the window has moved past it
+    if is_cut(log):  # the window has moved past it
         return 0
     return min(len(log.calls) // 20, _MAX_WARMUP_CALLS)
 
@@ -49,7 +59,7 @@ def steady_rows(log: RankLog) -> Table:
         return log.calls[:0]
     rows = log.profile.history
     is_steady = (rows["steps"] > 0) & (rows["start_up"] == 0)
-    steady: Table = rows[is_steady & (rows["index"] >= log.first_step + warmup_steps(log))]
+    steady: Table = rows.compress(is_steady & (rows["index"] >= log.first_step + warmup_steps(log)))
     return steady
 
 
@@ -121,7 +131,7 @@ def step_ends(log: RankLog) -> tuple[NDArray[np.int64], Times]:
         numbers = np.append(rows["index"], last["index"] + int(last["steps"][0]))
         return numbers, np.append(rows["begin"], last["begin"] + lengths_of(last).astype(np.int64))
     calls, length = log.calls, None if log.steps else calls_per_step(log)
-    if log.profile and not log.steps and not (len(calls) and log.bins["count"].sum() <= len(calls)):
+    if log.profile and not log.steps and (is_cut(log) or not len(calls)):
         # Slices of time reach further back than the window.
         rows = log.profile.history[log.profile.history["start_up"] == 0]
         done = np.cumsum(rows["calls"] / length if length else rows["batches"]).astype(np.int64)
@@ -151,9 +161,14 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
         length, batches = calls_per_step(log), log.profile.history["batches"].sum() if log.profile else 0
         if not (total := int(max(log.bins["count"].sum(), len(calls)) / length if length else batches)):
             return None
-    if log.bins["count"].sum() > len(calls) > 0:
-        first = min(int(np.searchsorted(moments, calls["start"][0])), max(len(moments) - 2, 0))
-        numbers, moments = numbers[first:], moments[first:]
+    has_all = True  # of the calls in these steps
+    if is_cut(log) and len(calls):
+        first, stop = int(np.searchsorted(moments, calls["start"][0])), len(moments)
+        if log.steps:  # the calls that were read may end before the history does
+            stop = int(np.searchsorted(numbers, calls["step"][calls["end"] != 0].max(initial=0) + 1, "right"))
+        has_all = stop - first > 1
+        kept = slice(first, stop) if has_all else slice(-2, None)
+        numbers, moments = numbers[kept], moments[kept]
     if len(moments) < 2:
         return Steps(total)
     edges, has_span = moments[[0, -1]], placed(calls)
@@ -174,10 +189,8 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
         rows = log.profile.history
         ends = np.append(rows["begin"][1:], rows["begin"][-1] + lengths_of(rows[-1:]))
         overlap = np.clip(np.minimum(ends, edges[1]) - np.maximum(rows["begin"], edges[0]), 0, None)
-        columns = {
-            name: own @ (overlap / np.maximum(ends - rows["begin"], 1))
-            for name, own in columns_of(rows).items()
-        }
+        by_row, weights = columns_of(rows), overlap / np.maximum(ends - rows["begin"], 1)
+        columns = dict(zip(by_row, np.array([*by_row.values()]) @ weights, strict=True))
         phases = {name: float(ns) for name, ns in as_phases(columns).items()}
         samples = float(columns["samples"])
         if has_sampled_steps(log):  # the accounts give only proportions
@@ -194,10 +207,10 @@ def per_step(log: RankLog, waits: NDArray[np.float32] | None = None, exposure: b
             phases = {name: ns * scale for name, ns in phases.items()} | {"communication": exposed}
     ms = 1 / count / 1e6
     wait_ms = None if waits is None else float(waits[within].sum(dtype=np.float64)) * ms
-    exposed_ms = exposed * ms if phases or (exposure and has_span[within].all()) else None
+    exposed_ms = exposed * ms if phases or (exposure and has_all and has_span[within].all()) else None
     phases_ms = Phases(**{name: ns * ms for name, ns in phases.items()}) if phases else None
     share, rate = min(inside / elapsed, 1), samples / elapsed * 1e9 or None
-    if is_sample(calls):
+    if is_sample(calls) or not has_all:
         return Steps(total, elapsed * ms, None, None, None, exposed_ms, phases_ms, rate)
     return Steps(total, elapsed * ms, inside * ms, wait_ms, share, exposed_ms, phases_ms, rate)
 

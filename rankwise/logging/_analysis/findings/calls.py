@@ -6,6 +6,7 @@ import numpy as np
 
 from rankwise._common import words
 from rankwise.logging._analysis.ledger.ledger import Ledger
+from rankwise.logging._analysis.steps import is_cut
 from rankwise.logging._model.frames import innermost_of_user
 from rankwise.logging._model.operations import OPERATIONS
 from rankwise.logging._model.records import Table, exposed_from
@@ -39,6 +40,11 @@ def costliest_calls(ledger: Ledger, max_bytes: int = 2**62) -> Traffic | None:
     log, moments = ledger.job.logs[ledger.positions[0]], ledger.moments[0]
     first = int(np.searchsorted(moments[:-2], log.calls["start"].min(initial=2**62)))
     calls: Table = log.calls[(log.calls["start"] >= moments[first]) & (log.calls["start"] < moments[-1])]
+    steps = ledger.steps[first:].sum()
+    if is_cut(log) and len(calls):  # they may cover only some steps of an interval
+        places = np.interp(calls["start"], moments, np.append(0, ledger.steps.cumsum()))
+        begin = ledger.steps[:first].sum() if log.calls["start"][0] <= moments[first] else np.ceil(places[0])
+        calls, steps = calls[places >= begin], np.floor(places[-1]) + 1 - begin
     exposed = (calls["end"] - exposed_from(calls)).astype(float)
     total, calls, exposed = (
         exposed.sum(),
@@ -58,5 +64,5 @@ def costliest_calls(ledger: Ledger, max_bytes: int = 2**62) -> Traffic | None:
     count = own.sum() * (np.mean(sites[own & (sites > 0)] == site) if site else 1)
     own &= sites == site
     where, sizes = innermost_of_user(log.sites[site]) or None, calls["bytes"][own]
-    per_step, share = float(count / ledger.steps[first:].sum()), exposed.sum() / total
+    per_step, share = float(count / steps), exposed.sum() / total
     return Traffic(OPERATIONS[op].name, where, per_step, int(np.median(sizes)), share, int(sizes.max()))

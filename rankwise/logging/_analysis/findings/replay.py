@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankwise.logging._analysis.arrivals import Arrivals
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.steps import is_sample, ordinals, warmup_calls
+from rankwise.logging._analysis.steps import is_sample, is_within_a_step, ordinals, warmup_calls
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
 from rankwise.logging._model.profile import Values
@@ -63,7 +63,7 @@ class Replay:
                 members |= dict.fromkeys(layout.pipeline[position])
         for log in (job.logs[member] for member in members):
             calls = log.calls[warmup_calls(log) :][-min(_MAX_CALLS // len(members), _MAX_CALLS_EACH) :]
-            if is_sample(log.calls) or not len(calls):
+            if is_sample(log.calls) or is_within_a_step(log) or not len(calls):
                 return None
             longest = min(longest, calls["end"].max() - calls["start"][0])
         kinds: dict[_Key, int] = {}

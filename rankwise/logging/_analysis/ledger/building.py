@@ -7,10 +7,10 @@ from rankwise.logging._analysis.ledger.axes import Axis, axis_of
 from rankwise.logging._analysis.ledger.ledger import Ledger
 from rankwise.logging._analysis.matching import Match
 from rankwise.logging._analysis.stages import Layout
-from rankwise.logging._analysis.steps import as_phases, is_sample, ordinals
+from rankwise.logging._analysis.steps import as_phases, is_cut, is_sample, ordinals
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.profile import ACCOUNTS, GAUGES, IDLE, NO_CORE, Values, columns_of, lengths_of
-from rankwise.logging._model.records import RankLog, Table, Timing
+from rankwise.logging._model.records import RankLog, Table, Timing, exposed_from
 from rankwise.logging._model.spans import Times, covered, disjoint
 
 _COLUMNS = ACCOUNTS + GAUGES
@@ -42,7 +42,11 @@ def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals
     if not axis.by_step:
         in_calls = np.where(in_window, held, in_calls)
         _fill(ns, np.diff(axis.moments) - in_calls, collecting)
-    ns["waiting"] = _waiting(in_calls, held, waiting, in_window.min(axis=0) > 0, job.capabilities.peers)
+    transfer = np.minimum(held - waiting, in_calls)
+    if not (is_seen := in_window.min(axis=0) > 0).all():
+        before = _usual_transfer(job, layout, arrivals, axis, in_calls, held.sum(axis=1), waiting.sum(axis=1))
+        transfer = np.where(is_seen, transfer, before)
+    ns["waiting"] = (in_calls - transfer) * job.capabilities.peers
     ns["transfer"] = in_calls - ns["waiting"]
 
     columns["hidden_waiting"] = np.clip(early - waiting, 0, ns["transfer"].clip(0))
@@ -89,8 +93,7 @@ def _from_calls(job: Job, arrivals: Arrivals, position: int, moments: Times) -> 
         source, untimed = _stand_ins(calls, ordinals(log))
         for sums, (begins, ends) in zip((held, waiting), (disjoint(*spans[0]), spans[1]), strict=True):
             sums += _binned(calls["start"][untimed], (ends - begins)[source], moments)
-    is_whole = log.bins["count"].sum() <= len(calls)
-    in_window = is_whole | (moments[:-1] >= calls["start"].min(initial=2**62)) & (
+    in_window = (not is_cut(log)) | (moments[:-1] >= calls["start"].min(initial=2**62)) & (
         moments[:-1] < calls["end"].max(initial=0)
     )
     others = calls["gc_us"] * 1e3, arrivals.early[job.part(position)].astype(float)
@@ -127,12 +130,25 @@ def _fill(ns: dict[str, Values], outside_calls: Values, collecting: Values) -> N
     ns["unknown"] = unknown - collecting
 
 
-def _waiting(
-    in_calls: Values, held: Values, waiting: Values, in_window: np.ndarray, has_peers: bool
+def _usual_transfer(
+    job: Job, layout: Layout, arrivals: Arrivals, axis: Axis, in_calls: Values, held: Values, waiting: Values
 ) -> Values:
-    """Before the window, what even the least held rank spent in calls is divided as it is in the window."""
-    least = in_calls.min(axis=0)
-    share = (waiting.sum(axis=1) / np.maximum(held.sum(axis=1), 1))[held.sum(axis=1).argmin()]
-    transfer = np.where(in_window, np.minimum(held - waiting, in_calls), least * (1 - share))
-    result: Values = (in_calls - transfer) * has_peers
-    return result
+    """Before the window, what even the least held rank spent in calls is divided as it is in the window.
+
+    The other ranks' transfers differ from that one's as they do there, since some links may be slower.
+    """
+    steps, lengths = np.ptp(axis.numbers), np.diff(axis.moments)
+    # A part of a pipeline's step says nothing of the rest, which may be all bubbles.
+    is_pipelined = np.array([len(layout.pipeline[at]) > 1 for at in axis.positions])
+    whole = np.maximum(held, in_calls.sum(axis=1) / steps * is_pipelined)
+    least, step_ns = whole.argmin(), lengths[0].sum() / steps
+    share = 1 - (waiting + whole - held)[least] / max(whole[least], 1)
+    moving = np.zeros(len(held))
+    for row, at in enumerate(axis.positions):
+        calls = job.logs[at].calls
+        ns = np.minimum(arrivals.least[job.part(at)], calls["end"] - exposed_from(calls))
+        if (matched := ns >= 0).any():
+            moving[row] = ns[matched].sum() / max(np.ptp(calls["end"][matched]), step_ns, 1)
+    beyond = (moving - moving[least])[:, None] * lengths
+    transfer: Values = np.minimum((in_calls.min(axis=0) * share + beyond).clip(0), in_calls)
+    return transfer
