@@ -1,8 +1,9 @@
 """How `rankwise report` and `show_straggler` grow with the job, on synthetic logs with one rank 30% late.
 
-python benchmarks/report_scale.py [ranks] [calls] [exchange]
+python benchmarks/report_scale.py [short] [full] [largest] [exchange] [--against CHECKOUT]
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -12,17 +13,29 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rankwise.logging import _comparison
-from support.synthetic import Plan, simulate, write_run
+from rankwise.logging._model.memory import READING, MemoryLog
+from rankwise.logging._model.profile import Line
+from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.settings import DEFAULT_WINDOW
+from rankwise.logging._recording.history import MAX_LINES
+from rankwise.logging._recording.memory_history import MAX_READINGS
+from support.synthetic import Plan, prolonged, simulate, write_run
 
 LATE = 13
+STEPS = 3_000
+"""Of a long run, with 20 calls in each. That fills the window, and all but a few rows of the history."""
 
 
-def logs_of(ranks: int, steps: int, buckets: int = 2) -> list:
+def short_run(ranks: int, steps: int = 50, buckets: int = 2) -> list[RankLog]:
     """A step has two calls in a tensor-parallel group, and its buckets."""
     delays = {LATE: lambda _: 30}
     return simulate(
@@ -30,54 +43,84 @@ def logs_of(ranks: int, steps: int, buckets: int = 2) -> list:
     )
 
 
-def write(folder: Path, ranks: int, calls: int) -> None:
-    write_run(folder, logs_of(ranks, calls // 4))
+def long_run(ranks: int, calls: int) -> Iterator[RankLog]:
+    """With that many of each rank's latest calls, and as many lines and readings as a log can hold."""
+    lines = tuple(Line("forward", f"/work/model/layers.py:{n} in forward", 1e6) for n in range(MAX_LINES))
+    readings = np.zeros(MAX_READINGS, READING)
+    readings["step"], readings["ends_step"] = np.linspace(0, STEPS, MAX_READINGS), 1
+    readings["host"] = readings["own"] = 2**32 + np.random.default_rng(0).integers(0, 2**25, MAX_READINGS)
+    for log in prolonged(short_run(ranks, 23, buckets=18), STEPS, calls):
+        readings["at"] = np.linspace(log.profile.history["begin"][0], log.taken_at, MAX_READINGS)
+        for name in ("optimizer", "other", "gc", "forward_without_core", "blocked", "samples", "updates"):
+            log.profile.history[name] += log.profile.history["steps"]
+        profile = replace(log.profile, lines=(*log.profile.lines, *lines)[:MAX_LINES])
+        yield replace(log, profile=profile, memory=MemoryLog(readings.copy()))
 
 
-def report(ranks: int, calls: int) -> tuple[float, int]:
-    """Prints and returns the command's processor seconds and peak bytes."""
+def write(folder: Path, ranks: int, calls: int | None, version: int) -> None:
+    """Where `calls` are fewer than the window, the ring's older slots are a hole in a sparse file."""
+    if calls is None:
+        write_run(folder, short_run(ranks))
+    else:
+        write_run(folder, long_run(ranks, calls), DEFAULT_WINDOW, version)
+
+
+def report(ranks: int, calls: int | None = None, version: int = 3, against: Path | None = None) -> None:
     with tempfile.TemporaryDirectory() as name, multiprocessing.Pool(1) as elsewhere:
         # A child's peak memory starts at its parent's, so all that is large happens in another process.
-        elsewhere.apply(write, (folder := Path(name), ranks, calls))
-        command = [sys.executable, "-m", "rankwise", "report", folder, "--json"]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        assert json.load(process.stdout)["stragglers"]["ranks"] == [LATE]
-        usage, [run] = os.wait4(process.pid, 0)[2], folder.iterdir()
-        state, files = (run / "rank0.json").stat().st_size, sum(path.stat().st_size for path in run.iterdir())
-    seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-    print(
-        f"{ranks:>6,} ranks x {calls:>6,} calls: {seconds:5.1f} s, {peak / 1e6:5.0f} MB of memory, "
-        f"{files / 1e6:4.0f} MB of files, a state of {state:,} bytes",
-        flush=True,
-    )
-    return seconds, peak
+        elsewhere.apply(write, (folder := Path(name), ranks, calls, version))
+        seconds, peak = measured(folder, Path(__file__).parents[1])
+        state = next(folder.glob("*/rank0.json")).stat().st_size
+        print(
+            f"{ranks:>6,} ranks, {'full windows' if calls else '200 calls'}, format {version}, states of "
+            f"{state / 1e3:.0f} kB: {seconds:.1f} s and {peak / 1e6:,.0f} MB",
+            flush=True,
+        )
+        if against:
+            before = measured(folder, against)
+            print(
+                f"{against} takes {before[0]:.1f} s and {before[1] / 1e6:,.0f} MB: "
+                f"{before[0] / seconds:.1f} times the time and {before[1] / peak:.1f} times the memory."
+            )
+
+
+def measured(folder: Path, checkout: Path) -> tuple[float, int]:
+    """The command's processor seconds and peak bytes."""
+    command = [sys.executable, "-m", "rankwise", "report", folder, "--json"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=checkout)
+    summary = json.load(process.stdout)
+    assert summary["stragglers"]["ranks"] == [LATE]
+    assert not any("damaged" in note for note in summary["metadata"]["notes"])
+    usage = os.wait4(process.pid, 0)[2]
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 def exchange(ranks: int) -> None:
-    """Each rank has 800 calls, 40 to a step, so that in the largest job only three steps may be sent."""
-    payloads = [_comparison._encode(log, log) for log in logs_of(ranks, 20, buckets=38)]
+    """A rank sends at most 512 calls among this many, so no more are made."""
+    payloads = [_comparison._encode(log, log) for log in long_run(ranks, 512)]
     began = time.process_time()
     shared, parts = _comparison._answer(payloads)
     stragglers = pickle.loads(zlib.decompress(shared))["stragglers"]
     print(
         f"{ranks:>6,} ranks: each sends {max(map(len, payloads)) / 1e3:.1f} kB and gets "
         f"{(len(shared) + max(map(len, parts))) / 1e3:.0f} kB, "
-        f"after {time.process_time() - began:.0f} s on rank 0. "
+        f"after {time.process_time() - began:.1f} s on rank 0. "
         f"Named: {list(stragglers.ranks)}, at {stragglers.lost_share:.0%}.",
         flush=True,
     )
 
 
 if __name__ == "__main__":
-    wanted = sys.argv[1:] or ["ranks", "calls", "exchange"]
-    if "ranks" in wanted:
-        _, small, _, large = (report(ranks, 200) for ranks in (16, 1024, 4096, 16384))
-        print(
-            f"16 times the ranks: {large[0] / small[0]:.1f} times the time, "
-            f"{large[1] / small[1]:.1f} times the memory."
-        )
-    if "calls" in wanted:
-        small, large = (report(1024, calls) for calls in (1_000, 10_000))
-        print(f"10 times the calls: {large[0] / small[0]:.1f} times the time.")
-    for ranks in (4096, 16384) if "exchange" in wanted else ():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["short", "full", "largest", "exchange"])
+    parser.add_argument("--against", type=Path, help="another release's checkout, to read the same files")
+    options = parser.parse_args()
+    for ranks in (1024, 16384) if "short" in options.cases else ():
+        report(ranks)
+    if "full" in options.cases:
+        report(512, DEFAULT_WINDOW)
+        report(512, DEFAULT_WINDOW, 2, options.against)
+    for version in (3, 2) if "largest" in options.cases else ():
+        report(16384, 1000, version)
+    for ranks in (4096, 16384) if "exchange" in options.cases else ():
         exchange(ranks)

@@ -8,17 +8,24 @@ import numpy as np
 from rankwise.logging._model.operations import CODES, OPERATIONS
 from rankwise.logging._model.profile import ACCOUNTS, INTERVAL, Line, lengths_of
 from rankwise.logging._model.records import NEVER, RECORD, Group, Identity, RankLog, Timing
-from rankwise.logging._model.totals import Totals, bins_of
+from rankwise.logging._model.totals import Totals, bins_of, merge_bins
 from rankwise.logging._recording.history import History
+from rankwise.logging._storage import older
+from rankwise.logging._storage.columns import by_name
 from rankwise.logging._storage.format import (
     HEADER,
     MAGIC,
     RING_AT,
+    SLOT_SIZE,
     VERSION,
+    compact_json,
     encode_slots,
     encode_state,
     seed_of,
+    state_of,
+    table_text,
 )
+from rankwise.logging._storage.profiles import _INTERVAL_2, _PHASES_2
 
 MS = 1e6
 NAMES = tuple(operation.name for operation in OPERATIONS)
@@ -234,17 +241,73 @@ def rank_log(rank, size, calls, groups, host="node-0", **fields):
     return RankLog(identity, calls, totals.bins, NAMES, DTYPES, tuple(groups), **fields)
 
 
-def write_run(folder, logs):
-    """Store logs as a finished job would have, and return the run's folder."""
+def prolonged(logs, steps, window):
+    """The logs of a run that repeats these steps, but for the first two and the last, for `steps` steps."""
+    period = int(np.median([np.ptp(log.profile.history["begin"][1:]) for log in logs]))
+    for log in logs:
+        calls = log.calls[(log.calls["step"] >= 2) & (log.calls["step"] < log.steps - 1)]
+        rows, count = log.profile.history[1:-1], log.steps - 3
+        laps = steps // count
+        is_pair = np.isin(calls["op"], (CODES["send"], CODES["recv"]))
+        channels = calls["group"] + 2**20 * is_pair * ((calls["peer"].astype(int) + 1) * 32 + calls["op"])
+        _, channel, made = np.unique(channels, return_inverse=True, return_counts=True)
+        lap, at = np.divmod(np.arange(max(laps * len(calls) - window, 0), laps * len(calls)), len(calls))
+        latest = calls.take(at)
+        latest["number"] += lap * made[channel[at]]
+        latest["step"] = latest["step"] + lap * count - 2
+        for column in ("issued", "start", "end"):
+            latest[column] += lap * period
+        history, rows = History(), rows.take(np.arange(laps * count) % count)
+        rows["index"] = np.arange(len(rows))
+        rows["begin"] += rows["index"] // count * period
+        history.add(rows, [dataclasses.replace(line, ns=line.ns * laps) for line in log.profile.lines])
+        bins = merge_bins(bins_of(calls, log.groups))
+        for column in ("count", "bytes", "latency", "tput", "busbw"):
+            bins[column] *= laps
+        longer = rank_log(0, 1, latest, [group.copy() for group in log.groups], steps=len(rows))
+        yield dataclasses.replace(
+            longer, identity=log.identity, clock_origin=log.clock_origin, bins=bins, profile=history.profile()
+        )
+
+
+def write_run(folder, logs, window=None, version=VERSION):
+    """Store logs as a finished job would have, in format 2 or 3, and return the run's folder.
+
+    With a `window`, the rings are of that size and have seen all the calls that the totals count.
+    """
     run = folder / RUN
     run.mkdir(parents=True)
     for log in logs:
         rank, finished = log.identity.rank, log.calls[log.calls["end"] != 0]
-        header = HEADER.pack(MAGIC, VERSION, rank, max(len(finished), 1), len(finished))
-        slots = encode_slots(finished, 0, seed_of("", rank))
-        (run / f"rank{rank}.calls").write_bytes(header.ljust(RING_AT, b"\0") + slots)
-        (run / f"rank{rank}.json").write_bytes(encode_state(log, written=len(finished)))
+        written = int(log.bins["count"].sum()) if window else len(finished)
+        capacity, first = window or max(written, 1), written - len(finished)
+        if version == 2:
+            slots, size, ring_at = finished.tobytes(), RECORD.itemsize, older.RING_AT
+            state = compact_json(_state_2(log, written))
+        else:
+            slots, size, ring_at = encode_slots(finished, first, seed_of("", rank)), SLOT_SIZE, RING_AT
+            state = encode_state(log, written=written)
+        with (run / f"rank{rank}.calls").open("wb") as file:
+            before_the_end = (capacity - first % capacity) * size
+            file.write(HEADER.pack(MAGIC, version, rank, capacity, written).ljust(ring_at, b"\0"))
+            file.write(slots[before_the_end:])
+            file.seek(ring_at + first % capacity * size)
+            file.write(slots[:before_the_end])
+            file.truncate(ring_at + min(written, capacity) * size)
+        (run / f"rank{rank}.json").write_bytes(state)
     return run
+
+
+def _state_2(log, written):
+    history = table_text(by_name(log.profile.history, _INTERVAL_2, {}))
+    lines = [
+        {"phase": _PHASES_2.index(line.account), "where": line.where, "ns": line.ns}
+        for line in log.profile.lines
+        if line.account in _PHASES_2
+    ]
+    profile = {"history": history, "width": 1, "lines": lines, "on_device": False, "health": {}}
+    state = state_of(log, written=written) | {"version": 2, "profile": profile}
+    return {key: own for key, own in state.items() if key not in ("columns", "memory", "last_memory")}
 
 
 def random_plan(seed, size):

@@ -97,19 +97,29 @@ class Profile:
     """Settings and counters that reasons rest on, as last read."""
 
 
+def sums_of(rows: NDArray[np.void]) -> NDArray[np.float32]:
+    """The accounts and the gauges as one matrix. It is a view, if the rows lie next to each other."""
+    count = INTERVAL.itemsize // 4
+    return np.ascontiguousarray(rows).view(np.float32).reshape(-1, count)[:, count - len(ACCOUNTS + GAUGES) :]
+
+
+def row_starts(index: NDArray[np.int64], width: int, keep: int) -> NDArray[np.intp]:
+    """Which rows begin one of `merged`."""
+    recent = (index[-1] + 1 - keep) // 16 * 16 if keep else index[-1] + 1  # rounded, so that ranks agree
+    keys = np.where(index < recent, index // width, index + 1)
+    return np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+
+
 def merged(rows: NDArray[np.void], width: int, keep: int = 0) -> NDArray[np.void]:
     """The same history with one row for every `width` steps, but for about the last `keep` steps."""
-    index = rows["index"]
-    recent = (index[-1] + 1 - keep) // 16 * 16 if keep else index[-1] + 1  # rounded, so that ranks agree
-    firsts = np.flatnonzero(np.diff(np.where(index < recent, index // width, index + 1), prepend=-2))
-    result = rows[firsts]
-    for name in ACCOUNTS + GAUGES if len(firsts) < len(rows) else ():
-        result[name] = np.add.reduceat(rows[name], firsts)
+    result = rows.take(firsts := row_starts(rows["index"], width, keep))
+    if len(firsts) < len(rows):
+        sums_of(result)[:] = np.add.reduceat(sums_of(rows), firsts)
     return result
 
 
 def lengths_of(rows: NDArray[np.void]) -> Values:
-    lengths: Values = np.sum([rows[name] for name in ACCOUNTS], axis=0, dtype=float)
+    lengths: Values = sums_of(rows)[:, : len(ACCOUNTS)].sum(axis=1, dtype=float)
     return lengths
 
 
@@ -118,7 +128,7 @@ def columns_of(rows: NDArray[np.void]) -> dict[str, Values]:
 
     A step has few samples, so steps of about one length pool theirs.
     """
-    columns = {name: rows[name].astype(float) for name in ACCOUNTS + GAUGES}
+    columns = dict(zip(ACCOUNTS + GAUGES, sums_of(rows).T.astype(float, order="C"), strict=True))
     if columns["outside"].any():
         length = (columns["forward"] + columns[NO_CORE["forward"]]) / np.maximum(columns["steps"], 1)
         pool = (np.log2(length + 1) * _LENGTH_BINS_PER_DOUBLING).astype(int)

@@ -36,7 +36,7 @@ def load(
 
     if table not in _TABLES:
         raise InputError(f"load() has no table {table!r}. {words.suggest(str(table), _TABLES)}")
-    run = read_run(log_dir)
+    run = read_run(log_dir, all_calls=table == "calls", all_steps=table == "steps")
     for note in run.faults:
         logging.getLogger("rankwise").warning("rankwise: %s", note)
     if table in ("calls", "steps"):

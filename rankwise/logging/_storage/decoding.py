@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import dataclasses
 import functools
 import json
 import math
@@ -35,6 +36,7 @@ from rankwise.logging._storage.columns import by_name
 from rankwise.logging._storage.format import FORMAT, VERSION, compact_json
 from rankwise.logging._storage.memory import LastMemory, StoredMemory, decoded_memory
 from rankwise.logging._storage.profiles import StoredProfile, StoredProfile2
+from rankwise.logging._storage.shares import coarsened
 
 MAX_WORLD_SIZE = 2**20
 _MAX_TIME = 2**61  # 73 years of nanoseconds: sums and differences of these cannot overflow
@@ -192,12 +194,27 @@ class State(BaseModel):
         )
         return good & (calls["peer"] >= -1) & (calls["peer"] < self.identity.world_size)
 
+    @functools.cached_property
+    def own_log(self) -> RankLog:
+        """The log without its finished calls."""
+        plain = {name: value for name, value in self if name in RankLog.__dataclass_fields__}
+        plain["groups"] = self.groups
+        try:
+            plain["profile"] = self.profile and self.profile.decoded()
+            plain["memory"] = decoded_memory(self.memory, self.last_memory)
+        except ValueError:
+            raise Damaged("its history is not valid") from None
+        return RankLog(calls=self._records(self.unfinished), bins=self._bins(), **plain)
+
+    def condense(self) -> None:
+        """Keep only this rank's share of the history, and none of the text that it was stored as."""
+        vars(self).update(own_log=coarsened(self.own_log), profile=None, memory=None, totals="", untallied="")
+
     def log(self, finished: Table) -> RankLog:
-        unfinished, bins = self._records(self.unfinished), self._bins()
+        unfinished = self.own_log.calls
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
-        plain = {name: value for name, value in self if name in RankLog.__dataclass_fields__}
         if any(
             group.since for group in self.groups
         ):  # earlier calls with that code were in a forgotten group
@@ -205,13 +222,7 @@ class State(BaseModel):
             calls["number"][
                 calls["issued"] < np.array([group.since for group in self.groups])[calls["group"]]
             ] = -1
-        plain["groups"] = self.groups
-        try:
-            plain["profile"] = self.profile and self.profile.decoded()
-            plain["memory"] = decoded_memory(self.memory, self.last_memory)
-        except ValueError:
-            raise Damaged("its history is not valid") from None
-        return RankLog(calls=calls, bins=bins, **plain)
+        return dataclasses.replace(self.own_log, calls=calls)
 
     def _records(self, text: str) -> Table:
         records = self.upgraded(_table(text, self.stored_record))
@@ -280,7 +291,11 @@ def _parsed(data: bytes) -> dict[str, Any]:
         raise Newer(found["version"])
     # It is of the content, so that a file whose spacing or line ends have changed still opens.
     checksum = found.pop("checksum", None)
-    if (found["version"] >= 3 or "columns" in found) and checksum != zlib.crc32(compact_json(found)):
+    if (
+        (found["version"] >= 3 or "columns" in found)
+        and checksum != zlib.crc32(data.rpartition(b',"checksum":')[0] + b"}")  # as it was written
+        and checksum != zlib.crc32(compact_json(found))
+    ):
         raise Damaged("it is damaged, as its checksum shows")
     return found
 

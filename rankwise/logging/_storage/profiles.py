@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
-from rankwise.logging._model.profile import ACCOUNTS, GAUGES, INTERVAL, NO_CORE, Line, Profile
+from rankwise.logging._model.profile import ACCOUNTS, GAUGES, INTERVAL, NO_CORE, Line, Profile, sums_of
 from rankwise.logging._model.records import Table
 
 _MAX_VALUE = 2**61
@@ -22,10 +22,10 @@ class _Stored(BaseModel):
     facts: dict[str, Annotated[float, Field(ge=0, lt=_MAX_VALUE)] | str] = {}
 
     def checked(self, rows: Table, lines: tuple[Line, ...]) -> Profile:
-        numbers = [*(rows[name] for name in INTERVAL.names or ()), [own.ns for own in lines]]
-        values = np.concatenate([*numbers, [own.stops for own in lines]])
+        of_lines = np.array([0, *(own.ns for own in lines), *(own.stops for own in lines)], float)
+        tables = rows["index"], rows["begin"], sums_of(rows), of_lines
         if (
-            not (len(rows) and ((values >= 0) & (values < _MAX_VALUE)).all())
+            not (len(rows) and all(own.min() >= 0 and own.max() < _MAX_VALUE for own in tables))
             or (np.diff(rows["index"]) <= 0).any()
         ):
             raise ValueError

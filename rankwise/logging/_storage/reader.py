@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +34,17 @@ _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)|traces")
 
 
 def read_run(
-    log_dir: str | os.PathLike[str], stuck_after: float = STUCK_AFTER_SECONDS, *, has_ended: bool = False
+    log_dir: str | os.PathLike[str],
+    stuck_after: float = STUCK_AFTER_SECONDS,
+    *,
+    has_ended: bool = False,
+    all_calls: bool = False,
+    all_steps: bool = False,
 ) -> Run:
-    """The newest run under a folder or, if there is none, the flight recorder's dumps or the traces there."""
+    """The newest run under a folder or, if there is none, the flight recorder's dumps or the traces there.
+
+    Of a large job, it takes each rank's share of the calls and of the history's rows, unless told otherwise.
+    """
     root, faults = Path(log_dir).expanduser(), list[str]()
     if root.is_file() and (run := read_traces(root, [root], faults)) is not None:
         return run
@@ -55,7 +63,8 @@ def read_run(
     chosen, remarks = discovery.choose(root, found)
     liveness = Liveness(stuck_after, has_ended=has_ended)
     liveness.listen(state_paths(chosen))
-    return with_kernels(read_chosen(chosen, remarks, liveness, RingReader()), chosen.folders)
+    rings = RingReader(most=2**62 if all_calls else None)
+    return with_kernels(read_chosen(chosen, remarks, liveness, rings, all_steps), chosen.folders)
 
 
 def state_paths(run: discovery.Candidate) -> list[Path]:
@@ -63,22 +72,29 @@ def state_paths(run: discovery.Candidate) -> list[Path]:
     return [*paths, *(path for path, state in run.starting.items() if state.status == "running")]
 
 
-def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness, rings: RingReader) -> Run:
+def read_chosen(
+    run: discovery.Candidate,
+    remarks: list[str],
+    liveness: Liveness,
+    rings: RingReader,
+    all_steps: bool = False,
+) -> Run:
     folder = run.folder
     faults: list[str] = []
-    states, unread = _states(run, folder, faults)
+    states, unread = _states(run, folder, faults, all_steps)
     if not states:
         raise InputError(f"{folder} holds no log that can be read. {' '.join(capped(faults))}".strip())
     first, damaged = states[0][1], set[int]()
     restarts = max(state.restarts for _, state in states)
     opened = [state.opened_at for _, state in states if state.opened_at]
     started = min(opened, default=discovery.started(run.name))
+    step = _common_step(states, liveness)
 
     def logs() -> Iterator[RankLog]:
         while states:  # so that no log is in memory twice
             path, state = states.popleft()
             try:
-                log, is_whole = _read_rank(path, state, rings, liveness, faults)
+                log, is_whole = _read_rank(path, state, rings, step, liveness, faults)
                 yield log
             except Damaged as error:
                 faults.append(_unknown(path.relative_to(folder), error))
@@ -99,7 +115,39 @@ def read_chosen(run: discovery.Candidate, remarks: list[str], liveness: Liveness
     earlier = tuple(
         EarlierRun(own.name, functools.partial(_read_ended, own, liveness.stuck_after)) for own in run.earlier
     )
+    if rings.cut_to:
+        remarks = [*remarks, _on_few_calls(job, rings.cut_to)]
     return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started, earlier, restarts)
+
+
+def _common_step(states: Sequence[tuple[Path, State]], liveness: Liveness) -> int | None:
+    """The step that all ranks have reached. None if the job may be in trouble, which its last calls explain.
+
+    The very last calls may be no part of training and, while a job runs, differ from one log to the next.
+    """
+    for path, state in states:
+        if not state.steps or state.stage == "starting":
+            return None
+        log = liveness.as_of_now(state.own_log, state, path)
+        waited = log.ran_since(int(log.calls["issued"].min(initial=log.taken_at)))
+        is_running = log.status == "running" and max(waited, log.still_ns) < liveness.stuck_after * 1e9
+        has_finished = log.status == "exited" and not len(log.calls) and log.steps == states[0][1].steps
+        if log.error or log.signal or not (is_running or has_finished):
+            return None
+    return min(state.first_step + state.steps for _, state in states)
+
+
+def _on_few_calls(job: Job, count: int) -> str:
+    note = (
+        f"Only {count:,} of each rank's latest calls were read, since the job is large. Totals and the "
+        "steps' accounts cover the whole run; figures for groups, waits and mismatches cover those calls."
+    )
+    if any(log.steps and len(log.calls) == count and not np.ptp(log.calls["step"]) for log in job.logs):
+        note += (
+            " They are less than a step, so a slow link or time lost in transfers may go unnoticed, and a "
+            "pipeline's costs are upper bounds."
+        )
+    return note
 
 
 def _read_ended(run: discovery.Candidate, stuck_after: float) -> Run:
@@ -107,7 +155,7 @@ def _read_ended(run: discovery.Candidate, stuck_after: float) -> Run:
 
 
 def _states(
-    run: discovery.Candidate, folder: Path, faults: list[str]
+    run: discovery.Candidate, folder: Path, faults: list[str], all_steps: bool
 ) -> tuple[deque[tuple[Path, State]], set[int]]:
     """The state of each rank, in order, and the ranks whose file was of no use."""
     found, unread = list[tuple[Path, State]](), set[int]()
@@ -120,6 +168,8 @@ def _states(
                     raise Damaged(f"it is the log of rank {state.identity.rank}")
                 if state.stale:  # it is from the rank's start, and would show a rank that did nothing
                     raise Damaged(f"its newer state, {path.stem}.live, {state.stale}")
+                if not all_steps:
+                    state.condense()
                 found.append((path, state))
             except (Damaged, OSError) as error:
                 faults.append(_unknown(path.relative_to(folder), error))
@@ -173,7 +223,7 @@ def _too_new(path: Path, version: Newer) -> InputError:
 
 
 def _read_rank(
-    path: Path, state: State, rings: RingReader, liveness: Liveness, faults: list[str]
+    path: Path, state: State, rings: RingReader, step: int | None, liveness: Liveness, faults: list[str]
 ) -> tuple[RankLog, bool]:
     """The log, and whether its calls are whole."""
     ring, calls, fault = path.with_suffix(".calls"), np.empty(0, RECORD), ""
@@ -181,7 +231,7 @@ def _read_rank(
         return liveness.as_of_now(state.log(calls), state, path), True
     latest: Table | None = np.zeros(1, RECORD)
     try:
-        calls, latest, lost = rings.read(ring, state)
+        calls, latest, lost = rings.read(ring, state, step)
         fault = f"{ring.name} is cut short or damaged: {lost:,} of its calls are left out." * bool(lost)
     except (Damaged, OSError) as error:
         fault = left_out(ring.name, error)
