@@ -1,4 +1,4 @@
-"""Every threshold of the general rules. docs/diagnosing.md explains them. Shares are of the job's time."""
+"""Every threshold of the general rules. docs/method.md gives an overview. Shares are of the job's time."""
 
 WARMUP_STEPS = 2  # DDP rebuilds its buckets in the second step
 MIN_STEPS = 8  # with fewer, only a rank that is plainly slower than its peers is a finding
