@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from rankwise.logging import _comparison
 from rankwise.logging._model.memory import READING, MemoryLog
 from rankwise.logging._model.profile import Line
-from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.records import BIN, RankLog
 from rankwise.logging._model.settings import DEFAULT_WINDOW
 from rankwise.logging._recording.history import MAX_LINES
 from rankwise.logging._recording.memory_history import MAX_READINGS
@@ -49,12 +49,15 @@ def long_run(ranks: int, calls: int) -> Iterator[RankLog]:
     readings = np.zeros(MAX_READINGS, READING)
     readings["step"], readings["ends_step"] = np.linspace(0, STEPS, MAX_READINGS), 1
     readings["host"] = readings["own"] = 2**32 + np.random.default_rng(0).integers(0, 2**25, MAX_READINGS)
+    others = np.ones(200, BIN)  # ten more rows of the summary, as calls during start-up would leave
+    others["size"], others["bucket"] = np.divmod(np.arange(len(others)), 20)
     for log in prolonged(short_run(ranks, 23, buckets=18), STEPS, calls):
         readings["at"] = np.linspace(log.profile.history["begin"][0], log.taken_at, MAX_READINGS)
         for name in ("optimizer", "other", "gc", "forward_without_core", "blocked", "samples", "updates"):
             log.profile.history[name] += log.profile.history["steps"]
         profile = replace(log.profile, lines=(*log.profile.lines, *lines)[:MAX_LINES])
-        yield replace(log, profile=profile, memory=MemoryLog(readings.copy()))
+        bins = np.concatenate([log.bins, others])
+        yield replace(log, bins=bins, profile=profile, memory=MemoryLog(readings.copy()))
 
 
 def write(folder: Path, ranks: int, calls: int | None, version: int) -> None:
@@ -97,7 +100,7 @@ def measured(folder: Path, checkout: Path) -> tuple[float, int]:
 
 def exchange(ranks: int) -> None:
     """A rank sends at most 512 calls among this many, so no more are made."""
-    payloads = [_comparison._encode(log, log) for log in long_run(ranks, 512)]
+    payloads = [_comparison._encode(_comparison._reduced(log), log) for log in long_run(ranks, 512)]
     began = time.process_time()
     shared, parts = _comparison._answer(payloads)
     stragglers = pickle.loads(zlib.decompress(shared))["stragglers"]

@@ -1,6 +1,7 @@
 """Facts about a process: where it is in its code, what is ending it, and whether it still lives."""
 
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 
@@ -167,3 +168,15 @@ def is_local(folder: Path) -> bool:
     folder = folder.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(mounts[::-1], key=lambda m: len(m.mountpoint)).fstype in _LOCAL_FILE_SYSTEMS
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For code that makes a great many objects and no garbage, which the collector would only slow down."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()

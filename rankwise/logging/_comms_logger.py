@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from rankwise.logging._analysis.groups import group_rows
-from rankwise.logging._analysis.overall import of_logs
+from rankwise.logging._analysis.overall import Digest, of_logs
 from rankwise.logging._analysis.rows import Row, call_rows, rows_of
 from rankwise.logging._analysis.steps import per_step
 from rankwise.logging._model.records import RankLog
@@ -126,7 +126,7 @@ class CommsLogger:
 def _summarize(log: RankLog) -> Summary:
     metadata = Metadata(**vars(log.identity), timestamp=datetime.now().astimezone().isoformat())
     return Summary(
-        **of_logs([log]),
+        **of_logs([log], [Digest.of(log)]),
         summary=call_rows(_rows(log)),
         steps=per_step(log),
         groups=group_rows([log]),

@@ -1,30 +1,33 @@
 """`show_straggler`: every rank sends its log to rank 0, which analyses the job and answers all of them."""
 
+import io
 import logging
 import pickle
-import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rankwise._common import words
-from rankwise._common.process import reraise_if_from_signal
-from rankwise.logging._analysis.pipeline import analyse
+from rankwise._common.process import reraise_if_from_signal, without_collections
+from rankwise.logging._analysis.overall import Digest
+from rankwise.logging._analysis.pipeline import analyse, straggler_rows
+from rankwise.logging._analysis.steps import per_step
 from rankwise.logging._analysis.summarize import of_all_ranks
 from rankwise.logging._model.job import Job
+from rankwise.logging._model.memory import READING
 from rankwise.logging._model.operations import PATTERNS, Pattern
-from rankwise.logging._model.profile import merged
-from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.profile import INTERVAL
+from rankwise.logging._model.records import BIN, RECORD, RankLog, without_forgotten
 from rankwise.logging._model.runtime import Alone, Answer, Runtime
 from rankwise.logging._model.summary import Problem, Stragglers, Summary
 from rankwise.logging._model.totals import merge_bins
-from rankwise.logging._storage.format import encode_state
+from rankwise.logging._storage.shares import coarsened, share_of_calls
 
-# What all ranks together may send. In a very large job each sends its latest calls and a coarser history.
-_MAX_CALLS, _MAX_HISTORY_ROWS, _MAX_LINES = 2**21, 2**19, 2**17
-_LENGTH = struct.Struct("<Q")
+_MAX_LINES = 2**17  # that all ranks together may send
+_DTYPES: tuple[object, ...] = RECORD, BIN, INTERVAL, READING
 
 Snapshot = Callable[..., RankLog]
 
@@ -40,9 +43,9 @@ def compare(runtime: Runtime, snapshot: Snapshot, summarize: Callable[[RankLog],
             return _without_comparison(summarize(snapshot()), reason, absent)
         log = snapshot()
         carrier = runtime if has_peers else Alone()
-        shared, own = (
-            pickle.loads(zlib.decompress(part)) for part in carrier.exchange(_encode(log, before), _answer)
-        )
+        answer, part = carrier.exchange(_encode(sent := _reduced(log), before), _answer)
+        shared = _unpacked(answer)
+        own = {} if isinstance(shared, str) else _own_figures(sent, part)
     except Exception as error:
         reraise_if_from_signal(error)
         return _without_comparison(summarize(snapshot()), f"the exchange failed ({error!r:.200})", [])
@@ -58,64 +61,78 @@ def _without_comparison(own: Summary, reason: str, absent: list[int]) -> Summary
     return replace(own, straggler_analysis={}, stragglers=Stragglers(message=message), problems=problems)
 
 
-def _encode(log: RankLog, before: RankLog) -> bytes:
-    busy = set(np.concatenate([log.calls["group"][log.calls["end"] == 0], before.calls["group"]]).tolist())
-    quiet = [
-        code for code, group in enumerate(before.groups) if group == log.groups[code] and code not in busy
-    ]
-    log = _reduced(log)
-    state = encode_state(log, quiet=quiet)
-    return zlib.compress(
-        b"".join((_LENGTH.pack(len(state)), state, log.calls[log.calls["end"] != 0].tobytes())), 1
-    )
-
-
 def _reduced(log: RankLog) -> RankLog:
     """This rank's share of what may be sent. Of the totals, only the rows and their sizes are needed."""
-    size, profile, bins = log.identity.world_size, log.profile, log.bins.copy()
-    kept = log.calls["end"] == 0
-    kept[-max(_MAX_CALLS // size, 128) :] = True
+    size, log = log.identity.world_size, coarsened(log)
+    kept, bins = log.calls["end"] == 0, log.bins.copy()
+    kept[-share_of_calls(size) :] = True
     bins["bucket"] = 0
-    most, width = max(_MAX_HISTORY_ROWS // size, 64), 1
-    while profile and len(profile.history) > most:
-        profile = replace(profile, history=merged(profile.history, width := 2 * width, most // 4))
-    profile = profile and replace(profile, lines=profile.lines[: max(_MAX_LINES // size, 8)])
-    if memory := log.memory:
-        memory = replace(memory, readings=memory.readings[:: -1 - len(memory.readings) * 2 // most][::-1])
-    return replace(log, calls=log.calls[kept], bins=merge_bins(bins), profile=profile, memory=memory)
+    profile = log.profile and replace(log.profile, lines=log.profile.lines[: max(_MAX_LINES // size, 8)])
+    calls = without_forgotten(log.calls[kept], log.groups)
+    return replace(log, calls=calls, bins=merge_bins(bins), profile=profile)
 
 
+def _encode(sent: RankLog, before: RankLog) -> bytes:
+    busy = set(np.concatenate([sent.calls["group"][sent.calls["end"] == 0], before.calls["group"]]).tolist())
+    quiet = {
+        (group.name, group.ranks)
+        for code, group in enumerate(before.groups)
+        if group == sent.groups[code] and code not in busy
+    }
+    if memory := sent.memory:  # the digest says what the other readings show
+        memory = replace(memory, readings=memory.readings[[int(memory.readings["device_peak"].argmax()), -1]])
+    return _packed((replace(sent, memory=memory), quiet, Digest.of(sent)))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """Building a table's dtype anew would take longer than all else in a log."""
+        is_known = isinstance(value, np.dtype) and value in _DTYPES
+        return (_dtype, (_DTYPES.index(value),)) if is_known else NotImplemented
+
+
+def _dtype(position: int) -> object:
+    return _DTYPES[position]
+
+
+def _packed(value: object) -> bytes:
+    _Pickler(data := io.BytesIO()).dump(value)
+    return zlib.compress(data.getvalue(), 1)
+
+
+def _unpacked(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
+
+
+@without_collections()
 def _answer(payloads: list[bytes]) -> Answer:
-    """The other ranks are waiting for this, so there must be an answer whatever happens."""
+    """The other ranks are waiting for this, so there must be an answer whatever happens.
 
-    def packed(value: object) -> bytes:
-        return zlib.compress(pickle.dumps(value))
-
+    It leaves to each rank what that one can work out from its calls' least latencies and their waits.
+    """
     try:
-        from rankwise.logging._storage.decoding import decode_state
+        quiet, digests = {}, []
 
-        quiet = {}
+        def logs() -> Iterator[RankLog]:  # so that no log is in memory twice
+            for log, groups, digest in map(_unpacked, payloads):
+                quiet[log.identity.rank] = groups
+                digests.append(digest)
+                yield log
 
-        def decoded(compressed: bytes) -> RankLog:
-            payload = zlib.decompress(compressed)
-            end = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
-            state = decode_state(payload[_LENGTH.size : end])
-            log = state.log(state.upgraded(np.frombuffer(payload, state.stored_record, offset=end)))
-            quiet[log.identity.rank] = {
-                (log.groups[code].name, log.groups[code].ranks) for code in state.quiet
-            }
-            return log
-
-        analysis = analyse(_aligned(Job.of(map(decoded, payloads)), quiet))
-        shared = of_all_ranks(analysis) | {"stragglers": analysis.stragglers, "problems": analysis.problems}
-        return packed(shared), [
-            packed(
-                {"straggler_analysis": analysis.straggler_rows([at], log.bins), "steps": analysis.steps(at)}
-            )
-            for at, log in enumerate(analysis.job.logs)
-        ]
+        analysis = analyse(_aligned(Job.of(logs()), quiet))
+        shared = of_all_ranks(analysis, digests) | {
+            "stragglers": analysis.stragglers,
+            "problems": analysis.problems,
+        }
+        times = np.stack([analysis.arrivals.least, analysis.attribution.waits])
+        return _packed(shared), [times[:, analysis.job.part(at)].tobytes() for at in range(len(payloads))]
     except Exception as error:
-        return packed(f"{error!r:.200}"), [packed(None)] * len(payloads)
+        return _packed(f"{error!r:.200}"), [b""] * len(payloads)
+
+
+def _own_figures(sent: RankLog, part: bytes) -> dict[str, Any]:
+    least, waits = np.frombuffer(part, np.float32, 2 * len(sent.calls)).reshape(2, -1)
+    return {"straggler_analysis": straggler_rows([sent], least, sent.bins), "steps": per_step(sent, waits)}
 
 
 def _aligned(job: Job, quiet: dict[int, set[tuple[str, Sequence[int]]]]) -> Job:

@@ -5,7 +5,7 @@ for one common moment, and arrivals are measured back from there. On one host th
 which are exact; with one rank to a host it compares durations.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,7 @@ class Arrivals:
     """On the last rank to arrive: how far it was behind the typical one."""
     unnoticed: Lengths
     """How long the call had been over before this rank noticed."""
+    _spans: dict[int, tuple[tuple[Times, Times], ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, job: Job, matches: list[Match]) -> "Arrivals":
@@ -100,16 +101,22 @@ class Arrivals:
 
     def held(self, job: Job, position: int) -> tuple[Times, Times]:
         """For each of a rank's calls, the span in which it was held there. Unknown spans are empty."""
-        calls = job.logs[position].calls
-        begins = np.where(placed(calls), exposed_from(calls), calls["start"])
-        ends = calls["end"] - self.unnoticed[job.part(position)].astype(np.int64)
-        return begins, np.where(placed(calls), np.maximum(ends, begins), begins)
+        return self._spans_of(job, position)[0]
 
     def waiting(self, job: Job, position: int) -> tuple[Times, Times]:
         """The part of each of those spans that was spent waiting for another rank. No moment counts twice."""
-        begins, ends = self.held(job, position)
-        arrived = job.logs[position].calls["start"] + self.early[job.part(position)].astype(np.int64)
-        return disjoint(begins, np.minimum(arrived, ends))
+        return self._spans_of(job, position)[1]
+
+    def _spans_of(self, job: Job, position: int) -> tuple[tuple[Times, Times], ...]:
+        if position not in self._spans:
+            calls, part = job.logs[position].calls, job.part(position)
+            has_span, starts = placed(calls), calls["start"]
+            begins = np.where(has_span, exposed_from(calls), starts)
+            ends = calls["end"] - self.unnoticed[part].astype(np.int64)
+            ends = np.where(has_span, np.maximum(ends, begins), begins)
+            arrived = starts + self.early[part].astype(np.int64)
+            self._spans[position] = (begins, ends), disjoint(begins, np.minimum(arrived, ends))
+        return self._spans[position]
 
 
 def _clocks(

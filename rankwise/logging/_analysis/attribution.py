@@ -41,11 +41,11 @@ class WaitAttribution:
         contains = functools.cache(lambda outer, inner: members(outer) >= members(inner))
         for position, log in enumerate(job.logs):
             begins, ends = arrivals.waiting(job, position)
-            steady = slice(warmup_calls(log), None)
-            waits[job.part(position)][steady] = (ends - begins)[steady]
+            steady, part, own = slice(warmup_calls(log), None), job.part(position), ends - begins
+            waits[part][steady] = own[steady]
             collecting[position] = log.calls["gc_us"][max(steady.start, 1) :].sum() * 1e3
-            waited[position] = (ends - begins)[steady].sum()
-            elsewhere[job.part(position)] = _waited_elsewhere(log.calls, ends - begins, contains)
+            waited[position] = own[steady].sum()
+            elsewhere[part] = _waited_elsewhere(log.calls, own, contains)
             begins, ends = disjoint(*arrivals.held(job, position))
             transfer[position] = max((ends - begins)[steady].sum() - waited[position], 0)
         return cls(waited, _caused(job, arrivals, waits, elsewhere), transfer, collecting, waits)
@@ -63,12 +63,12 @@ def _waited_elsewhere(
     through = np.concatenate([[0], np.cumsum(waits)])
     patterns, groups = PATTERNS[calls["op"]], calls["group"].astype(np.int64)
     parties = groups << 32 | np.where(patterns == Pattern.PAIR, calls["peer"].astype(np.int64) + 1, 0)
-    known, group_of = np.unique(groups, return_inverse=True)
-    result = np.zeros(len(calls))
-    for party in np.unique(parties).tolist():
+    known, result, needs_all = np.unique(parties), np.zeros(len(calls)), patterns == Pattern.ALL
+    party_of = known.searchsorted(parties)
+    for party in known.tolist():
         own = parties == party
-        wider = np.array([contains(outer, party >> 32) for outer in known.tolist()])
-        meetings = np.flatnonzero(own | (wider[group_of] & (patterns == Pattern.ALL)))
+        wider = np.array([contains(outer >> 32, party >> 32) for outer in known.tolist()])
+        [meetings] = (own | (wider[party_of] & needs_all)).nonzero()
         since = through[meetings] - through[np.concatenate([[0], meetings[:-1] + 1])]
         result[own] = since[own[meetings]]
     return result

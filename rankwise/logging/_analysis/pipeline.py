@@ -1,11 +1,13 @@
 """The one analysis behind `log_summary(show_straggler=True)` and `rankwise report`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from rankwise.logging._analysis.arrivals import Arrivals
+from rankwise.logging._analysis.arrivals import Arrivals, Lengths
 from rankwise.logging._analysis.attribution import WaitAttribution
 from rankwise.logging._analysis.device import device_of
 from rankwise.logging._analysis.findings.find import find
@@ -20,7 +22,7 @@ from rankwise.logging._analysis.rows import rows_of, trimmed_mean
 from rankwise.logging._analysis.stages import Layout, sharing_batches
 from rankwise.logging._analysis.steps import mean_step, per_step
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import Table, timed
+from rankwise.logging._model.records import RankLog, Table, timed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._model.summary import (
     BySize,
@@ -47,8 +49,14 @@ class Analysis:
     stragglers: Stragglers
     problems: tuple[Problem, ...]
     findings: tuple[Finding, ...]
-    steps_by_rank: list[Steps | None]
     device: Device | None = None
+
+    @cached_property
+    def steps_by_rank(self) -> list[Steps | None]:
+        job, waits = self.job, self.attribution.waits
+        return [
+            per_step(log, waits[job.part(at)], job.capabilities.exposure) for at, log in enumerate(job.logs)
+        ]
 
     @property
     def mean_steps(self) -> Steps | None:
@@ -66,31 +74,31 @@ class Analysis:
     def groups(self) -> tuple[GroupRow, ...]:
         return group_rows(self.job.logs)
 
-    def steps(self, position: int) -> Steps | None:
-        return self.steps_by_rank[position]
 
-    def straggler_rows(self, positions: list[int], bins: Table) -> BySize[StragglerRow]:
-        """Transfer and straggler time of these ranks' matched calls, in the rows that `bins` have."""
-        job, totals = self.job, Totals()
-        totals.restore(bins)
-        parts: dict[tuple[int, int], list[Any]] = {}
-        for position in positions:
-            calls, least = job.logs[position].calls, self.arrivals.least[job.part(position)]
-            beyond = np.maximum((calls["end"] - calls["start"]).astype(np.float32) - least, 0)
-            matched = np.flatnonzero(~np.isnan(least) & timed(calls))
-            for key, index in totals.split(calls["name"][matched], calls["bytes"][matched]):
-                parts.setdefault(key, []).append(np.stack([least[matched[index]], beyond[matched[index]]]))
-        rows: BySize[StragglerRow] = {}
-        for row in rows_of(bins, job.logs[0].calls[:0], job.names, job.groups):
-            if (key := (row.code, row.size)) in parts:
-                times = np.concatenate(parts.pop(key), axis=1)
-                sums = [float(own.sum(dtype=np.float64) / 1e6) for own in times]
-                means = [trimmed_mean(own) / 1e6 for own in times]
-                figures = StragglerRow(
-                    times.shape[1], sums[0], sums[1], means[0], means[1], row.size, row.size_text
-                )
-                rows.setdefault(row.name, {})[row.size] = figures
-        return rows
+def straggler_rows(logs: Sequence[RankLog], least: Lengths, bins: Table) -> BySize[StragglerRow]:
+    """Transfer and straggler time of these logs' matched calls, in the rows that `bins` have.
+
+    `least` has the least latency of each of their calls.
+    """
+    totals, parts, done = Totals(), dict[tuple[int, int], list[Any]](), 0
+    totals.restore(bins)
+    for calls in (log.calls for log in logs):
+        own, done = least[done : done + len(calls)], done + len(calls)
+        beyond = np.maximum((calls["end"] - calls["start"]).astype(np.float32) - own, 0)
+        matched = np.flatnonzero(~np.isnan(own) & timed(calls))
+        for key, index in totals.split(calls["name"][matched], calls["bytes"][matched]):
+            parts.setdefault(key, []).append(np.stack([own[matched[index]], beyond[matched[index]]]))
+    rows: BySize[StragglerRow] = {}
+    for row in rows_of(bins, logs[0].calls[:0], logs[0].names, logs[0].groups):
+        if (key := (row.code, row.size)) in parts:
+            times = np.concatenate(parts.pop(key), axis=1)
+            sums = [float(own.sum(dtype=np.float64) / 1e6) for own in times]
+            means = [trimmed_mean(own) / 1e6 for own in times]
+            figures = StragglerRow(
+                times.shape[1], sums[0], sums[1], means[0], means[1], row.size, row.size_text
+            )
+            rows.setdefault(row.name, {})[row.size] = figures
+    return rows
 
 
 def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
@@ -99,11 +107,9 @@ def analyse(job: Job, stuck_after: float = STUCK_AFTER_SECONDS) -> Analysis:
     matches = [own for channel in channels if (own := match(job, channel)) is not None]
     arrivals = Arrivals.of(job, matches)
     attribution, layout = WaitAttribution.of(job, arrivals), Layout.of(job, matches)
-    exposure = job.capabilities.exposure
-    steps = [per_step(log, attribution.waits[job.part(at)], exposure) for at, log in enumerate(job.logs)]
     ledger = ledger_of(job, layout, matches, arrivals) if job.capabilities.times else None
     found, share = find(ledger, matches, arrivals) if ledger else ([], None)
     stragglers = stragglers_of(job, ledger, found, arrivals, attribution)
     findings = tuple(finding(ledger, own) for own in found if ledger)
     verdicts = share, stragglers, problems, findings
-    return Analysis(job, matches, arrivals, attribution, layout, ledger, *verdicts, steps, device_of(job))
+    return Analysis(job, matches, arrivals, attribution, layout, ledger, *verdicts, device_of(job))

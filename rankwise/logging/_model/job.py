@@ -73,7 +73,7 @@ class Job:
             progress.append(dict(zip(group_codes.tolist(), log.groups, strict=True)))
             groups |= progress[-1]
             tables = {"name": name_codes, "dtype": _codes(dtypes, log.dtypes), "group": group_codes}
-            changed = {key: codes for key, codes in tables.items() if (codes != np.arange(len(codes))).any()}
+            changed = {key: codes for key, codes in tables.items() if codes.tolist() != [*range(len(codes))]}
             calls, bins = log.calls.copy() if changed else log.calls.view(), log.bins.copy()
             for column, codes in changed.items():
                 calls[column] = codes[calls[column]]

@@ -23,6 +23,9 @@ class _Listed(tuple[int, ...]):
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return (from_slice, self.slice) if self.slice else (compact, (tuple(self),))
+
 
 def compact(ranks: Sequence[int]) -> Sequence[int]:
     """The same ranks. Equal sequences give equal results, whatever their types."""

@@ -67,7 +67,7 @@ WAITS = "sync", "copy", "empty_cache"
 _LENGTH_BINS_PER_DOUBLING, _IDLE_BINS_PER_DOUBLING = 2, 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Line:
     """The stack samples of one account whose innermost frame in the user's code was `where`.
 

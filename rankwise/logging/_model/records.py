@@ -131,13 +131,13 @@ BIN = np.dtype(
 
 
 def timed(calls: Table) -> NDArray[np.bool_]:
-    has_latency: NDArray[np.bool_] = calls["timing"] <= Timing.DEVICE
+    has_latency: NDArray[np.bool_] = calls["timing"] <= Timing.DEVICE.value
     return has_latency
 
 
 def placed(calls: Table) -> NDArray[np.bool_]:
     """Which calls are known to have run between their start and their end."""
-    has_span: NDArray[np.bool_] = calls["timing"] <= Timing.BOUNDED
+    has_span: NDArray[np.bool_] = calls["timing"] <= Timing.BOUNDED.value
     return has_span
 
 
@@ -183,6 +183,14 @@ class Group:
 
     def copy(self) -> "Group":
         return replace(self, sent=self.sent.copy(), received=self.received.copy())
+
+
+def without_forgotten(calls: Table, groups: Sequence[Group]) -> Table:
+    """The calls, with no number on those of a destroyed group whose code another has taken over."""
+    if any(group.since for group in groups):
+        calls = calls.copy()
+        calls["number"][calls["issued"] < np.array([group.since for group in groups])[calls["group"]]] = -1
+    return calls
 
 
 @dataclass(frozen=True)

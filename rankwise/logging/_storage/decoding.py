@@ -29,6 +29,7 @@ from rankwise.logging._model.records import (
     Table,
     Timing,
     Work,
+    without_forgotten,
 )
 from rankwise.logging._model.totals import Totals, bins_of
 from rankwise.logging._storage import live, older
@@ -113,6 +114,12 @@ class StoredGroup(BaseModel):
 _listed = functools.lru_cache(256)(compact)  # so that ranks' logs share one copy
 
 
+@functools.lru_cache(4 * MAX_SITES)
+def _site(frames: Frames) -> Frames:
+    """The copy that other ranks' logs have too."""
+    return frames
+
+
 class Columns(BaseModel):
     calls: _Columns
     totals: _Columns
@@ -152,7 +159,6 @@ class State(BaseModel):
     last_memory: LastMemory | None = None
     signal: str = ""
     restarts: _Count = 0
-    quiet: tuple[int, ...] = ()
     run: str = ""
     helper_of: str = ""
     script: str = ""
@@ -198,7 +204,7 @@ class State(BaseModel):
     def own_log(self) -> RankLog:
         """The log without its finished calls."""
         plain = {name: value for name, value in self if name in RankLog.__dataclass_fields__}
-        plain["groups"] = self.groups
+        plain["groups"], plain["sites"] = self.groups, tuple(map(_site, self.sites))
         try:
             plain["profile"] = self.profile and self.profile.decoded()
             plain["memory"] = decoded_memory(self.memory, self.last_memory)
@@ -208,21 +214,16 @@ class State(BaseModel):
 
     def condense(self) -> None:
         """Keep only this rank's share of the history, and none of the text that it was stored as."""
-        vars(self).update(own_log=coarsened(self.own_log), profile=None, memory=None, totals="", untallied="")
+        vars(self).update(
+            own_log=coarsened(self.own_log), profile=None, memory=None, sites=(), totals="", untallied=""
+        )
 
     def log(self, finished: Table) -> RankLog:
         unfinished = self.own_log.calls
         calls = np.concatenate([finished, unfinished]) if len(unfinished) else finished
         if not calls.flags.writeable or (np.diff(calls["start"]) < 0).any():
             calls = calls.take(np.argsort(calls["start"], kind="stable"))
-        if any(
-            group.since for group in self.groups
-        ):  # earlier calls with that code were in a forgotten group
-            calls = calls.copy()
-            calls["number"][
-                calls["issued"] < np.array([group.since for group in self.groups])[calls["group"]]
-            ] = -1
-        return dataclasses.replace(self.own_log, calls=calls)
+        return dataclasses.replace(self.own_log, calls=without_forgotten(calls, self.groups))
 
     def _records(self, text: str) -> Table:
         records = self.upgraded(_table(text, self.stored_record))
@@ -270,10 +271,6 @@ def _time_of(state: dict[str, Any]) -> int:
 
 def left_out(name: str, error: Exception) -> str:
     return f"{name} is left out: {getattr(error, 'strerror', None) or error}."
-
-
-def decode_state(data: bytes) -> State:
-    return _validated(_parsed(data))
 
 
 def _parsed(data: bytes) -> dict[str, Any]:

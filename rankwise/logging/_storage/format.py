@@ -1,4 +1,4 @@
-"""The stored form of a rank's log, which docs/log-files.md describes. Ranks exchange the same form."""
+"""The stored form of a rank's log, which docs/log-files.md describes."""
 
 import base64
 import json
@@ -143,7 +143,7 @@ def _profile_state(profile: Profile) -> dict[str, Any]:
         kind: {name: table_text(rows[name]) for name in names if rows[name].any()}
         for kind, names in (("accounts", ACCOUNTS), ("gauges", GAUGES))
     }
-    lines = [vars(line) for line in profile.lines]
+    lines = [{field: getattr(line, field) for field in line.__slots__} for line in profile.lines]
     return {
         **state,
         **columns,

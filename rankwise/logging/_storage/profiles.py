@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from sys import intern
 from typing import Annotated, Any
 
 import numpy as np
@@ -47,7 +48,11 @@ class StoredProfile(_Stored):
             rows[name if name in ACCOUNTS else "other"] += _array(text, "<f4").reshape(len(rows))
         for name in self.gauges.keys() & GAUGES:
             rows[name] = _array(self.gauges[name], "<f4").reshape(len(rows))
-        return self.checked(rows, self.lines)
+        lines = tuple(  # ranks have much the same, and then share their text
+            Line(intern(own.account), intern(own.where), own.ns, own.stops, intern(own.library))
+            for own in self.lines
+        )
+        return self.checked(rows, lines)
 
 
 class _Line2(BaseModel):
@@ -78,7 +83,7 @@ class StoredProfile2(_Stored):
             for name in working:
                 rows[NO_CORE[name]] = old[name] * waiting
                 rows[name] = old[name] * np.maximum(1 - collecting - waiting, 0)
-        lines = tuple(Line(_PHASES_2[own.phase], own.where, own.ns, own.stops) for own in self.lines)
+        lines = tuple(Line(_PHASES_2[own.phase], intern(own.where), own.ns, own.stops) for own in self.lines)
         return self.checked(rows, lines)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rankwise.logging._analysis.hangs.root_causes import problems_of
+from rankwise.logging._analysis.memory.growth import trends_of
 from rankwise.logging._analysis.memory.usage import memory_findings, memory_of
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.memory import Reading
@@ -30,7 +31,11 @@ SHAPES = {  # and the growth in each step at the end
 
 
 def findings(*logs):
-    return list(memory_findings(Job.of(logs)))
+    return list(memory_findings(Job.of(logs), list(map(trends_of, logs))))
+
+
+def figures_of(logs):
+    return memory_of(logs, list(map(trends_of, logs)))
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -57,14 +62,14 @@ def test_a_finding_has_the_place_the_ranks_and_the_time_until_the_limit(place, c
     assert finding.evidence["place"] == place
     assert finding.evidence["limit_in_s"] == pytest.approx(left / (80 * MB))
     assert "8.0 MB a step" in finding.message
-    figures = memory_of(logs)
+    figures = figures_of(logs)
     rates = figures.host_growth_bytes_per_step, figures.device_growth_bytes_per_step
     assert rates == ((0, 8 * MB) if place == "device" else (8 * MB, 0))
 
 
 def test_what_was_not_read_is_unknown():
-    assert memory_of([ended(0)]) is None
-    assert list(vars(memory_of([ended(0, memory=memory([2, 4, 8]))])).values()) == [
+    assert figures_of([ended(0)]) is None
+    assert list(vars(figures_of([ended(0, memory=memory([2, 4, 8]))])).values()) == [
         GB,
         None,
         None,

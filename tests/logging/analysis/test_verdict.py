@@ -73,7 +73,7 @@ def test_the_figures_are_those_that_were_planted():
         "comm_share": 23 / 123,
         "exposed_comm_ms": 23,
     }
-    steps = plain(analysis.steps(0))
+    steps = plain(analysis.steps_by_rank[0])
     assert (steps.pop("phases_ms"), steps.pop("samples_per_s")) == (None, None)
     assert steps == pytest.approx(expected, rel=0.01)
 

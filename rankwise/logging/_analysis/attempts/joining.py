@@ -7,7 +7,7 @@ from rankwise._common.errors import InputError
 from rankwise.logging._analysis.hangs.evidence import last_heard
 from rankwise.logging._analysis.hangs.root_causes import problems_of
 from rankwise.logging._analysis.hangs.status import status_of
-from rankwise.logging._analysis.ledger.totals import RunTimes, run_times
+from rankwise.logging._analysis.ledger.totals import RunTimes, rank_times, run_times
 from rankwise.logging._analysis.matching import channels_of
 from rankwise.logging._model.summary import JobStatus, Problem
 from rankwise.logging._storage.run import EarlierRun, Run
@@ -73,7 +73,8 @@ def _read(earlier: EarlierRun) -> Outline | None:
     except (InputError, OSError):
         return None
     problems = problems_of(run.job, channels_of(run.job), run.stuck_after)
-    return outline_of(run, status_of(run.job, problems, run.stuck_after), problems, run_times(run.job.logs))
+    times = run_times(map(rank_times, run.job.logs))
+    return outline_of(run, status_of(run.job, problems, run.stuck_after), problems, times)
 
 
 def _ran_beside(earlier: Outline, later: Outline) -> bool:

@@ -165,6 +165,8 @@ def stuck_collectives(job: Job, stuck_after: float) -> list[StuckCollective]:
         grown: dict[_Key, dict[int, Any]] = {}
         for rank in sorted(ranks):
             log = job.log_of(rank)
+            if placed(log.calls).all():
+                continue
             for call in _stuck_calls(log, _unended(job, log, stuck_after), timeout):
                 if job.groups[call["group"]].shared:
                     grown.setdefault(_key(rank, call), {})[rank] = call

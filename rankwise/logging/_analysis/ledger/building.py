@@ -53,7 +53,7 @@ def ledger_of(job: Job, layout: Layout, matches: list[Match], arrivals: Arrivals
 
     steps, kept = _steps(axis, columns)
     phases = None if ns["unknown"].any() else as_phases(columns)
-    for table in (ns, columns, phases or {}):
+    for table in () if kept.all() else (ns, columns, phases or {}):
         table |= {name: values[:, kept] for name, values in table.items()}
     edges, gauges = np.append(kept, True), {name: columns[name] for name in (*GAUGES, "hidden_waiting")}
     numbers = axis.numbers[edges] if axis.counts_steps else None
@@ -73,7 +73,7 @@ def _recorded(log: RankLog, moments: Values) -> Values:
     if log.profile is None:
         return np.zeros((len(_COLUMNS), len(moments) - 1))
     rows = log.profile.history
-    own = np.stack(list(columns_of(rows).values()))
+    own = np.array([*columns_of(rows).values()])
     ends = np.append(rows["begin"], rows["begin"][-1] + lengths_of(rows[-1:]))
     place = np.interp(moments, np.maximum.accumulate(ends), np.arange(len(ends)))
     index = np.minimum(place.astype(int), len(rows) - 1)

@@ -1,7 +1,8 @@
 """The whole time of the average rank, from its process's start to its log's end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,26 +48,47 @@ class RunTimes:
         return min(self.useful_before(self.edges[-1]) / self.times.total, 1) if has_steps else None
 
 
-def run_times(logs: Sequence[RankLog]) -> RunTimes | None:
-    """None unless the logs have accounts. Time without a core goes back to the account in which it fell."""
-    histories = [(log, log.profile.history) for log in logs if log.profile is not None]
-    if not histories:
+class RankTimes(NamedTuple):
+    """One rank's part of `RunTimes`, in seconds."""
+
+    edges: Values
+    training: Values
+    """The accounts of a training step, by the edges."""
+    parts: list[float]
+    began: float
+
+
+def rank_times(log: RankLog) -> RankTimes | None:
+    """None unless the log has accounts. Time without a core goes back to the account in which it fell."""
+    if log.profile is None:
         return None
-    edges = _edges(max((rows for _, rows in histories), key=lambda rows: rows["index"][-1]))
-    by_rank, training = [], {name: np.zeros(len(edges)) for name in _TRAINING}
-    for log, rows in histories:
-        columns, own_edges = columns_of(rows), _edges(rows)
-        parts = {name: columns[name] + columns.get(NO_CORE.get(name, ""), 0) for name in _PARTS}
-        parts["other"] = parts["other"] + columns["gc"]
-        for name, sums in training.items():
-            before = np.append(0, parts[name][: len(own_edges) - 1].cumsum())
-            sums += np.interp(edges, own_edges, before) / 1e9 / len(histories)
-        own = {name: float(values.sum()) for name, values in parts.items()}
-        in_calls, rest = _since(log, int(rows["begin"][-1] + lengths_of(rows[-1:])[0]))
-        own["communication"] += in_calls
-        own["other"] += rest
-        by_rank.append(list(own.values()))
-    seconds = dict(zip(_PARTS, np.array(by_rank).T / 1e9, strict=True))
+    rows = log.profile.history
+    columns, edges = columns_of(rows), _edges(rows)
+    parts = {name: columns[name] + columns.get(NO_CORE.get(name, ""), 0) for name in _PARTS}
+    parts["other"] = parts["other"] + columns["gc"]
+    training = np.zeros((len(_TRAINING), len(edges)))
+    training[:, 1:] = np.cumsum([parts[name][: len(edges) - 1] for name in _TRAINING], axis=1) / 1e9
+    own = {name: float(values.sum()) for name, values in parts.items()}
+    in_calls, rest = _since(log, int(rows["begin"][-1] + lengths_of(rows[-1:])[0]))
+    own["communication"] += in_calls
+    own["other"] += rest
+    began = (int(rows["begin"][0]) + log.clock_origin) / 1e9
+    return RankTimes(edges, training, [ns / 1e9 for ns in own.values()], began)
+
+
+def run_times(by_rank: Iterable[RankTimes | None]) -> RunTimes | None:
+    if not (ranks := [own for own in by_rank if own]):
+        return None
+    edges = max((own.edges for own in ranks), key=lambda own: own[-1])
+    alike: dict[bytes, Values] = {}  # most ranks have the same edges
+    for own in ranks:
+        alike[own.edges.tobytes()] = alike.get(own.edges.tobytes(), 0) + own.training
+    training = {
+        name: np.sum([np.interp(edges, np.frombuffer(at), sums[row]) for at, sums in alike.items()], axis=0)
+        / len(ranks)
+        for row, name in enumerate(_TRAINING)
+    }
+    seconds = dict(zip(_PARTS, np.array([own.parts for own in ranks]).T, strict=True))
     means = {name: float(values.mean()) for name, values in seconds.items()}
     pauses = seconds["checkpoint"] + seconds["evaluation"]
     return RunTimes(
@@ -75,7 +97,7 @@ def run_times(logs: Sequence[RankLog]) -> RunTimes | None:
         training,
         float(min(pauses.max() - pauses.mean(), training["communication"][-1])),
         float(seconds["checkpoint"].max()),
-        float(np.mean([(int(rows["begin"][0]) + log.clock_origin) / 1e9 for log, rows in histories])),
+        float(np.mean([own.began for own in ranks])),
     )
 
 

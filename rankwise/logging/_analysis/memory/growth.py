@@ -35,6 +35,10 @@ class Growth:
     """These two are bytes: those gained, and those held by now."""
 
 
+Trends = dict[Place, Growth | None]
+"""For each place that has enough readings to tell, its growth if there is one."""
+
+
 def comparable(log: RankLog) -> NDArray[Any]:
     """The readings at the ends of steps, after warmup."""
     assert log.memory is not None
@@ -43,19 +47,20 @@ def comparable(log: RankLog) -> NDArray[Any]:
     return kept[np.diff(kept["step"], prepend=-1) > 0]
 
 
-def can_tell(log: RankLog, place: Place) -> bool:
-    return log.memory is not None and _are_enough(comparable(log), place)
-
-
 def _are_enough(rows: NDArray[Any], place: Place) -> bool:
     return len(rows) >= _LEAST_READINGS[place] and np.ptp(rows["step"]) >= _LEAST_STEPS
 
 
+def trends_of(log: RankLog) -> Trends:
+    if log.memory is None:
+        return {}
+    rows = comparable(log)
+    return {place: _growth(rows, place) for place in _COLUMNS if _are_enough(rows, place)}
+
+
 def growths_of(log: RankLog) -> dict[Place, Growth]:
     """Each place in which the rank's memory was still growing at its last steps."""
-    if log.memory is None or not len(rows := comparable(log)):
-        return {}
-    return {place: found for place in _COLUMNS if (found := _growth(rows, place))}
+    return {place: found for place, found in trends_of(log).items() if found}
 
 
 def _growth(rows: NDArray[Any], place: Place) -> Growth | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rankwise._common import words
-from rankwise.logging._analysis.memory.growth import Growth, Place, can_tell, growths_of
+from rankwise.logging._analysis.memory.growth import Growth, Place, Trends
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import RankLog
 from rankwise.logging._model.summary import Finding, Memory
@@ -34,18 +34,18 @@ _ADVICE: dict[Place, str] = {
 }
 
 
-def memory_of(logs: Sequence[RankLog]) -> Memory | None:
+def memory_of(logs: Sequence[RankLog], trends: Sequence[Trends]) -> Memory | None:
     """A growth of 0 means that there were enough readings, and that they show no steady growth."""
-    read = [(log, log.memory, growths_of(log)) for log in logs if log.memory]
+    read = [(log, log.memory, own) for log, own in zip(logs, trends, strict=True) if log.memory]
     if not read:
         return None
     on_device = [entry for entry in read if entry[1].device_total]
 
     def growth(*places: Place) -> float | None:
         rates = (
-            sum((found[place].per_step for place in places if place in found), 0.0)
-            for log, _, found in (on_device if places[0] == "device" else read)
-            if can_tell(log, places[0])
+            sum((own.per_step for place in places if (own := found.get(place))), 0.0)
+            for _, _, found in (on_device if places[0] == "device" else read)
+            if places[0] in found
         )
         return max(rates, default=None)
 
@@ -58,9 +58,11 @@ def memory_of(logs: Sequence[RankLog]) -> Memory | None:
     )
 
 
-def memory_findings(job: Job) -> Iterator[Finding]:
+def memory_findings(job: Job, trends: Sequence[Trends]) -> Iterator[Finding]:
     """One for each place in which memory grows. It costs no time until it ends the job."""
-    growing = [(log, own) for log in job.logs for own in growths_of(log).values()]
+    growing = [
+        (log, own) for log, found in zip(job.logs, trends, strict=True) for own in found.values() if own
+    ]
     on_host = defaultdict[str, float](float)
     for log, own in growing:
         on_host[log.identity.host] += own.per_second * (own.place != "device")

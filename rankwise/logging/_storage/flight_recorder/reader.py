@@ -1,6 +1,5 @@
 """Finds the dumps of one job among the files of a folder, and which rank each is from."""
 
-import gc
 import multiprocessing
 import os
 import re
@@ -12,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rankwise._common import words
+from rankwise._common.process import without_collections
 from rankwise.logging._model.frames import of_user
 from rankwise.logging._storage.decoding import MAX_WORLD_SIZE, Damaged
 from rankwise.logging._storage.flight_recorder.assembly import job_of
@@ -84,17 +84,13 @@ def _read_all(paths: list[Path]) -> list[Dump | str]:
         return list(pool.map(_read_one, paths, chunksize=8))
 
 
+@without_collections()
 def _read_one(path: Path) -> Dump | str:
     """The dump, or why it cannot be read."""
-    collects = gc.isenabled()
-    gc.disable()  # or most of the time goes to looking for cycles among the entries
     try:
         return read_dump(path)
     except (Damaged, OSError) as error:
         return str(getattr(error, "strerror", None) or error)
-    finally:
-        if collects:
-            gc.enable()
 
 
 def _read_series(folder: Path, paths: list[Path], faults: list[str]) -> dict[int, Dump]:
