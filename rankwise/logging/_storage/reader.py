@@ -15,7 +15,7 @@ from rankwise._common import process, words
 from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
-from rankwise.logging._model.records import RECORD, RankLog, Table, placed
+from rankwise.logging._model.records import RECORD, RankLog, Table, Timing, placed
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._storage import discovery, older
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
@@ -23,11 +23,13 @@ from rankwise.logging._storage.format import START_UP_NAME, STATE_NAME, VERSION
 from rankwise.logging._storage.liveness import Liveness, caught_up
 from rankwise.logging._storage.ring import RingReader
 from rankwise.logging._storage.run import EarlierRun, Run, capped
+from rankwise.logging._storage.shares import share_of_calls
 from rankwise.logging._storage.stack_file import with_stacks
 from rankwise.logging._storage.traces.reader import read_traces, with_kernels
 
 _CLOCK_SLACK_NS = 60 * 10**9
 _CALLS_OF_AN_END = 256  # of each rank, which is enough to tell how an earlier run ended
+_LAST_CALLS = 8  # enough to tell whether a rank is getting on
 _RECENT_NS = 600 * 10**9
 _OOM_COUNTER = re.compile(r"/proc/vmstat|/sys/fs/cgroup/(?!.*\.\./)[^\0]*memory\.(events|oom_control)")
 _COMPANION = re.compile(r"rank\d+\.(calls|live|stacks|draft)|traces")
@@ -64,7 +66,10 @@ def read_run(
     liveness = Liveness(stuck_after, has_ended=has_ended)
     liveness.listen(state_paths(chosen))
     rings = RingReader(most=2**62 if all_calls else None)
-    return with_kernels(read_chosen(chosen, remarks, liveness, rings, all_steps), chosen.folders)
+    run = read_chosen(chosen, remarks, liveness, rings, all_steps)
+    if rings.cut_to:
+        run = dataclasses.replace(run, remarks=[*remarks, _on_few_calls(run.job, rings.cut_to)])
+    return with_kernels(run, chosen.folders)
 
 
 def state_paths(run: discovery.Candidate) -> list[Path]:
@@ -88,7 +93,8 @@ def read_chosen(
     restarts = max(state.restarts for _, state in states)
     opened = [state.opened_at for _, state in states if state.opened_at]
     started = min(opened, default=discovery.started(run.name))
-    step = _common_step(states, liveness)
+    is_large = any(state.written > share_of_calls(state.identity.world_size) for _, state in states)
+    step = _common_step(states, liveness) if is_large and not rings.most else None
 
     def logs() -> Iterator[RankLog]:
         while states:  # so that no log is in memory twice
@@ -115,8 +121,6 @@ def read_chosen(
     earlier = tuple(
         EarlierRun(own.name, functools.partial(_read_ended, own, liveness.stuck_after)) for own in run.earlier
     )
-    if rings.cut_to:
-        remarks = [*remarks, _on_few_calls(job, rings.cut_to)]
     return Run(folder, job, remarks, faults, liveness.stuck_after, first.script, started, earlier, restarts)
 
 
@@ -126,13 +130,19 @@ def _common_step(states: Sequence[tuple[Path, State]], liveness: Liveness) -> in
     The very last calls may be no part of training and, while a job runs, differ from one log to the next.
     """
     for path, state in states:
-        if not state.steps or state.stage == "starting":
+        if not state.steps or state.stage == "starting" or state.error or state.signal:
             return None
-        log = liveness.as_of_now(state.own_log, state, path)
-        waited = log.ran_since(int(log.calls["issued"].min(initial=log.taken_at)))
-        is_running = log.status == "running" and max(waited, log.still_ns) < liveness.stuck_after * 1e9
-        has_finished = log.status == "exited" and not len(log.calls) and log.steps == states[0][1].steps
-        if log.error or log.signal or not (is_running or has_finished):
+        try:
+            log = state.log(RingReader(_LAST_CALLS).read(path.with_suffix(".calls"), state)[0])
+        except (Damaged, OSError):
+            return None
+        status, calls = liveness.as_of_now(log, state, path).status, log.calls
+        is_open = calls["end"] == 0
+        # It has either waited for its oldest unfinished call, or been quiet since its last.
+        waited = log.ran_since(int(calls["issued"][is_open].min(initial=calls["issued"].max(initial=0))))
+        is_running = status == "running" and waited < liveness.stuck_after * 1e9
+        has_finished = status == "exited" and not is_open.any() and log.steps == states[0][1].steps
+        if (calls["timing"] == Timing.FAILED).any() or not (is_running or has_finished):
             return None
     return min(state.first_step + state.steps for _, state in states)
 

@@ -45,7 +45,7 @@ class RingReader:
             most = min(capacity, self.most or share_of_calls(state.identity.world_size))
             if most < min(written, capacity):
                 self.cut_to = most
-                if step is not None and not self.remembers and "step" in state.columns.calls:
+                if step is not None and "step" in state.columns.calls:
 
                     def step_of(number: int) -> int:
                         data = os.pread(file.fileno(), size, ring_at + number % capacity * size)

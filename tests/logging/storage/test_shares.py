@@ -128,3 +128,16 @@ def test_a_hang_is_the_same(tmp_path, kind):
     whole, share = whole_and_share(tmp_path)
     assert (share.status, [(own.kind, own.ranks) for own in share.problems]) == ("hung", [(kind, (2,))])
     assert share.problems == whole.problems
+
+
+def test_a_call_that_failed_after_the_last_step_is_read(tmp_path):
+    """Rank 2 never made it. The others caught the error, and exited as if all was well."""
+    logs = long_run(data=4, buckets=8)
+    for log in logs:
+        log.calls["step"][-1], log.calls["timing"][-1] = STEPS, Timing.FAILED
+    logs[2] = dataclasses.replace(logs[2], calls=logs[2].calls[:-1])
+    logs[2].groups[logs[2].calls["group"][-1]].collectives -= 1
+    write_run(tmp_path, logs, WINDOW)
+    whole, share = whole_and_share(tmp_path)
+    assert (share.status, [own.ranks for own in share.problems]) == ("failed", [(2,)])
+    assert share.problems == whole.problems
