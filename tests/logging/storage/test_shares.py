@@ -137,7 +137,7 @@ def test_a_call_that_failed_after_the_last_step_is_read(tmp_path):
         log.calls["step"][-1], log.calls["timing"][-1] = STEPS, Timing.FAILED
     logs[2] = dataclasses.replace(logs[2], calls=logs[2].calls[:-1])
     logs[2].groups[logs[2].calls["group"][-1]].collectives -= 1
-    write_run(tmp_path, logs, WINDOW)
+    write_run(tmp_path, logs)
     whole, share = whole_and_share(tmp_path)
     assert (share.status, [own.ranks for own in share.problems]) == ("failed", [(2,)])
     assert share.problems == whole.problems
