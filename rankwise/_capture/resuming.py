@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rankwise._capture import _torch
 from rankwise._capture.patching import Function, leave_out_this_frame, wrap
 from rankwise.logging._recording.recorder import Recorder
 
@@ -42,6 +43,8 @@ def note_resuming(recorder: Recorder, *, is_early: bool) -> None:
 
 
 def _followed_by(note: Function) -> Callable[[Function], Function]:
+    _torch.never_compile(note, recursively=True)
+
     def make(original: Function) -> Function:
         @functools.wraps(original)
         def noted(*args: Any, **options: Any) -> Any:
