@@ -3,6 +3,7 @@
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from support.public import MODULES, members, signature
@@ -12,13 +13,16 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 def entry(name, value, level):
     """A heading and the docstring, in which indented sections such as `Args:` become lists."""
+    value = value.__func__ if isinstance(value, classmethod | staticmethod) else value
     is_function = inspect.isfunction(value)
     is_ours = (is_function or inspect.isclass(value)) and value.__module__.startswith("rankwise")
     yield f"{'#' * level} `{name}`"
     if is_function:
-        yield f"```text\n{name}{signature(value).replace('(self, ', '(').replace('(self)', '()')}\n```"
+        parameters = re.sub(r"^\((self|cls)\b(, )?", "(", signature(value))
+        yield f"```text\n{name}{parameters}\n```"
     if is_ours or isinstance(value, property):
-        for paragraph in filter(None, (inspect.getdoc(value) or "").split("\n\n")):
+        text = (inspect.getdoc(value) or "").removeprefix(object.__init__.__doc__)
+        for paragraph in filter(None, text.split("\n\n")):
             title, _, items = paragraph.partition(":\n    ")
             pairs = (item.split(": ", 1) for item in items.replace("\n        ", " ").split("\n    "))
             yield "\n".join(f"- `{key}`: {text}" for key, text in pairs) if title == "Args" else paragraph

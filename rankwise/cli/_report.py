@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder with logs in or below it (the newest run is read), dumps or traces; or one trace",
     )
     parser.add_argument(
-        "--tables", action="store_true", help="also print the tables of kernels, groups, calls and ranks"
+        "--tables",
+        action="store_true",
+        help="print every finding, and the tables of kernels, groups, calls and ranks",
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON, and nothing else")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page that works offline")

@@ -39,7 +39,7 @@ def configure(
     """Set up logging, before or after start-up. Keywords override the config; None changes nothing.
 
     Args:
-        deepspeed_config: A dict, or the path of a JSON file, with a `comms_logger` block.
+        deepspeed_config: A dict, or the path of a JSON or Hjson file, with a `comms_logger` block.
         enabled: Whether anything is logged.
         prof_all: Log every call. Otherwise only those in `prof_ops` and those that pass `prof=True`.
         prof_ops: Operations or `log_name`s to log when `prof_all` is false.

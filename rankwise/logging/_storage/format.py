@@ -1,4 +1,4 @@
-"""The stored form of a rank's log, which docs/log-files.md describes."""
+"""The stored form of a rank's log, which docs/log-format.md describes."""
 
 import base64
 import json
