@@ -96,6 +96,8 @@ def of_device(log: RankLog) -> Iterator[str]:
             f"{words.rough_size(allocated)} of the {words.rough_size(room)} "
             f"{'that it may use' if 'allowed' in sizes else 'on the device'}"
         )
+    if not sizes and log.memory:  # with no figures, the process's limit may be far below the device's size
+        room = int(log.memory.readings["device"].max()) or room
     causes = [*_grew(log, room), *_held_by_others(log, sizes), *_fragmented(sizes, room), *_larger_batch(log)]
     yield from causes
     if causes:
