@@ -90,7 +90,7 @@ def symmetric_ops():
     return torch.ops.symm_mem
 
 
-class _Busy(torch.autograd.Function):
+class Busy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, ms):
         ctx.ms = ms
@@ -109,7 +109,7 @@ class Layer(nn.Linear):
         self.ms = LAYER_MS * (slowdown if dist.get_rank() == 1 else 1)
 
     def forward(self, x):
-        return _Busy.apply(super().forward(x), self.ms)
+        return Busy.apply(super().forward(x), self.ms)
 
 
 def _train(model, steps, workers):

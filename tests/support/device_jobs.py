@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from support import fake_cuda
-from support.cuda_jobs import compute
+from support.cuda_jobs import Busy
 
 SIGNALS = {
     own["case"]: own
@@ -37,19 +37,6 @@ def line_of(case):
     return next(number for number, text in enumerate(lines, first + 1) if f"# fault: {case}\n" in text)
 
 
-class _Work(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, ms):
-        ctx.ms = ms
-        compute(ms)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        compute(2 * ctx.ms)
-        return gradient, None
-
-
 class Model(nn.Module):
     def __init__(self, case):
         super().__init__()
@@ -65,7 +52,7 @@ class Model(nn.Module):
                 x = x * self.scale
             return x.sum()
         for _ in range(4):
-            x = _Work.apply(x * self.scale, self.ms)
+            x = Busy.apply(x * self.scale, self.ms)
             if self.case == "syncs":
                 for row in x:
                     if row.isnan().any():  # fault: syncs
