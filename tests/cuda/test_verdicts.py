@@ -58,6 +58,25 @@ def test_a_rank_whose_lateness_computing_hides_is_no_straggler(job):
     assert report(job(program)[1])["stragglers"]["verdict"] == "none"
 
 
+@own_cards(2)
+@pytest.mark.live_verdict
+def test_waiting_for_one_rank_is_stated_when_no_finding_explains_it(job):
+    """Nothing marks the steps, so each call counts as one, and rank 1 is late in only one of a hundred."""
+
+    def program():
+        tensor = cuda_jobs.buffer(16)
+        for _ in range(40):
+            cuda_jobs.compute(30 + 25 * dist.get_rank())
+            for _ in range(100):
+                dist.all_reduce(tensor)
+            torch.cuda.synchronize()
+            time.sleep(0.03)
+
+    message = report(job(program)[1])["stragglers"]["message"]
+    assert "rank 1" in message.lower()
+    assert not message.startswith("No straggler")
+
+
 @own_cards(4)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.live_verdict

@@ -18,6 +18,7 @@ from rankwise.logging._model.operations import PATTERNS, Pattern
 from rankwise.logging._model.summary import Stragglers
 
 _OFTEN = 0.1  # of the steps
+_MOSTLY = 0.9  # of the waiting
 _NEAR_TIE = 0.1  # a wait under this part of the typical one says nothing of who was last
 
 
@@ -42,17 +43,25 @@ def stragglers_of(
         message += " Garbage collection causes it." * (uneven[0].claim.cause == "gc")
         return replace(result, verdict="imbalance", message=message, lost_share=uneven[0].share)
     steps = int(ledger.steps.sum()) if ledger else 0
+    spans = [log.calls["end"].max() - log.calls["start"][0] for log in job.logs if log.calls["end"].any()]
+    share, caused = float(min(waited / max(sum(spans), 1), 1)), attribution.caused
+    is_by_design = ledger is not None and any(map(ledger.is_pipelined, range(len(ledger.positions))))
     if not job.capabilities.peers:
         message = "No straggler: the job has one rank."
     elif unseen and len(unseen) < job.world_size:
         message = f"No straggler was found, but there are no calls of {words.ranks(unseen)} to compare."
     elif steps < thresholds.MIN_STEPS:
         message = f"No straggler was found, but there is too little data: too few steps to tell ({steps})."
+    elif (
+        not (found or is_by_design) and share >= thresholds.FINDING_SHARE and caused.max() > _MOSTLY * waited
+    ):
+        who = job.name_ranks([job.logs[int(caused.argmax())].identity.rank])
+        message = f"No rank is late in most steps, but {share:.0%} of the time goes to waiting for {who}."
+        message += " No finding explains that. If the steps were inferred, mark them with comm.step()."
     else:
         message = f"No straggler: no rank is persistently later than its peers in {steps:,} steps."
     message += " The findings say where the job loses time." * bool(found)
-    spans = [log.calls["end"].max() - log.calls["start"][0] for log in job.logs if log.calls["end"].any()]
-    return replace(result, message=message, lost_share=float(min(waited / max(sum(spans), 1), 1)))
+    return replace(result, message=message, lost_share=share)
 
 
 def _singles_out(ledger: Ledger, claim: Claim) -> bool:
