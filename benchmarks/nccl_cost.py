@@ -2,13 +2,16 @@
 
     PYTHONPATH=tests python -m support.fake_cuda python benchmarks/nccl_cost.py
 
-The device is kept busy while the calls are issued, as in training. "Issuing" is the time of the loop that
-makes the calls. "In all" adds the reading of their events, which is normally the background thread's work.
+Each figure is an average over a long run, in which the device is kept busy as in training. "Issuing" is the
+processor time of the loop that makes the calls. "In all" adds that of the logger's threads, which read the
+events and write the log. Set RANKWISE_TIME_ALL_CALLS=1 to see what timing every call costs.
 """
 
 import importlib.util
 import statistics
+import sys
 import tempfile
+import threading
 import time
 
 import torch
@@ -16,52 +19,48 @@ import torch.distributed
 
 import rankwise.comm
 
-ROUNDS, CALLS = 31, 200
-BUSY = 5 * 10**7
+ROUNDS, STEPS, CALLS = 5, 100, 200
+BUSY = 10**7
 
 
-def microseconds(all_reduce, tensor, asynchronous):
-    torch.cuda._sleep(BUSY)
-    began = time.perf_counter()
-    for _ in range(CALLS):
-        if handle := all_reduce(tensor, async_op=asynchronous):
-            handle.wait()
-    return (time.perf_counter() - began) / CALLS * 1e6
+def background_seconds():
+    """`threading.enumerate()` does not list the logger's threads."""
+    threads = sys._current_frames().keys() - {threading.get_ident()}
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in threads)
 
 
-def reading_microseconds():
-    """The lock keeps the background thread from doing it first."""
-    with rankwise.comm._session.logger.tracker.devices[0]._polling:
+def microseconds(all_reduce, tensor, asynchronous, steps=STEPS):
+    """For each call: issuing it, and in all."""
+    issuing, background = 0, background_seconds()
+    for _ in range(steps):
+        torch.cuda._sleep(BUSY)
+        began = time.thread_time()
+        for _ in range(CALLS):
+            if handle := all_reduce(tensor, async_op=asynchronous):
+                handle.wait()
+        issuing += time.thread_time() - began
         torch.cuda.synchronize()
-    began = time.perf_counter()
-    rankwise.comm.has_comm_data()
-    return (time.perf_counter() - began) / CALLS * 1e6
+    time.sleep(1)  # the threads finish their work on these calls
+    return [own / steps / CALLS * 1e6 for own in (issuing, issuing + background_seconds() - background)]
 
 
 def measure(asynchronous, peer, log_dir):
     tensor, samples = torch.ones(4, device="cuda"), {}
 
-    def sample(name, all_reduce):
-        microseconds(all_reduce, tensor, asynchronous)  # warmup
-        torch.cuda.synchronize()
-        rankwise.comm.has_comm_data()
-        samples.setdefault(name, []).append(microseconds(all_reduce, tensor, asynchronous))
+    def sample(name, all_reduce, steps=STEPS):
+        microseconds(all_reduce, tensor, asynchronous, steps // 10)  # warmup
+        samples.setdefault(name, []).append(microseconds(all_reduce, tensor, asynchronous, steps))
 
     for _ in range(ROUNDS):
         sample("logging off", torch.distributed.all_reduce)
-        torch.cuda.synchronize()
         rankwise.comm.configure(enabled=True, log_dir=log_dir)
-        sample("rankwise, issuing", torch.distributed.all_reduce)
-        samples.setdefault("rankwise, in all", []).append(
-            samples["rankwise, issuing"][-1] + reading_microseconds()
-        )
+        sample("rankwise", torch.distributed.all_reduce)
         rankwise.comm.configure(enabled=False)
         if peer:
             peer.configure(enabled=True)
-            sample("DeepSpeed", peer.all_reduce)
+            sample("DeepSpeed", peer.all_reduce, STEPS // 10)
             peer.configure(enabled=False)
-            torch.cuda.synchronize()
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return {name: list(map(statistics.median, zip(*own, strict=True))) for name, own in samples.items()}
 
 
 def main():
@@ -74,8 +73,12 @@ def main():
         for asynchronous in (False, True):
             print("Asynchronous, with its wait" if asynchronous else "Blocking")
             medians = measure(asynchronous, peer, log_dir)
-            for name, value in medians.items():
-                print(f"  {name:<20}{value:8.1f} µs {value / medians['logging off']:6.2f} times")
+            bare = medians["logging off"][0]
+            for name, (issuing, in_all) in medians.items():
+                print(
+                    f"  {name:<12} issuing {issuing:6.1f} µs ({issuing / bare:5.2f} times),"
+                    f" in all {in_all:6.1f} µs ({in_all / bare:5.2f} times)"
+                )
         torch.distributed.destroy_process_group()
 
 

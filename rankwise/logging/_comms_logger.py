@@ -10,7 +10,7 @@ from rankwise.logging._analysis.groups import group_rows
 from rankwise.logging._analysis.overall import Digest, of_logs
 from rankwise.logging._analysis.rows import Row, call_rows, rows_of
 from rankwise.logging._analysis.steps import per_step
-from rankwise.logging._model.records import RankLog
+from rankwise.logging._model.records import UNTIMED_BUCKET, RankLog
 from rankwise.logging._model.runtime import Alone, Runtime
 from rankwise.logging._model.settings import DEFAULT_WINDOW, Settings
 from rankwise.logging._model.summary import Metadata, Summary, plain
@@ -96,7 +96,7 @@ class CommsLogger:
         """`{name: {bytes: [count, latencies in ms, algbws, busbws]}}`. The lists cover the window alone."""
         raw: dict[str, dict[int, list[Any]]] = {}
         for row in _rows(self._snapshot()):
-            calls = row.singles[row.singles["bucket"] >= 0]
+            calls = row.singles[row.singles["bucket"] != UNTIMED_BUCKET]
             lists = (calls["latency"] / 1e6).tolist(), calls["tput"].tolist(), calls["busbw"].tolist()
             raw.setdefault(row.name, {})[row.size] = [row.count, *lists]
         return raw

@@ -16,9 +16,10 @@ import torch
 from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
+from rankwise._capture.calls.device.calls import DeviceCall
 from rankwise._capture.calls.device.graphs import Graphs
 from rankwise._capture.calls.device.sampled_timer import SampledTimer
-from rankwise._capture.calls.device.timer import DeviceCall, DeviceTimer
+from rankwise._capture.calls.device.timer import DeviceTimer
 from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, HostTimer
 from rankwise._capture.calls.observer import Observer
 from rankwise._capture.calls.pending import Pending, Unwaited, Waitable, storages_of
@@ -108,7 +109,7 @@ class CompletionTracker:
             return self._timers.setdefault(device, None)
         kind = DeviceTimer if accelerator._handles_track_calls else SampledTimer
         timer = self._timers[device] = kind(
-            accelerator, device, self.observer, self.unwaited, self.graphs.capturing
+            accelerator, device, self.observer, self.unwaited, self.graphs.capturing, self._poll_within
         )
         self.devices.append(timer)
         self.on_new_device(accelerator)

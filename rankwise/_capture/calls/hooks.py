@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.completion import NOT_TIMED, Batch, CompletionTracker, Stall
-from rankwise._capture.calls.device.timer import DeviceCall
+from rankwise._capture.calls.device.calls import DeviceCall
 from rankwise._capture.calls.host_timer import HostCall
 from rankwise._capture.patching import Function, Undo, wrap
 from rankwise.accelerator import Accelerator

@@ -123,7 +123,7 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
 
     def kernel(keyset: Any, *args: Any, **options: Any) -> Any:
         call: Call | None = None
-        on_device = None
+        on_device = timer = None
         try:
             if observer.active:
                 tensor, uneven = args[payload_at], varies
@@ -154,9 +154,6 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
                     )
                     if timer and call is not None:
                         on_device = timer.prepare(call, group, blocking, id(group) in batches)
-                        if on_device is None:
-                            finish(call, Timing.UNTIMED)
-                            call = None
         except Exception as error:
             if call is not None:
                 finish(call, Timing.UNTIMED)
@@ -173,6 +170,8 @@ def _kernel(operator: _torch.Operator, meaning: Meaning, tracker: CompletionTrac
             else:  # an operator that returns no handle has run the whole call
                 finish(call, timing_after(error))
             raise
+        if timer and on_device is None:  # it is only counted
+            return result
 
         try:
             boxed = result[1] if results == 2 else result

@@ -13,7 +13,7 @@ import torch
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.completion import NOT_TIMED, CompletionTracker
-from rankwise._capture.calls.device.timer import DeviceCall
+from rankwise._capture.calls.device.calls import DeviceCall
 from rankwise._capture.calls.operators import SYMMETRIC
 from rankwise._capture.calls.scopes import Scope
 from rankwise._capture.patching import Function, Undo, wrap
@@ -35,12 +35,11 @@ def _prepare(tracker: CompletionTracker, op: int, where: _Where) -> DeviceCall |
     start = tracker.graphs.defer if timer.is_capturing() else observer.start
     if (call := start(op, group, nbytes, dtype, -1, 0, OPERATIONS[op].uneven, True, False)) is None:
         return None
-    pending = None
     try:
-        return (pending := timer.prepare_kernel(call, group))
-    finally:
-        if pending is None:
-            observer.finish(call, Timing.UNTIMED)
+        return timer.prepare_kernel(call, group)
+    except BaseException:
+        observer.finish(call, Timing.UNTIMED)
+        raise
 
 
 def _logged(

@@ -129,7 +129,7 @@ def _clocks(
 ) -> list[list[int]]:
     """The rows whose times can be compared directly."""
     apart = [[row] for row in range(len(members))]
-    if ((timing == Timing.DEVICE) | (timing == Timing.BOUNDED)).any():
+    if ((timing == Timing.DEVICE) | (timing == Timing.BOUNDED) | (timing == Timing.ESTIMATED)).any():
         return apart
     by_clock: dict[tuple[str, int], list[int]] = {}
     for row, member in enumerate(members):

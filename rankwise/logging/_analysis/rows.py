@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise._common import words
-from rankwise.logging._model.records import Group, Table
+from rankwise.logging._model.records import ESTIMATED_BUCKET, UNTIMED_BUCKET, Group, Table
 from rankwise.logging._model.summary import BySize, CallRow
 from rankwise.logging._model.totals import Totals, bins_of, by_row
 
@@ -55,7 +55,7 @@ def call_rows(rows: Iterator[Row]) -> BySize[CallRow]:
 
 def _figures(row: Row) -> CallRow:
     """Exact while the window holds all of the row's calls; from its histogram after that."""
-    histogram, singles = (bins[bins["bucket"] >= 0] for bins in (row.totals, row.singles))
+    histogram, singles = (bins[bins["bucket"] != UNTIMED_BUCKET] for bins in (row.totals, row.singles))
     timed = int(histogram["count"].sum())
     sample = singles if len(singles) == timed else histogram
     counts = sample["count"]
@@ -72,6 +72,7 @@ def _figures(row: Row) -> CallRow:
         p99_latency_ms=percentile(latency, counts, 0.99) / 1e6,
         total_bytes=int(row.totals["bytes"].sum()),
         untimed=row.count - timed,
+        estimated=int(histogram["count"][histogram["bucket"] == ESTIMATED_BUCKET].sum()),
     )
 
 

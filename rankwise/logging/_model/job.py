@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankwise._common import words
 from rankwise.logging._model.operations import OPERATIONS, RECV, SEND
-from rankwise.logging._model.records import PAUSED, Frames, Group, RankLog, Table, Timing
+from rankwise.logging._model.records import PAUSED, Frames, Group, RankLog, Table, open_or_failed
 
 _MAX_NAMES = 2**16 - 1
 _SAME_CLOCK_NS = 10**8
@@ -110,7 +110,7 @@ class Job:
     @cached_property
     def unended(self) -> dict[int, Table]:
         """Each rank's failed and unfinished calls."""
-        return {log.identity.rank: log.calls[log.calls["timing"] >= Timing.FAILED] for log in self.logs}
+        return {log.identity.rank: log.calls[open_or_failed(log.calls)] for log in self.logs}
 
     @cached_property
     def least_issued(self) -> dict[int, int]:

@@ -21,7 +21,7 @@ Table = NDArray[Any]
 
 
 class Timing(enum.IntEnum):
-    """How a call's end was found. The first four give a latency."""
+    """How a call's end was found. The first four, and an estimate, give a latency."""
 
     HOST = 0  # the call returned
     FUTURE = 1  # it was seen to be complete
@@ -31,6 +31,7 @@ class Timing(enum.IntEnum):
     UNTIMED = 5
     FAILED = 6
     UNFINISHED = 7
+    ESTIMATED = 8  # a small call on a device, with the times of a sample; it was not seen to end
 
 
 NEVER = 2**32 - 1
@@ -118,7 +119,7 @@ BIN = np.dtype(
     [
         ("name", "<i8"),
         ("size", "<i8"),  # the row's key in the summary
-        ("bucket", "<i8"),  # of latency; -1 for calls without one
+        ("bucket", "<i8"),  # of latency, or one of the two below
         ("count", "<i8"),
         ("bytes", "<f8"),  # this field and the next three are sums
         ("latency", "<f8"),
@@ -128,17 +129,42 @@ BIN = np.dtype(
         ("largest", "<i8"),
     ]
 )
+UNTIMED_BUCKET, ESTIMATED_BUCKET = -1, -2
+
+
+def estimated(calls: Table) -> NDArray[np.bool_]:
+    is_estimate: NDArray[np.bool_] = calls["timing"] == Timing.ESTIMATED.value
+    return is_estimate
 
 
 def timed(calls: Table) -> NDArray[np.bool_]:
-    has_latency: NDArray[np.bool_] = calls["timing"] <= Timing.DEVICE.value
+    has_latency: NDArray[np.bool_] = (calls["timing"] <= Timing.DEVICE.value) | estimated(calls)
     return has_latency
 
 
-def placed(calls: Table) -> NDArray[np.bool_]:
+def ended(calls: Table) -> NDArray[np.bool_]:
     """Which calls are known to have run between their start and their end."""
     has_span: NDArray[np.bool_] = calls["timing"] <= Timing.BOUNDED.value
     return has_span
+
+
+def placed(calls: Table) -> NDArray[np.bool_]:
+    """Those, and the ones whose span is an estimate."""
+    return ended(calls) | estimated(calls)
+
+
+def open_or_failed(calls: Table) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = (calls["timing"] >= Timing.FAILED.value) & ~estimated(calls)
+    return found
+
+
+def unconfirmed(calls: Table) -> NDArray[np.bool_]:
+    """The calls that nothing watched, and after which no call has been seen to end. One could be stuck."""
+    unwatched = (estimated(calls) | (calls["timing"] == Timing.UNTIMED.value)) & (calls["number"] >= 0)
+    if unwatched.any():
+        unwatched &= calls["issued"] > calls["issued"][ended(calls)].max(initial=0)
+    found: NDArray[np.bool_] = unwatched
+    return found
 
 
 def exposed_from(calls: Table) -> NDArray[np.int64]:

@@ -26,6 +26,7 @@ class CallRow:
     p99_latency_ms: float
     total_bytes: int
     untimed: int
+    estimated: int
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.logging._model.operations import bandwidths
-from rankwise.logging._model.records import BIN, Group, Table, timed
+from rankwise.logging._model.records import (
+    BIN,
+    ESTIMATED_BUCKET,
+    UNTIMED_BUCKET,
+    Group,
+    Table,
+    estimated,
+    timed,
+)
 
 Codes = NDArray[Any]
 
@@ -36,7 +44,8 @@ def bins_of(calls: Table, groups: Sequence[Group]) -> Table:
     bins = np.empty(len(calls), BIN)
     bins["name"], bins["count"] = calls["name"], 1
     bins["size"] = bins["bytes"] = bins["smallest"] = bins["largest"] = calls["bytes"]
-    bins["bucket"] = np.where(has_latency, np.log2(np.maximum(latency, 1)) * _BUCKETS_PER_DOUBLING, -1)
+    buckets = np.where(has_latency, np.log2(np.maximum(latency, 1)) * _BUCKETS_PER_DOUBLING, UNTIMED_BUCKET)
+    bins["bucket"] = np.where(estimated(calls), ESTIMATED_BUCKET, buckets)
     bins["latency"], bins["tput"], bins["busbw"] = latency, tput, busbw
     return bins
 

@@ -192,7 +192,8 @@ class State(BaseModel):
         good = (calls["name"] < len(self.names)) & (calls["dtype"] < len(self.dtypes))
         good &= (calls["group"] < len(self.groups)) & (calls["op"] < len(OPERATIONS))
         good &= (calls["issued"] > 0) & (start >= calls["issued"]) & (start < _MAX_TIME) & (end < _MAX_TIME)
-        good &= np.where(end == 0, timing == Timing.UNFINISHED, (end >= start) & (timing < Timing.UNFINISHED))
+        good &= ((end == 0) == (timing == Timing.UNFINISHED)) & (timing < len(Timing))
+        good &= (end == 0) | (end >= start)
         good &= (
             (calls["bytes"].view(np.uint64) < _MAX_BYTES)
             & (calls["number"] >= -1)

@@ -15,7 +15,7 @@ from rankwise._common import process, words
 from rankwise._common.errors import InputError
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, Pattern
-from rankwise.logging._model.records import RECORD, RankLog, Table, Timing, placed
+from rankwise.logging._model.records import RECORD, RankLog, Table, Timing, ended
 from rankwise.logging._model.settings import STUCK_AFTER_SECONDS
 from rankwise.logging._storage import discovery, older
 from rankwise.logging._storage.decoding import Damaged, Newer, State, left_out, read_state
@@ -276,6 +276,6 @@ def _seen_by_others(job: Job, ranks: list[int]) -> set[int]:
     """Those of these ranks without which a call that has finished could not have."""
     codes = set[int]()
     for log in job.logs if ranks else ():
-        needs_all = placed(log.calls) & (PATTERNS[log.calls["op"]] == Pattern.ALL)
+        needs_all = ended(log.calls) & (PATTERNS[log.calls["op"]] == Pattern.ALL)
         codes.update(np.unique(log.calls["group"][needs_all]).tolist())
     return set(ranks) & {rank for code in codes if job.groups[code].shared for rank in job.groups[code].ranks}

@@ -245,6 +245,21 @@ def test_most_calls_add_no_stall_and_all_are_counted(on_gaudi):
     assert row["avg_latency_ms"] == pytest.approx(0.5, abs=0.05)
 
 
+def test_one_setting_has_every_call_timed():
+    def job():
+        start(lazy=False)
+        for _ in range(100):
+            dist.all_reduce(ones(1))
+        row = summary()["summary"]["all_reduce"][4]
+        return row["count"], row["untimed"]
+
+    ranks = Ranks(2, {"DS_ACCELERATOR": "", "HABANA_VISIBLE_MODULES": "4,1", "RANKWISE_TIME_ALL_CALLS": "1"})
+    try:
+        assert ranks.run(job) == [(100, 0)] * 2
+    finally:
+        ranks.close()
+
+
 def test_rooted_calls_and_messages_get_true_times_or_none(on_gaudi):
     def job(card, group):
         rank = dist.get_rank()

@@ -35,6 +35,7 @@ def test_averages_leave_out_a_tenth_at_each_end():
         "p99_latency_ms": pytest.approx(455.36),
         "total_bytes": 10**7,
         "untimed": 0,
+        "estimated": 0,
     }
 
 

@@ -51,6 +51,8 @@ class Graphs:
 
     def _log_replay(self, graph: Any) -> None:
         observer = self._observer
+        for timer in self._devices:
+            timer.runs.end()
         for scope, op, reference, details in self._calls.get(graph, ()):
             if (group := reference()) is None:
                 continue

@@ -14,16 +14,12 @@ from typing import Any
 from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
+from rankwise._capture.calls.device.budget import times_all_calls
+from rankwise._capture.calls.device.calls import DeviceCall
 from rankwise._capture.calls.device.clock import Timestamp
 from rankwise._capture.calls.device.side_clock import SideClock, joining
 from rankwise._capture.calls.device.stalls import BLOCKED_NS, StreamWait
-from rankwise._capture.calls.device.timer import (
-    MAX_PENDING,
-    POLL_SECONDS,
-    WAIT_EXPECTED_NS,
-    DeviceCall,
-    DeviceTimer,
-)
+from rankwise._capture.calls.device.timer import MAX_PENDING, POLL_SECONDS, WAIT_EXPECTED_NS, DeviceTimer
 from rankwise._capture.calls.pending import flatten
 from rankwise._capture.patching import Function, Undo, wrap
 from rankwise.accelerator import DeviceReport
@@ -60,7 +56,7 @@ class SampledTimer(DeviceTimer):
         self._in_backward: list[DeviceCall] = []
         self._message: DeviceCall | None = None
         self._closed = self._times_phases = self._has_launched = False
-        self._asked = 0, 0
+        self._asked, self._times_all = (0, 0), times_all_calls()
         self._launcher = self._accelerator._graph_launcher()
 
     def _make_clock(self) -> SideClock:
@@ -97,7 +93,9 @@ class SampledTimer(DeviceTimer):
         return pending
 
     def _is_wanted(self, call: Call) -> bool:
-        return is_sampled(call.number) or (self._times_phases and self.times_step(call.step))
+        return (
+            self._times_all or is_sampled(call.number) or (self._times_phases and self.times_step(call.step))
+        )
 
     def _can_time(self) -> bool:
         return not self._closed and self.pending < MAX_PENDING

@@ -13,9 +13,7 @@ import ctypes
 import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sized
-from dataclasses import dataclass
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -24,11 +22,13 @@ from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.device.backend_stream import BackendStream, StreamPool
+from rankwise._capture.calls.device.budget import Runs, in_sample
+from rankwise._capture.calls.device.calls import Channel, DeviceCall
 from rankwise._capture.calls.device.clock import DeviceClock, Timestamp
 from rankwise._capture.calls.device.stalls import Stalls, StreamWait
 from rankwise._capture.calls.host_timer import MIN_POLL_SECONDS, poll_interval
-from rankwise._capture.calls.observer import Observer, timing_after
-from rankwise._capture.calls.pending import Unwaited, storages_of
+from rankwise._capture.calls.observer import Observer
+from rankwise._capture.calls.pending import Unwaited
 from rankwise.accelerator import Accelerator, DeviceReport
 from rankwise.accelerator._common.backends import BLOCK_ON_CALLERS_STREAM, USE_POOLED_STREAMS
 from rankwise.logging._model.operations import RECV, SEND
@@ -37,77 +37,8 @@ from rankwise.logging._model.records import Call, Timing
 MAX_PENDING = 8192
 POLL_SECONDS = 0.05
 _LOCK_SECONDS = 1.0
+_ESTIMATED = int(Timing.ESTIMATED)
 WAIT_EXPECTED_NS = 10**9  # the caller of a blocking call waits at once, which gives the exact end
-_LONG_AGO = -(2**62)
-
-
-@dataclass(eq=False, slots=True)
-class _Channel:
-    """A group's collectives, or its messages to and from one peer: calls that a backend runs in order."""
-
-    group: "weakref.ref[ProcessGroup]"
-    backend: str
-    in_order: bool
-    """False for gloo, which works on the host's threads."""
-    pending: deque["DeviceCall"]
-    stream: BackendStream | None = None
-    overlaps: bool = False
-    """Whether it has had calls that run beside the computing stream."""
-    free_from: int = _LONG_AGO
-    free_by: int = _LONG_AGO
-    """The last finished call ended between these two."""
-
-
-@dataclass(eq=False, slots=True)
-class DeviceCall:
-    timer: "DeviceTimer"
-    channel: _Channel
-    calls: list[Call]
-    stream: Any
-    ready: Timestamp
-    """When the work queued ahead of the call was done."""
-    blocking: bool
-    work: Work | None = None
-    outputs: Any = None
-    """These two are held only until the call is waited for or ends, which is as long as the backend does."""
-    is_complete: Callable[[], bool] | None = None
-    wait: StreamWait | None = None
-    host_wait: StreamWait | None = None
-    """Where the host itself waits, the computing stream runs dry whichever stream the call is on."""
-    waited_alone: bool = True
-    done: Timestamp | None = None
-    backend_stream: Any = None
-    previous: Timestamp | None = None
-    """The end of the call before it on the backend's stream, which may be another channel's."""
-    may_be_queued: bool = False
-    """Whether it may have waited behind a call whose end is not known."""
-    completed_by: int | None = None
-    """When it was first seen to be complete, on the host's clock."""
-    outcome: Timing | None = None
-    """Set when it has ended in a way that gives no time."""
-
-    @property
-    def future_blocks(self) -> bool:
-        """Whether taking its future is a wait that can be timed."""
-        return (
-            _torch.FUTURES_BLOCK_STREAM
-            and self.backend_stream is not None
-            and self.channel.backend == "nccl2"
-        )
-
-    def begin_wait(self, alone: bool = True) -> None:
-        self.timer.begin_wait(self, alone)
-
-    def end_wait(self, error: BaseException | None = None) -> None:
-        # A wait that times out says nothing of the end of a call on a stream.
-        if error is not None and (self.done is None or not self.channel.in_order):
-            self.outcome = timing_after(error)
-        for wait in (self.wait, self.host_wait):
-            if wait is not None and wait.after is None:
-                wait.after = self.timer.clock.stamp(wait.stream)
-
-    def writes(self, storages: set[int]) -> bool:
-        return not storages.isdisjoint(storages_of(self.outputs))
 
 
 class DeviceTimer:
@@ -123,8 +54,10 @@ class DeviceTimer:
         observer: Observer,
         unwaited: Unwaited,
         captures: Sized,
+        poll_within: Callable[[float], None],
     ) -> None:
         """`captures` are the graphs that any thread is capturing."""
+        self._poll_within = poll_within
         self._accelerator, self._device, self._observer = accelerator, device, observer
         self.clock = self._make_clock()
         self.current_stream = accelerator._stream_finder(device.index)
@@ -134,11 +67,12 @@ class DeviceTimer:
         self.trusts_handles = accelerator._handles_track_calls
         self.tells_idle = accelerator._tells_idle and self.trusts_handles
         self.pending = 0
+        self.runs, self._has_counted = Runs(), False
         self.is_capturing = accelerator._capture_probe()
         self._pauses_for_captures = accelerator._queries_ruin_captures()
         self._captures = captures
         self._unwaited = unwaited
-        self._channels: dict[tuple[int, int], _Channel] = {}
+        self._channels: dict[tuple[int, int], Channel] = {}
         self._pool = StreamPool(lambda: accelerator._pooled_streams(device.index))
         self._last_done: dict[int, Timestamp] = {}
         self._polling = threading.Lock()
@@ -153,12 +87,36 @@ class DeviceTimer:
     # On the program's threads
 
     def prepare(self, call: Call, group: ProcessGroup, blocking: bool, batched: bool) -> DeviceCall | None:
-        """Just before a call is issued, outside a capture. None if it cannot be timed."""
+        """Just before a call is issued, outside a capture. None if it needs no following."""
+        sample = None
+        if self.runs.is_continued_by(call) and not batched:
+            channel = self._channel((call.group, 0), group)
+            sample = channel.samples[call.op, blocking]
+            if sample.suffices and not in_sample(call.number) and self._may_skip(channel, blocking):
+                call.mark_queued()
+                channel.counted.append((call, sample))
+                if not self._has_counted:
+                    self._has_counted = True
+                    self._poll_within(POLL_SECONDS)
+                return None
         lane = call.peer + 1 if call.op in (SEND, RECV) and not batched else 0
-        return self._prepare(call, group, blocking, lane, self.current_stream())
+        if (pending := self._prepare(call, group, blocking, lane, self.current_stream())) is not None:
+            pending.sample = sample
+        return pending
+
+    def _may_skip(self, channel: Channel, blocking: bool) -> bool:
+        """The next timed call must be able to tell its own time from theirs. DDP's buckets are timed."""
+        if not (self._polls_in_background and channel.in_order and len(channel.counted) < MAX_PENDING):
+            return False
+        if not blocking:
+            if channel.stream is None or channel.stream.found is None or _torch.backward_pass() >= 0:
+                return False
+            channel.has_unmarked = True
+        return True
 
     def prepare_kernel(self, call: Call, group: ProcessGroup) -> DeviceCall | None:
         """The same for a collective that is a kernel on the current stream, and runs in its order."""
+        self.runs.end()
         stream = self.current_stream()
         return self._prepare(call, group, True, -id(stream), stream)
 
@@ -168,15 +126,25 @@ class DeviceTimer:
         if self._polls_in_background is False:
             self.poll(background=False)
         if self.pending >= MAX_PENDING:
+            self._observer.finish(call, Timing.UNTIMED)
             return None
-        channel = self._channel((call.group, lane), group)
-        return DeviceCall(self, channel, [call], stream, self.clock.stamp(stream), blocking)
+        channel, previous = self._channel((call.group, lane), group), None
+        if channel.has_unmarked:
+            channel.has_unmarked = False
+            if channel.stream is not None and (theirs := channel.stream.found) is not None:
+                previous = self._last_done[id(theirs)] = self.clock.stamp(theirs)
+        return DeviceCall(
+            self, channel, [call], stream, self.clock.stamp(stream), blocking, previous=previous
+        )
 
-    def _channel(self, key: tuple[int, int], group: ProcessGroup) -> _Channel:
+    def _channel(self, key: tuple[int, int], group: ProcessGroup) -> Channel:
         channel = self._channels.get(key)
         if channel is None or channel.group() is not group:
-            backend, left = _torch.backend_name(group, self._device), channel.pending if channel else deque()
-            channel = self._channels[key] = _Channel(weakref.ref(group), backend, backend != "gloo", left)
+            backend, old = _torch.backend_name(group, self._device), channel
+            channel = Channel(weakref.ref(group), backend, backend != "gloo")
+            if old is not None:
+                channel.pending, channel.counted = old.pending, old.counted
+            self._channels[key] = channel
         return channel
 
     def follow(self, pending: DeviceCall, work: Work | None, outputs: Any) -> float:
@@ -256,6 +224,7 @@ class DeviceTimer:
 
     def mark(self) -> Timestamp | None:
         """A timestamp on the current stream. None if it cannot be recorded, or nothing would read it."""
+        self.runs.end()
         if self.is_capturing() or self._polls_in_background is False:
             return None
         self._marked = self.current_stream()
@@ -270,7 +239,7 @@ class DeviceTimer:
 
     def poll(self, *, background: bool) -> float:
         """Finish the calls that have ended. Returns the seconds until the next poll."""
-        if not self.pending and not self.clock.has_unread():
+        if not (self.pending or self._has_counted or self.clock.has_unread()):
             return math.inf
         if background and not self._may_query():
             return math.inf
@@ -346,26 +315,28 @@ class DeviceTimer:
                 self._probe_all(channel)
         self.clock.read(last=self.stalls.computing)
         self.stalls.update()
-        interval = math.inf
+        interval, self._has_counted = math.inf, False
         for channel, group in channels:
-            if channel.pending and not self._has_failed(channel, group):
+            if (channel.pending or channel.counted) and not self._has_failed(channel, group):
                 interval = min(interval, self._advance(channel, background))
         for key, channel in self._channels.copy().items():
-            if not channel.pending and channel.group() is None:
+            if not (channel.pending or channel.counted) and channel.group() is None:
                 del self._channels[key]
         return interval
 
-    def _has_failed(self, channel: _Channel, group: ProcessGroup | None) -> bool:
+    def _has_failed(self, channel: Channel, group: ProcessGroup | None) -> bool:
         """An abort ends the stuck kernels, whose events then fire as if the calls had succeeded."""
         if failed := group is not None and channel.in_order and _torch.has_failed(group, self._device):
             self._abandon(channel, Timing.FAILED)
         return failed
 
-    def _abandon(self, channel: _Channel, timing: Timing) -> None:
+    def _abandon(self, channel: Channel, timing: Timing) -> None:
         while channel.pending:
             self._finish(channel.pending.popleft(), timing, now())
+        while channel.counted:
+            self._observer.finish(channel.counted.popleft()[0], timing)
 
-    def _probe_all(self, channel: _Channel) -> None:
+    def _probe_all(self, channel: Channel) -> None:
         for pending in channel.pending.copy():
             if pending.done is None:
                 self._probe(pending)
@@ -388,9 +359,11 @@ class DeviceTimer:
             self._unwaited.pop(id(work), None)
         pending.work = pending.outputs = pending.is_complete = None
 
-    def _advance(self, channel: _Channel, background: bool) -> float:
-        is_next, youngest = True, None
+    def _advance(self, channel: Channel, background: bool) -> float:
+        is_next, youngest, began = True, None, now()
         for pending in channel.pending.copy():
+            if is_next and channel.counted:
+                self._estimate(channel, pending.calls[0].issued)
             if is_next and self._try_to_finish(pending):
                 channel.pending.remove(pending)
                 continue
@@ -403,8 +376,20 @@ class DeviceTimer:
                 elif background:  # otherwise the mark could outlast the fact, in a hang
                     call.mark_queued()
         if youngest is None:
+            self._estimate(channel, began)
             return math.inf
         return POLL_SECONDS if channel.in_order else poll_interval(youngest.issued)
+
+    def _estimate(self, channel: Channel, before: int) -> None:
+        """Finish the counted calls that were issued before then, in a row behind the last timed one."""
+        counted, finish = channel.counted, self._observer.finish
+        while counted and counted[0][0].issued < before:
+            call, sample = counted.popleft()
+            if call.end:  # the backend raised as it was made
+                continue
+            channel.estimated_until = end = sample.estimate(call, channel.estimated_until)
+            channel.estimates += 1
+            finish(call, _ESTIMATED, end)
 
     def _try_to_finish(self, pending: DeviceCall) -> bool:
         if pending.outcome is not None:
@@ -418,6 +403,7 @@ class DeviceTimer:
         is_bound = timing == Timing.BOUNDED
         if channel.free_by > start + 1 or pending.may_be_queued:  # it may have waited for the call before it
             timing = Timing.BOUNDED
+        span, count = end - channel.free_by, channel.estimates + 1
         if channel.in_order:
             channel.free_from, channel.free_by = start if is_bound else end, end
 
@@ -435,6 +421,9 @@ class DeviceTimer:
             call.mark_started(start + offset)
             call.mark_wait(None if since is None else since + offset)
         self._finish(pending, timing, pending.calls[-1].start + end - start)
+        channel.estimates, channel.estimated_until = 0, pending.calls[-1].end
+        if pending.sample is not None and timing == Timing.DEVICE:
+            pending.sample.add(pending.calls[0], span, count)
         return True
 
     def _end_of(self, pending: DeviceCall) -> tuple[int, Timing] | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, Pattern
-from rankwise.logging._model.records import RankLog, Timing, placed, timed
+from rankwise.logging._model.records import RankLog, Timing, ended, timed
 
 LAG_NS = 1_000_000_000  # how far behind a rank's log may be
 _SHARED_CALLS = 32
@@ -42,7 +42,9 @@ def _on_one_clock(job: Job) -> Job:
     offsets, ends, pending = {job.clocks[0]: 0}, dict[tuple[int, int], int](), {}
     for position, log in enumerate(job.logs):
         calls = log.calls[-8 * _SHARED_CALLS :]
-        calls = calls[timed(calls) & (PATTERNS[calls["op"]] == Pattern.ALL) & (calls["number"] >= 0)]
+        calls = calls[
+            timed(calls) & ended(calls) & (PATTERNS[calls["op"]] == Pattern.ALL) & (calls["number"] >= 0)
+        ]
         rows = calls[-_SHARED_CALLS:][["group", "number", "end"]].tolist()
         pending[position] = {(group, number): end + log.clock_origin for group, number, end in rows}
     count = 0
@@ -65,7 +67,7 @@ def _outrun(job: Job) -> set[int]:
     earliest, needed, senders = min(after.values(), default=2**63), dict[int, int](), dict[int, int]()
     for log in job.logs:
         if last_heard(log) > earliest:
-            calls = log.calls[placed(log.calls) & (log.calls["issued"] > earliest - log.clock_origin)]
+            calls = log.calls[ended(log.calls) & (log.calls["issued"] > earliest - log.clock_origin)]
             for op, group, peer, issued in calls[-_SHARED_CALLS:][["op", "group", "peer", "issued"]].tolist():
                 if op == RECV or PATTERNS[op] == Pattern.ALL:
                     latest, key = (senders, peer) if op == RECV else (needed, group)
@@ -82,7 +84,7 @@ def idle_ns(log: RankLog) -> int:
     """For how long the rank has made no progress. Its device may finish calls while the host waits."""
     if not log.worked_at:
         return 2**62
-    return log.ran_since(int(log.calls["end"][placed(log.calls)].max(initial=log.worked_at)))
+    return log.ran_since(int(log.calls["end"][ended(log.calls)].max(initial=log.worked_at)))
 
 
 def is_at_work(log: RankLog, waited_ns: float, stuck_after: float) -> bool:

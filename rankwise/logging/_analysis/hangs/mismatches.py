@@ -10,7 +10,7 @@ from rankwise.logging._analysis.hangs.stuck import StuckCollective
 from rankwise.logging._analysis.matching import Channel
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import RECV, SEND
-from rankwise.logging._model.records import Timing
+from rankwise.logging._model.records import estimated, open_or_failed, unconfirmed
 
 _ASPECTS = {"op": "operation", "dtype": "dtype", "bytes": "size", "peer": "root"}
 
@@ -71,7 +71,7 @@ def halted_by(job: Job, mismatch: Mismatch) -> Iterator[int]:
     for log, progress in zip(job.logs, job.progress, strict=True):
         beyond = progress[mismatch.group].collectives - mismatch.number if mismatch.group in progress else 0
         # A host that is ahead of its device has issued more calls behind the one that is stuck.
-        unfinished = log.calls[log.calls["end"] == 0]
+        unfinished = log.calls[(log.calls["end"] == 0) | (unconfirmed(log.calls) & estimated(log.calls))]
         is_inside = (
             (unfinished["group"] == mismatch.group) & (unfinished["number"] == mismatch.number)
         ).any()
@@ -90,7 +90,7 @@ def crossed_messages(job: Job, blocked: list[StuckCollective]) -> Iterator[Cross
             continue  # its send may have finished and left the dump, so this would be a later one
         same = (calls["group"] == asked["group"]) & (calls["number"] == asked["number"])
         for sent in calls[same & (calls["op"] == SEND) & (calls["peer"] == receiver)]:
-            if sent["timing"] >= Timing.FAILED:
+            if open_or_failed(sent):
                 differs = any(sent[name] != asked[name] for name in ("tag", "bytes", "dtype"))
             else:
                 differs = sent["tag"] == asked["tag"] and sent["bytes"] != asked["bytes"]

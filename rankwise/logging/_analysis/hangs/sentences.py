@@ -26,7 +26,7 @@ from rankwise.logging._analysis.hangs.skips import skip_behind
 from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, SEND
-from rankwise.logging._model.records import Frames, RankLog, placed
+from rankwise.logging._model.records import Frames, RankLog, estimated, placed, unconfirmed
 from rankwise.logging._model.summary import Problem, Stack
 
 _MAX_CLAUSES = 4
@@ -235,9 +235,25 @@ def _stopped_device(job: Job, fact: StoppedDevice) -> Iterator[str]:
     yield f"{job.name_ranks(fact.ranks)} issued {name}, but the device {what}; {fate}"
     if has_ended:
         yield "the host went on and the device stopped: suspect a kernel or the device itself"
+    elif doubt := _only_counted(job, fact.ranks):
+        yield from doubt
     else:
         yield "work that was queued before it has not ended: suspect a kernel or the device itself"
     yield from whereabouts(job, fact.ranks) if job.capabilities.processes else ()
+
+
+def _only_counted(job: Job, ranks: Iterable[int]) -> list[str]:
+    """No event follows such a call, so one that is stuck looks like any other work on the device."""
+    for rank in filter(job.positions.__contains__, ranks):
+        calls = job.log_of(rank).calls
+        if len(calls := calls[unconfirmed(calls) & estimated(calls)]):
+            first = calls[calls["issued"].argmin()]
+            return [
+                f"the small calls from {job.name_call(first)} on were only counted, so the logs cannot tell "
+                "a hang in one of those from a stuck kernel or device",
+                "set RANKWISE_TIME_ALL_CALLS=1 to find out",
+            ]
+    return []
 
 
 def _fate(job: Job, wait: Wait, inside: str = "") -> str:
@@ -294,6 +310,7 @@ def _stall(job: Job, fact: Stall) -> Iterator[str]:
     )
     yield f"stalled: {text}" + (f"; {words.ranks(exited)} exited" if exited else "")
     yield from whereabouts(job, fact.ranks)
+    yield from _only_counted(job, fact.ranks)
 
 
 def _start_up(job: Job, fact: StartUp) -> Iterator[str]:

@@ -10,7 +10,7 @@ from rankwise.logging._analysis.hangs.root_causes import root_causes
 from rankwise.logging._analysis.hangs.sentences import at_work, whereabouts
 from rankwise.logging._model.frames import line_of
 from rankwise.logging._model.job import Job
-from rankwise.logging._model.records import NEVER, RankLog
+from rankwise.logging._model.records import NEVER, RankLog, unconfirmed
 from rankwise.logging._model.summary import JobStatus, Problem
 
 _NEWS = ("At work on ", "No news from ", "Suspended: ")
@@ -46,6 +46,8 @@ def _lacks_ends(job: Job) -> bool:
 def _waits(log: RankLog, stuck_after: float) -> bool:
     if log.stage == "starting":
         return log.still_ns >= stuck_after * 1e9
+    if log.still_ns >= stuck_after * 1e9 and unconfirmed(log.calls).any():
+        return True
     since = log.calls["issued"][
         (log.calls["end"] == 0) & ((log.calls["lead_us"] != NEVER) | (log.status != "exited"))
     ]

@@ -10,7 +10,16 @@ import numpy as np
 from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import PATTERNS, RECV, SEND, Pattern
-from rankwise.logging._model.records import NEVER, PAUSED, RankLog, Table, Timing, placed
+from rankwise.logging._model.records import (
+    NEVER,
+    PAUSED,
+    RankLog,
+    Table,
+    Timing,
+    ended,
+    open_or_failed,
+    unconfirmed,
+)
 
 _BRIEF_NS = 250_000_000
 """When a job is killed, some rank is always waiting. A wait shorter than this is not taken for a hang."""
@@ -165,7 +174,7 @@ def stuck_collectives(job: Job, stuck_after: float) -> list[StuckCollective]:
         grown: dict[_Key, dict[int, Any]] = {}
         for rank in sorted(ranks):
             log = job.log_of(rank)
-            if placed(log.calls).all():
+            if ended(log.calls).all():
                 continue
             for call in _stuck_calls(log, _unended(job, log, stuck_after), timeout):
                 if job.groups[call["group"]].shared:
@@ -187,13 +196,11 @@ def _key(rank: int, call: Any) -> _Key:
 def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
     """Failed and unfinished calls, and untimed ones that cannot have ended because a party has not come.
 
-    Where only some calls are timed, as on Gaudi, the host cannot tell that one of the others is stuck.
+    Where only some calls are timed, the host cannot tell that one of the others is stuck.
     """
     calls = log.calls
-    unended = calls["timing"] >= Timing.FAILED
-    doubtful = (calls["timing"] == Timing.UNTIMED) & (calls["number"] >= 0) & job.capabilities.times
+    unended, doubtful = open_or_failed(calls), unconfirmed(calls) & job.capabilities.times
     if doubtful.any():
-        doubtful &= calls["issued"] > calls["issued"][placed(calls)].max(initial=0)
         ages = map(log.ran_since, calls["issued"][doubtful].tolist())
         doubtful[doubtful] = [age >= max(stuck_after * 1e9, LAG_NS) for age in ages]
         for code in np.unique(calls["group"][doubtful]).tolist():
@@ -209,7 +216,7 @@ def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
     found: Table = calls[unended]
     # A log is in the order of starts, in which queued calls may come before the one that they wait for.
     found = found[np.argsort(found["issued"], kind="stable")]
-    untimed = found["timing"] == Timing.UNTIMED
+    untimed = ~open_or_failed(found)
     found["end"][untimed], found["timing"][untimed] = 0, Timing.UNFINISHED
     return found
 
@@ -217,7 +224,7 @@ def _unended(job: Job, log: RankLog, stuck_after: float) -> Table:
 def _stuck_calls(log: RankLog, unended: Table, stuck_after_ns: int) -> Iterator[Any]:
     """The first stuck call in each group. Later ones only queue behind it."""
     calls = log.calls
-    last_success, last_end = (calls[column][placed(calls)].max(initial=0) for column in ("issued", "end"))
+    last_success, last_end = (calls[column][ended(calls)].max(initial=0) for column in ("issued", "end"))
     seen = set()
     for call in unended:
         went_on, is_pair = call["issued"] < last_success, call["op"] in (SEND, RECV)

@@ -77,7 +77,7 @@ def last_calls(
             if unfinished[index]:
                 behind = f", and {unfinished.sum() - 1:,} more after it" * bool(unfinished.sum() > 1)
                 add("unfinished", at, int(starts[index]), last_heard[at], name + behind)
-            elif call["timing"] >= Timing.UNTIMED:
+            elif call["timing"] in (Timing.UNTIMED, Timing.FAILED):
                 kind = "failed" if call["timing"] == Timing.FAILED else "untimed"
                 add(kind, at, int(starts[index]), int(ends[index]), name)
             else:
