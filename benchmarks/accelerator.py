@@ -6,7 +6,6 @@ Run it in an environment that also has deepspeed to see that beside it.
 import statistics
 import subprocess
 import sys
-import time
 import timeit
 from importlib.util import find_spec
 
@@ -59,37 +58,7 @@ def calls() -> None:
         print(f"{call:<28}torch {theirs:5.2f} us  rankwise {mine:5.2f} us  added {mine - theirs:5.2f} us")
 
 
-def methods() -> None:
-    """Every public method that both have, in processor time, unless it cannot run here without arguments."""
-    import torch
-    from deepspeed.accelerator import get_accelerator as theirs
-
-    from rankwise.accelerator import get_accelerator as ours
-
-    both, tensor = (theirs(), ours()), torch.ones(4)
-    arguments = {"set_device": "0", "manual_seed": "0", "manual_seed_all": "0", "default_generator": "0"}
-    arguments |= dict.fromkeys(("on_accelerator", "is_pinned", "pin_memory"), "tensor")
-    arguments |= {"stream": "None", "lazy_call": "int", "set_compile_backend": "'eager'"}
-    arguments |= {
-        "set_rng_state": "state",
-        "set_visible_devices_envs": "{}, [0]",
-        "range_push": "'a'); own.range_pop(",
-    }
-    print("| Method | DeepSpeed, µs | rankwise, µs |\n|---|---|---|")
-    for name in sorted(name for name in set(dir(both[0])) & set(dir(both[1])) if name[0].islower()):
-        names = {"tensor": tensor, "state": torch.get_rng_state()}
-        statement = f"own.{name}({arguments.get(name, '')})"
-        timers = [
-            timeit.Timer(statement, timer=time.process_time, globals=names | {"own": own}) for own in both
-        ]
-        try:
-            rounds = [[timer.timeit(200) / 200 * 1e6 for timer in timers] for _ in range(7)]
-        except Exception:
-            continue
-        print("| `{}` | {:.2f} | {:.2f} |".format(name, *map(min, zip(*rounds, strict=True))))
-
-
 if __name__ == "__main__":
-    parts = {"imports": imports, "calls": calls} | ({"methods": methods} if find_spec("deepspeed") else {})
+    parts = {"imports": imports, "calls": calls}
     for part in sys.argv[1:] or parts:
         parts[part]()

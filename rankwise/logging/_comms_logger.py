@@ -80,12 +80,11 @@ class CommsLogger:
 
     def get_total_operations(self) -> int:
         """How many calls have been logged since the last reset, unfinished ones included."""
-        log = self._snapshot(window=False)
-        return int(log.bins["count"].sum()) + len(log.calls)
+        return self._recorder.count() - self._accumulator.first_call
 
     def get_operation_names(self) -> list[str]:
         """The names of the summary's rows."""
-        return list(dict.fromkeys(row.name for row in _rows(self._snapshot(window=False))))
+        return self._recorder.names_in(self._accumulator)
 
     def get_operation_summary(self, name: str) -> dict[int, dict[str, Any]] | None:
         """The summary's rows for one name, by size; None if nothing was logged under it."""

@@ -120,7 +120,7 @@ def test_events_are_reused(job):
             for _ in range(50):
                 dist.all_reduce(tensor)
             torch.cuda.synchronize()
-            sys.modules["rankwise.comm"].has_comm_data()
+            sys.modules["rankwise.comm"].log_summary(print_log=False)
         return fake_cuda.counter("events_made")
 
     # Ours would be 2,000 if none were reused. The backend makes up to two for each call.
@@ -140,7 +140,7 @@ def test_a_graph_is_captured_as_it_is_without_logging(job):
             graph.capture_begin()
             dist.all_reduce(tensor)
             dist.all_reduce(tensor, async_op=True).wait()
-            sys.modules["rankwise.comm"].has_comm_data()
+            sys.modules["rankwise.comm"].log_summary(print_log=False)
             time.sleep(0.3)
             graph.capture_end()
         torch.cuda.synchronize()

@@ -19,6 +19,8 @@ class _Files(NamedTuple):
     """The line of `memory.stat` for cached files that the kernel drops before it kills anything."""
 
 
+_ROOT = Path("/")
+_NO_LIMIT = 2**62  # version 1 of cgroups writes a number above this for none
 _FILES = {
     "cgroup2": _Files("memory.max", "memory.current", "inactive_file"),
     "cgroup": _Files("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -61,24 +63,24 @@ def _control_groups(root: Path) -> Iterator[tuple[Path, _Files]]:
 
 
 @functools.cache
-def _limits() -> tuple[int, list[str]]:
-    """The machine's memory, and the files of the limits. A limit may change while a job runs."""
-    files = [folder / own.limit for folder, own in _control_groups(Path("/"))]
-    return psutil.virtual_memory().total, [str(path) for path in files if path.exists()]
+def _limits(root: Path) -> tuple[int, list[tuple[str, Path, _Files]]]:
+    """The machine's memory, and the file and group of each limit. A limit may change while a job runs."""
+    groups = [(str(folder / own.limit), folder, own) for folder, own in _control_groups(root)]
+    return psutil.virtual_memory().total, [group for group in groups if os.path.exists(group[0])]
 
 
 def total_bytes() -> int:
-    machine, files = _limits()
-    return min([machine, *(int(text) for text in map(_read, files) if text[:1].isdigit())])
+    machine, groups = _limits(_ROOT)
+    return min([machine, *(int(text) for path, *_ in groups if (text := _read(path))[:1].isdigit())])
 
 
-def free_and_total(root: Path = Path("/")) -> tuple[int, int]:
+def free_and_total(root: Path = _ROOT) -> tuple[int, int]:
     """Bytes that are still free, and bytes in all, within the tightest limit on this process."""
     machine = psutil.virtual_memory()
     free, total = machine.available, machine.total
-    for folder, files in _control_groups(root):
-        limit = _number(_read(folder / files.limit))
-        if limit is not None:
+    for path, folder, files in _limits(root)[1]:
+        limit = _number(_read(path))
+        if limit is not None and limit < _NO_LIMIT:
             used = _number(_read(folder / files.usage)) or 0
             used -= _number(_read(folder / "memory.stat"), files.reclaimable) or 0
             free, total = min(free, limit - used), min(total, limit)

@@ -41,6 +41,7 @@ class Accumulator:
 
     since: int
     first_step: int
+    first_call: int
     totals: Totals = field(default_factory=Totals)
     history: History = field(default_factory=History)
 
@@ -147,9 +148,24 @@ class Recorder:
                 self._codes[name] = len(self.names) - 1
             return self._codes[name]
 
+    def count(self) -> int:
+        """How many calls have been added."""
+        with self.lock:
+            return self.finished + len(self._unfinished) + len(self._fresh)
+
+    def names_in(self, accumulator: Accumulator) -> list[str]:
+        """The names of its calls, finished or not."""
+        with self.lock:
+            if self._fresh or self._untallied:
+                self.flush()
+            codes = {call.name for call in self._unfinished if call.issued >= accumulator.since}
+            return [
+                self.names[code] for code in sorted(codes.union(accumulator.totals.bins["name"].tolist()))
+            ]
+
     def open_accumulator(self) -> Accumulator:
         with self.lock:
-            self._accumulators.append(Accumulator(time.perf_counter_ns(), self.step))
+            self._accumulators.append(Accumulator(time.perf_counter_ns(), self.step, self.count()))
             return self._accumulators[-1]
 
     def close_accumulator(self, accumulator: Accumulator) -> None:
