@@ -4,21 +4,18 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.distributed import ProcessGroup, Work
 
 from rankwise._capture import _torch
 from rankwise._capture.calls.device.backend_stream import BackendStream
 from rankwise._capture.calls.device.budget import Sample
-from rankwise._capture.calls.device.clock import Timestamp
-from rankwise._capture.calls.device.stalls import StreamWait
+from rankwise._capture.calls.device.clock import DeviceClock, Timestamp
+from rankwise._capture.calls.device.stalls import Stalls, StreamWait
 from rankwise._capture.calls.observer import timing_after
 from rankwise._capture.calls.pending import storages_of
 from rankwise.logging._model.records import Call, Timing
-
-if TYPE_CHECKING:
-    from rankwise._capture.calls.device.timer import DeviceTimer
 
 _LONG_AGO = -(2**62)
 
@@ -49,9 +46,21 @@ class Channel:
     """Whether the backend's stream has such calls with no event behind them."""
 
 
+class Timer(Protocol):
+    """What a call needs of its device's timer."""
+
+    clock: DeviceClock
+    stalls: Stalls
+    trusts_handles: bool
+
+    def follow(self, pending: "DeviceCall", work: Work | None, outputs: Any) -> float: ...
+
+    def begin_wait(self, pending: "DeviceCall", alone: bool) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class DeviceCall:
-    timer: "DeviceTimer"
+    timer: Timer
     channel: Channel
     calls: list[Call]
     stream: Any
