@@ -1,7 +1,5 @@
 """Reads the `comms_logger` block of a DeepSpeed config, and `configure`'s keywords, into settings."""
 
-import base64
-import contextlib
 import dataclasses
 import logging
 import os
@@ -10,21 +8,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import hjson
-import webencodings
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from rankwise._common import config_file
 from rankwise._common.errors import InputError
 from rankwise._common.words import nearest, suggest
 from rankwise.logging._model.operations import CODES
 from rankwise.logging._model.settings import DEFAULT_WINDOW, MAX_WINDOW, Settings
 
 BLOCK = "comms_logger"
-MAX_FILE_BYTES = 16 * 2**20
 
-Config = Mapping[str, Any] | str | bytes | os.PathLike[str]
-
-_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]+=*\s*")
 # What `prof_ops` can name besides a `log_name`: the operations, and functions logged under their own names.
 _OPERATION_NAMES = (
     *CODES,
@@ -92,7 +85,7 @@ class _Keywords(_Block):
     )
 
 
-def updated(settings: Settings, config: Config | None, **keywords: object) -> Settings:
+def updated(settings: Settings, config: config_file.Config | None, **keywords: object) -> Settings:
     """`settings` with the config's block applied, then the keywords that are not None."""
     changes: dict[str, Any] = {}
     if config is not None and (block := _block_of(config)) is not None:
@@ -144,10 +137,7 @@ def _validated(model: type[BaseModel], values: Mapping[Any, object], place: str)
 
 
 def _block_of(config: object) -> _Block | None:
-    place = "the config"
-    if isinstance(config, str | bytes | os.PathLike):
-        place, data = _read(os.fsdecode(config))
-        config = _parse(data, place)
+    place, config = config_file.load(config, BLOCK, unique=lambda key: key == BLOCK)
     if not isinstance(config, Mapping):
         raise InputError(
             f"{place} is {config!r:.80}; expected a dict, or a JSON file, with a {BLOCK!r} block. "
@@ -172,52 +162,3 @@ def _warn_of_near_miss(config: Mapping[Any, object], place: str) -> None:
         )
     elif keys and keys.keys() <= _Block.model_fields.keys():
         log.warning("rankwise: %s is ignored, because its settings are not inside a %r block.", place, BLOCK)
-
-
-def _read(source: str) -> tuple[str, bytes]:
-    """The config's name in messages, and its bytes. As in DeepSpeed, `source` is a path or else base64."""
-    try:
-        with open(os.path.expanduser(source), "rb") as file:
-            return source, file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-    if _BASE64.fullmatch(source):
-        with contextlib.suppress(ValueError):
-            data = base64.urlsafe_b64decode(f"{source}==")
-            if re.match(rb'\s*{\s*["\w#/}]', data) or ":" in data.decode():  # a path decodes to noise
-                return "the base64 config", data
-    # What is not a path may be a whole config, with its secrets.
-    is_path = len(source) < 40 or re.fullmatch(r"[^{\n]*\.\w+|[/~.][^{\n]*", source)
-    raise InputError(
-        f"Cannot read the config file {source if is_path else f'{source[:20]}...'}: {reason}. "
-        "Pass a JSON file's path, its contents in base64, or a dict."
-    )
-
-
-def _parse(data: bytes, place: str) -> object:
-    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        block: dict[str, object] = {}
-        for key, value in pairs:
-            if key == BLOCK and block.get(key, value) != value:
-                raise InputError(f"{place} has two different {BLOCK!r} blocks; remove one.")
-            block[key] = value
-        return block
-
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{place} is larger than {MAX_FILE_BYTES // 2**20} MB, so it is not a config file.")
-    text, _ = webencodings.decode(data, "utf-8")
-    if not text.strip():
-        raise InputError(f"{place} is empty; expected JSON with a {BLOCK!r} block.")
-    try:
-        return hjson.loads(text, object_pairs_hook=without_repeats)
-    except hjson.HjsonDecodeError as error:
-        raise InputError(
-            f"{place}, line {error.lineno}, column {error.colno}: not valid JSON or Hjson ({error.msg}). "
-            "Check the quotes and brackets up to there: a value without quotes runs to the end of its line."
-        ) from None
-    except InputError:
-        raise
-    except IndexError:
-        raise InputError(f"{place} ends inside a /* comment or a ''' string: close it.") from None
-    except (RecursionError, OverflowError, ValueError):
-        raise InputError(f"{place} is nested too deeply or holds too large a number to be read.") from None
