@@ -27,8 +27,8 @@ def slowdown(rounds: np.ndarray) -> float:
 
 def thread_seconds() -> float:
     """Our threads work once a second or so, which short blocks would miss, so they are counted apart."""
-    ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankwise-")]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+    ours = sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in ours)
 
 
 def main(strategy: str, seconds: float) -> None:
