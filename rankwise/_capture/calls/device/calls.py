@@ -49,9 +49,11 @@ class Channel:
 class Timer(Protocol):
     """What a call needs of its device's timer."""
 
-    clock: DeviceClock
     stalls: Stalls
     trusts_handles: bool
+
+    @property
+    def clock(self) -> DeviceClock: ...
 
     def follow(self, pending: "DeviceCall", work: Work | None, outputs: Any) -> float: ...
 
