@@ -47,6 +47,22 @@ def test_seeded_jobs_of_many_shapes_are_judged_rightly(seed):
     assert analyse(Job.of(simulate(delayed))).stragglers.ranks == (0,)
 
 
+@pytest.mark.parametrize("seed", [1001, 1003])
+def test_among_many_ranks_those_that_stall_most_by_chance_are_not_blamed(seed):
+    plan = random_plan(seed, 256)
+    assert analyse(Job.of(simulate(plan))).stragglers.ranks == ()
+    stopping = dataclasses.replace(plan, delays={0: lambda step: 2 * plan.step_ms * (step % 6 == 0)})
+    assert analyse(Job.of(simulate(stopping))).stragglers.ranks == (0,)
+
+
+@pytest.mark.parametrize("seed", [1101, 1110, 1145, 1160])
+def test_a_few_quick_steps_at_the_end_are_no_recovery(seed):
+    plan = random_plan(seed, 2)
+    late = int(np.random.default_rng(seed).choice(2)) * (plan.data > 1)
+    delayed = dataclasses.replace(plan, delays={late: always(plan.step_ms / 9)})
+    assert analyse(Job.of(simulate(delayed))).stragglers.ranks == (late,)
+
+
 @pytest.mark.parametrize(("rank", "cost"), [(0, 20 / 123), (1, None)])
 def test_a_delay_costs_nothing_where_it_falls_into_a_pipelines_bubble(rank, cost):
     """The last stage idles for 10 ms at each end of a step."""

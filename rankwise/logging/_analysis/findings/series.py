@@ -55,6 +55,13 @@ def noise_of(values: Values) -> float:
     return float(np.quantile(np.abs(np.diff(values)), 0.8)) / 1.8
 
 
+def _may_go_on(spell: Values, rest: Values, jitter: float) -> bool:
+    """The last few steps can be quick by chance. That is no sign that a lasting spell has ended."""
+    if not 0 < len(rest) < len(spell):
+        return False
+    return bool(spell.mean() - rest.mean() < thresholds.DEVIATIONS * jitter / np.sqrt(len(rest)))
+
+
 def spells(excess: Values, least: float, jitter: float, searches: int = 1) -> Iterator[tuple[slice, float]]:
     """The runs of intervals in which an excess is above `least`, each with the level that it stands on.
 
@@ -77,6 +84,8 @@ def spells(excess: Values, least: float, jitter: float, searches: int = 1) -> It
             and excess[core].mean() > 2 * after.mean() + thresholds.DEVIATIONS * jitter
         ):
             run, base = core, max(float(after.mean()), 0)
+        if not base and _may_go_on(excess[run], excess[run.stop :], jitter):
+            run = slice(run.start, len(excess))
         own = excess[run] - base
         deviations = np.sqrt(thresholds.DEVIATIONS**2 + 2 * np.log(searches * len(excess) / len(own)))
         error = max(own.std(), jitter) / np.sqrt(max(len(own) - 2, 1))

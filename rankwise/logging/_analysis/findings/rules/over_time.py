@@ -15,6 +15,7 @@ from rankwise.logging._analysis.ledger.ledger import WORK, Ledger, Rows
 from rankwise.logging._analysis.steps import is_sample
 from rankwise.logging._model.profile import Values
 
+_BY_CHANCE = 0.01
 _ALONE_RATIO = 5
 _LEAST_INTERVALS = 5
 
@@ -54,8 +55,22 @@ def _are_alone(ledger: Ledger, stops: Values) -> NDArray[np.bool_]:
     for stage in ledger.sets_of(ledger.layout.stage):
         peers = totals[stage] if len(stage) > 1 else totals
         is_alone[stage] = totals[stage] * (len(peers) - 1) > _ALONE_RATIO * (peers.sum() - totals[stage])
+        is_alone[stage] &= _beyond_chance(stops[stage])
     long = np.clip(thresholds.PEER_SHARE * ledger.lengths.sum(), thresholds.EPISODE_NS, thresholds.ENOUGH_NS)
     return is_alone & ((np.count_nonzero(stops, axis=1) >= thresholds.MIN_REPEATS) | (totals >= long))  # type: ignore[no-any-return]
+
+
+def _beyond_chance(stops: Values) -> NDArray[np.bool_]:
+    """Among many ranks that stop at random, a few are bound to stop far more often than the average one."""
+    counts, sizes = np.count_nonzero(stops, axis=1), np.sort(stops[stops > 0])
+    least = stops.sum(axis=1) / np.maximum(counts, 1) / 2
+    of_peers = len(sizes) - np.searchsorted(sizes, least) - (stops >= least[:, None]).sum(axis=1)
+    rate = np.maximum(of_peers / max(len(stops) - 1, 1), 1e-30)
+    # The Poisson chance of so many stops as long as those is at most rate**count / count!.
+    log_factorials = np.cumsum(np.log(np.maximum(np.arange(counts.max() + 1), 1)))
+    chance = np.exp(np.minimum(counts * np.log(rate) - log_factorials[counts], 0))
+    found: NDArray[np.bool_] = chance * (len(stops) - 2) < _BY_CHANCE
+    return found
 
 
 def _in_stops(ledger: Ledger, stops: Values, ns: Values) -> Values:
