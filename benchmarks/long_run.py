@@ -90,7 +90,7 @@ def steps(folder: str, count: int) -> None:
         rankwise.comm.step()
         if step % 10 == 0:
             dist.all_reduce(tensor)
-        if step in (count // 10, count):
+        if step in (count // 5, count):
             files = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
             print(
                 f"After {step:,} steps: {psutil.Process().memory_info().rss / 1e6:.0f} MB resident, "
