@@ -5,7 +5,7 @@ from typing import Any
 
 from rankwise._common import words
 from rankwise.logging._analysis.hangs.deaths import failure, has_crashed, was_stopped
-from rankwise.logging._analysis.hangs.endings import ending_of, error_of, explained
+from rankwise.logging._analysis.hangs.endings import ending_of, explained
 from rankwise.logging._analysis.hangs.evidence import LAG_NS, last_heard
 from rankwise.logging._analysis.hangs.facts import (
     Absence,
@@ -22,16 +22,23 @@ from rankwise.logging._analysis.hangs.facts import (
     StoppedDevice,
     Wait,
 )
+from rankwise.logging._analysis.hangs.places import (
+    MAX_CLAUSES,
+    at_line,
+    call_stacks,
+    clause,
+    few_waiters,
+    grouped,
+    last_call,
+    place_of,
+    rank_stacks,
+    whereabouts,
+)
 from rankwise.logging._analysis.hangs.skips import skip_behind
-from rankwise.logging._model.frames import line_of, of_user, passes_through, without_ours
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.operations import OPERATIONS, SEND
-from rankwise.logging._model.records import Frames, RankLog, estimated, placed, unconfirmed
-from rankwise.logging._model.summary import Problem, Stack
-
-_MAX_CLAUSES = 4
-_MAX_STACKS = 16
-_PLURALS = {"is": "are", "was": "were"}
+from rankwise.logging._model.records import RankLog, estimated, placed, unconfirmed
+from rankwise.logging._model.summary import Problem
 
 _COMPILERS = (
     "/_dynamo/convert_frame.py",
@@ -46,8 +53,6 @@ _WORK = {
     "native": "computing in native code",
     "children": "with a child process busy",
 }
-
-_Labelled = tuple[int, str, Frames]
 
 
 def problem(job: Job, fact: Fact) -> Problem:
@@ -82,8 +87,8 @@ def problem(job: Job, fact: Fact) -> Problem:
         case Gone():
             kind, call, text = (
                 "missing",
-                _last_call(job, fact.ranks[0]),
-                [f"{job.name_ranks(fact.ranks)} {_place(job, fact.ranks[0])}"],
+                last_call(job, fact.ranks[0]),
+                [f"{job.name_ranks(fact.ranks)} {place_of(job, fact.ranks[0])}"],
             )
         case Failure():
             kind, call, text = "failed", None, _failure(job, fact)
@@ -91,9 +96,9 @@ def problem(job: Job, fact: Fact) -> Problem:
             kind, call, text = "stalled", None, _stall(job, fact)
         case StartUp():
             kind, call, text = "start_up", None, _start_up(job, fact)
-    stacks = list(_call_stacks(job, calls) if calls else _rank_stacks(job, fact.ranks))
+    stacks = list(call_stacks(job, calls) if calls else rank_stacks(job, fact.ranks))
     if isinstance(fact, Absence) and any(frames for *_, frames in stacks):
-        stacks += _few_waiters(job, fact)
+        stacks += few_waiters(job, fact)
     op = OPERATIONS[call["op"]].name if call is not None else "init_process_group" * (kind == "start_up")
     ranks, reason = fact.ranks, None
     if skip:
@@ -104,7 +109,7 @@ def problem(job: Job, fact: Fact) -> Problem:
             ranks = ()
         if ranks or reason == "out_of_memory":
             text = *text, *_of_one(job, fact.ranks, failed)
-    return Problem(kind, ranks, op, " ".join(map(words.sentence, text)), _grouped(stacks), reason)
+    return Problem(kind, ranks, op, " ".join(map(words.sentence, text)), grouped(stacks), reason)
 
 
 def _failed(job: Job, fact: Absence | Failure) -> RankLog | None:
@@ -129,9 +134,6 @@ def _of_one(job: Job, ranks: Sequence[int], log: RankLog) -> Iterator[str]:
     yield from details
 
 
-# Each kind of root cause
-
-
 def _skip(job: Job, skip: Skip, effect: Iterable[str]) -> Iterator[str]:
     who, has = job.name_ranks(skip.ranks), "have" if len(skip.ranks) > 1 else "has"
     if skip.step is None:
@@ -149,10 +151,10 @@ def _mismatch(job: Job, fact: Mismatch, skip: Skip | None) -> Iterator[str]:
         text = OPERATIONS[call["op"]].name if job.capabilities.labels else job.names[call["name"]]
         text += f" on {call['bytes']:,} bytes of {job.dtypes[call['dtype']]}" if call["dtype"] else ""
         text += f" with root {call['peer']}" if call["peer"] >= 0 else ""
-        return f"{job.name_ranks(side)} called {text}{_at(job, rank, call)}"
+        return f"{job.name_ranks(side)} called {text}{at_line(job, rank, call)}"
 
     largest, *others = fact.sides
-    clauses = "; ".join(map(did, others[:_MAX_CLAUSES])) + "; and so on" * (len(others) > _MAX_CLAUSES)
+    clauses = "; ".join(map(did, others[:MAX_CLAUSES])) + "; and so on" * (len(others) > MAX_CLAUSES)
     yield (
         f"ranks disagree on the {words.listed(list(fact.aspects[: 1 if fact.shifts else None]))} of call "
         f"#{fact.number} in {job.name_group(fact.group)}: {clauses}, while {did(largest)}"
@@ -166,7 +168,7 @@ def _mismatch(job: Job, fact: Mismatch, skip: Skip | None) -> Iterator[str]:
 def _crossed(job: Job, fact: CrossedMessage) -> Iterator[str]:
     clauses = (
         f"{job.name_ranks([rank])} made {job.name_call(call)}"
-        f"{f' with tag {tag}' * job.capabilities.messages}{_at(job, rank, call)}"
+        f"{f' with tag {tag}' * job.capabilities.messages}{at_line(job, rank, call)}"
         for side in fact.sides
         for rank, call in side.items()
         for tag in [call["tag"]]
@@ -261,7 +263,7 @@ def _fate(job: Job, wait: Wait, inside: str = "") -> str:
     if not waiters:
         queued = f"it has been queued for {words.duration(stuck.waited)}"
         return queued if job.capabilities.times else "no rank is waiting in it"
-    who, at = words.ranks(waiters), _at(job, waiters[0], stuck.calls[waiters[0]])
+    who, at = words.ranks(waiters), at_line(job, waiters[0], stuck.calls[waiters[0]])
     if not job.capabilities.times:
         return f"{who} waited{inside}{at}"
     if stuck.failed:
@@ -273,9 +275,9 @@ def _cycle(job: Job, fact: Cycle) -> Iterator[str]:
     clauses = [
         f"{words.ranks(set(fact.ranks) & set(wait.waiters))} in {job.name_call(wait.stuck.call)} for "
         f"{words.ranks(wait.awaited)}"
-        for wait in fact.waits[:_MAX_CLAUSES]
+        for wait in fact.waits[:MAX_CLAUSES]
     ]
-    more = f"; and {count:,} more calls" if (count := len(fact.waits) - _MAX_CLAUSES) > 0 else ""
+    more = f"; and {count:,} more calls" if (count := len(fact.waits) - MAX_CLAUSES) > 0 else ""
     yield f"deadlock: {words.ranks(fact.ranks)} wait for each other: {'; '.join(clauses)}{more}"
     if not job.capabilities.messages and any(wait.stuck.is_message for wait in fact.waits):
         yield "dumps may not show which send is for which receive, so a stopped device could look the same"
@@ -301,7 +303,7 @@ def _stall(job: Job, fact: Stall) -> Iterator[str]:
     exited = [log.identity.rank for log in job.logs if log.status == "exited"]
     exited = [rank for rank in exited if rank not in job.unknown]
     length = words.duration(fact.still_ns)
-    text = _clause(job, fact.ranks, f"made no progress for {length}", hosts=True)
+    text = clause(job, fact.ranks, f"made no progress for {length}", hosts=True)
     text += ", outside any call" * job.capabilities.peers
     text += (
         f"; the job's longest pause before was {words.duration(fact.habit_ns)}"
@@ -330,133 +332,3 @@ def _start_up(job: Job, fact: StartUp) -> Iterator[str]:
     else:
         yield f"init_process_group failed on {job.name_ranks(fact.ranks)}"
         yield from whereabouts(job, fact.ranks)
-
-
-# Where ranks are
-
-
-def whereabouts(job: Job, ranks: Iterable[int], *, hosts: bool = False) -> Iterator[str]:
-    """Ranks grouped by the line that they are on, the fewest first, since those are the likeliest cause."""
-    places: dict[str, list[int]] = {}
-    for rank in ranks:
-        places.setdefault(_place(job, rank), []).append(rank)
-    ordered = sorted(places, key=lambda place: len(places[place]))
-    yield from (_clause(job, places[place], place, hosts=hosts) for place in ordered[:_MAX_CLAUSES])
-    if rest := [rank for place in ordered[_MAX_CLAUSES:] for rank in places[place]]:
-        yield _clause(job, rest, "is elsewhere")
-
-
-def _clause(job: Job, ranks: Sequence[int], place: str, *, hosts: bool = False) -> str:
-    verb, _, rest = place.partition(" ")
-    who = (
-        "the process"
-        if not job.capabilities.peers
-        else job.name_ranks(ranks)
-        if hosts
-        else words.ranks(ranks)
-    )
-    return f"{who} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
-
-
-def _place(job: Job, rank: int) -> str:
-    if rank not in job.positions:
-        if rank in job.unknown:
-            return "left a log that is lost or damaged"
-        return (
-            "left no dump, and so may have died or stopped"
-            if not job.capabilities.processes
-            else "left no log, and so may never have started"
-        )
-    log, call = job.log_of(rank), _last_call(job, rank)
-    last = (
-        "before any call was logged" if call is None else f"after {job.name_call(call)}{_at(job, rank, call)}"
-    )
-    last = f"after {log.steps:,} step{'s' * (log.steps != 1)}" if call is None and log.steps else last
-    line = line_of(_main_stack(log))
-    where = f"at {line.rstrip(':')}" if line else last
-    is_exact = log.holds_gil or ((log.error or log.signal not in ("", "SIGTERM")) and line)
-    if log.status in ("frozen", "died") and not is_exact and (line or log.sampled):
-        where = f"{last}; the last sampled line is {(line or log.sampled).rstrip(':')}"
-    where += "".join(f", with a data loader's worker at {line_of(own)}" for own in log.workers[:1])
-    if log.status == "dumped":
-        return f"stopped making calls on the host{'' if call is None else f' {last}'}"
-    if log.error and not log.is_alive:
-        return f"ended with {error_of(log)} {where}"
-    if log.status == "exited":
-        return f"exited {last}"
-    if log.holds_gil:
-        return f"is in C code that holds the GIL, {where}"
-    if log.status == "suspended":
-        return f"is suspended by a signal or a debugger, {where}"
-    if log.status == "died" and log.signal:
-        return f"{'was ended by' if was_stopped(log) else 'crashed with'} {log.signal} {where}"
-    if log.status == "died":
-        return f"was killed or crashed {where}"
-    if log.stage == "shutdown":
-        return "is still alive after Python's exit handlers have run: suspect a library's destructor"
-    if log.status == "frozen":
-        return f"is in C code that holds the GIL, or cannot write its log, {where}"
-    if log.stage == "ended":
-        return f"is still alive after the job ended, {where}"
-    return (
-        f"is {'in init_process_group, ' * (log.stage == 'starting')}{where}"
-        if line
-        else f"is running, {last}"
-    )
-
-
-def _main_stack(log: RankLog) -> Frames:
-    """When the main thread has left the user's code, it is waiting for another that has not."""
-    return log.stack if of_user(log.stack) else next(filter(of_user, log.threads), log.stack)
-
-
-def _last_call(job: Job, rank: int) -> Any:
-    if rank not in job.positions or not len(calls := job.log_of(rank).calls[::-1]):
-        return None
-    return calls[calls["issued"].argmax()]
-
-
-def _at(job: Job, rank: int, call: Any) -> str:
-    line = line_of(job.site_of(rank, call) or _stack_inside(job, rank, call)[1])
-    return f" at {line}" if line else ""
-
-
-def _stack_inside(job: Job, rank: int, call: Any) -> tuple[str, Frames]:
-    """A label, and the stack of the thread that is in this call or, if none is, the call's site."""
-    log, site = job.log_of(rank), job.site_of(rank, call)
-    is_open = not call["end"] or bool(log.error and call["issued"] == log.calls["issued"].max())
-    for label, frames in (("", log.stack), *(("another thread", own) for own in log.threads)):
-        if is_open and passes_through(frames, site):
-            return label, frames
-    is_only_call = not site and not call["end"] and not call["lead_us"] and len(job.unended[rank]) == 1
-    return ("", log.stack) if is_only_call and not log.threads else ("where the call was made", site)
-
-
-def _call_stacks(job: Job, calls: dict[int, Any]) -> Iterator[_Labelled]:
-    for rank, call in calls.items():
-        label, frames = _stack_inside(job, rank, call)
-        yield (rank, label, frames) if frames else (rank, "where it is now", job.log_of(rank).stack)
-
-
-def _few_waiters(job: Job, fact: Absence) -> Iterator[_Labelled]:
-    """When no more ranks wait than are absent, the fault may be theirs: a call under `if rank == 0`."""
-    for rank in fact.wait.waiters if len(fact.wait.waiters) <= len(fact.ranks) else ():
-        yield rank, "waiting", _stack_inside(job, rank, fact.wait.stuck.calls[rank])[1]
-
-
-def _rank_stacks(job: Job, ranks: Iterable[int]) -> Iterator[_Labelled]:
-    for rank in filter(job.positions.__contains__, ranks):
-        log = job.log_of(rank)
-        yield rank, "", log.stack
-        yield from ((rank, "another thread", frames) for frames in log.threads)
-        yield from ((rank, "a data loader's worker", frames) for frames in log.workers)
-        if not job.capabilities.processes and (call := _last_call(job, rank)) is not None:
-            yield rank, "its last call", job.site_of(rank, call)
-
-
-def _grouped(stacks: Iterable[_Labelled]) -> tuple[Stack, ...]:
-    ranks: dict[tuple[str, Frames], list[int]] = {}
-    for rank, label, frames in stacks:
-        ranks.setdefault((label, frames), []).append(rank)
-    kept = (Stack(tuple(sorted(own)), without_ours(frames), label) for (label, frames), own in ranks.items())
-    return tuple(stack for stack in kept if stack.frames)[:_MAX_STACKS]

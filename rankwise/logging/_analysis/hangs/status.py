@@ -6,8 +6,9 @@ from rankwise._common import words
 from rankwise.logging._analysis.hangs.deaths import has_crashed
 from rankwise.logging._analysis.hangs.endings import error_of
 from rankwise.logging._analysis.hangs.evidence import idle_ns, last_heard, trusted
+from rankwise.logging._analysis.hangs.places import whereabouts
 from rankwise.logging._analysis.hangs.root_causes import root_causes
-from rankwise.logging._analysis.hangs.sentences import at_work, whereabouts
+from rankwise.logging._analysis.hangs.sentences import at_work
 from rankwise.logging._model.frames import line_of
 from rankwise.logging._model.job import Job
 from rankwise.logging._model.records import NEVER, RankLog, unconfirmed
