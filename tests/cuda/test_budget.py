@@ -1,5 +1,7 @@
 """In long runs of small calls only a sample is timed. Counts, totals and verdicts must stay right."""
 
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -52,6 +54,10 @@ def test_every_call_is_counted_and_the_sample_gives_their_times(job, asynchronou
     assert (row["count"], row["total_bytes"], row["untimed"]) == (6000, 6000 * 50_000, 0)
     assert (exact["count"], exact["estimated"]) == (6000, 0)
     assert row["estimated"] == estimates(sampled).sum() + estimates(sampled, 1).sum() > 4000
+    for flags in ([], ["--tables"]):
+        command = [sys.executable, "-m", "rankwise", "report", sampled, *flags]
+        text = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+        assert text.count(f"The times of {row['estimated']:,} small calls are estimates") == 1
     for column in ("latency_ms", "exposed_ms"):
         found, true = (calls_of(logs, 0, skip=RUN * 10)[column].sum() for logs in (sampled, whole))
         assert found == pytest.approx(true, rel=0.15)

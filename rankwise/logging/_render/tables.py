@@ -90,6 +90,12 @@ def group_sheet(summary: Summary) -> Sheet | None:
     return Sheet(f"Recent calls by group, {_whose(summary)}", header, rows)
 
 
+def on_estimates(summary: Summary) -> str:
+    count = sum(row.estimated for sizes in summary.summary.values() for row in sizes.values())
+    text = f"The times of {words.counted(count, 'small call')} are estimates from a sample."
+    return f"{text} RANKWISE_TIME_ALL_CALLS=1 times every call." if count else ""
+
+
 def call_sheets(summary: Summary) -> Iterator[Sheet]:
     """DeepSpeed's two tables."""
     if not _has_times(summary):
@@ -97,13 +103,8 @@ def call_sheets(summary: Summary) -> Iterator[Sheet]:
     if rows := [row for sizes in summary.summary.values() for row in sizes.values()]:
         untimed, total = sum(row.untimed for row in rows), sum(row.count for row in rows)
         counted = f" {total - untimed:,} of {total:,} calls were timed. The rest were only counted."
-        if guessed := sum(row.estimated for row in rows):
-            counted = counted * bool(untimed) + (
-                f" The times of {guessed:,} small calls are estimated from a sample, in the findings too."
-                " RANKWISE_TIME_ALL_CALLS=1 times every call."
-            )
         span = "in the whole run" if summary.metadata.rank is None else "since logging began or was reset"
-        caption = f"{_TRIMMED} So do the bandwidths.{counted * bool(untimed or guessed)}"
+        caption = f"{_TRIMMED} So do the bandwidths.{counted * bool(untimed)} {on_estimates(summary)}".strip()
         yield _by_size(f"Calls {_whose(summary)}, {span}", summary.summary, _TRAFFIC, caption)
     if summary.straggler_analysis:
         title = f"Transfer and straggler time {_whose(summary)}, in recent calls"

@@ -8,9 +8,11 @@ from rankwise.logging._model.settings import Settings
 from rankwise.logging._model.summary import Summary
 from rankwise.logging._render import overview
 from rankwise.logging._render.problems import heading, stack_lines
-from rankwise.logging._render.tables import Sheet, sheets
+from rankwise.logging._render.tables import Sheet, on_estimates, sheets
 
 _STYLES = {"title": "bold", "finding": "yellow", "straggler": "bold yellow", "imbalance": "bold yellow"}
+
+_FOR_MORE = "For more, add --tables or --html FILE."
 
 
 def _why_empty(settings: Settings) -> str:
@@ -49,7 +51,7 @@ def _lines(summary: Summary, settings: Settings | None, tables: bool) -> Iterato
 def print_summary(summary: Summary, settings: Settings | None = None, *, tables: bool = True) -> None:
     lines, found = list(_lines(summary, settings, tables)), sheets(summary)
     if found and not tables:
-        lines.append(("For more, add --tables or --html FILE.", "dim"))
+        lines += [(text, "dim") for text in (on_estimates(summary), _FOR_MORE) if text]
     print_report(lines, found if tables else ())
 
 

@@ -12,6 +12,7 @@ def print_call(call: Call, recorder: Recorder) -> None:
     records = pack([call])
     record, figures = records[0], bins_of(records, recorder.groups)[0]
     time = f"{figures['latency'] / 1e6:.2f}" if figures["latency"] else Timing(record["timing"]).name.lower()
+    time += " (estimated)" * (call.timing == Timing.ESTIMATED)
     # One write, so that lines from several threads do not mix.
     sys.stdout.write(
         f"comm op: {words.printable(recorder.names[record['name']])} | time (ms): {time}"
