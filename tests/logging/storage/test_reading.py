@@ -119,6 +119,25 @@ def test_a_killed_run_of_format_3_opens_whole():
     assert len(pandas.DataFrame(load(SAMPLE.with_name("version-3")))) == 141
 
 
+def test_a_crashed_run_of_format_3_opens_with_its_devices_figures():
+    """Over the fake CUDA driver, two ranks made 60 steps of 100 small calls.
+
+    Rank 1 kept 64 MB in each step and then crashed, and torchrun stopped rank 0.
+    """
+    summary = report(folder := SAMPLE.with_name("version-3-device"))
+    [finding], [problem], row = summary["findings"], summary["problems"], summary["summary"]["all_reduce"][16]
+    assert (finding["reason"], finding["ranks"]) == ("memory_growth", [1])
+    assert (finding["evidence"]["place"], finding["evidence"]["bytes_per_step"]) == ("device", 2**26)
+    assert "Rank 1 (vm) crashed with SIGSEGV" in problem["message"]
+    assert "Told to stop by SIGTERM: rank 0." in summary["metadata"]["notes"]
+    assert 0 < summary["device"]["idle_share"] < 0.05
+    assert (row["count"], row["estimated"], row["untimed"]) == (12000, 9299, 0)
+    assert pandas.Series(load(folder)["timing"]).value_counts().to_dict() == {
+        "device": 238,
+        "estimated": 1162,
+    }
+
+
 def test_a_state_may_lack_untallied_calls(tmp_path):
     feed = Feed(4)
     writer = LogWriter(tmp_path, RUN, feed.recorder, Identity(0, 4), 4)
