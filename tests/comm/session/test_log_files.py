@@ -24,7 +24,7 @@ dist.init_process_group("gloo")
 loader = torch.utils.data.DataLoader(range(6), batch_size=2, num_workers=1, multiprocessing_context="fork")
 for batch in loader:
     dist.all_reduce(batch)
-time.sleep(1.5 * dist.get_rank())  # so rank 0 exits with this call in flight
+time.sleep(0.2 * dist.get_rank())  # so rank 0 reaches its exit with this call in flight
 work = dist.all_reduce(torch.ones(1), async_op=True)
 """
 
