@@ -13,9 +13,20 @@ import cloudpickle
 
 from rankwise._common.addresses import free_port
 
-# Ranks are forked from a server that has already paid for these imports.
+# Ranks are forked from a server that has already paid for these imports. `rankwise.comm` is not among
+# them, since importing it reads the rank's environment.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "cloudpickle", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    [
+        *("torch", "torch._dynamo", "torch.distributed.fsdp"),
+        *("cloudpickle", "pytest", "hypothesis", "rich.console", "rich.table"),
+        *(
+            "rankwise.logging._model.config",
+            "rankwise.logging._storage.reader",
+            "rankwise.logging._analysis.pipeline",
+        ),
+    ]
+)
 
 
 def _serve(pipe, env):
