@@ -15,7 +15,7 @@ NEEDS_FREE_CORES := tests/comm/session/test_findings.py
 # The tests start hundreds of processes, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest pytest-cuda test-cuda test-newest test-faults test-integration test-matrix clean
+.PHONY: demo test lint pytest pytest-cuda test-slow test-cuda test-newest test-faults test-integration test-matrix clean
 
 demo: $(VENV)/.installed-report
 	$(BIN)/rankwise demo --slow-rank 1 --log-dir demo-logs
@@ -24,7 +24,10 @@ demo: $(VENV)/.installed-report
 	@sed -n '1p;$$p' demo-logs/report.txt
 
 test: lint
-	$(MAKE) pytest PYTEST_FLAGS='--ignore=$(NEEDS_FREE_CORES) $(PYTEST_FLAGS)'
+	$(MAKE) pytest PYTEST_FLAGS='-m "not (slow or integration or cuda)" --ignore=$(NEEDS_FREE_CORES) $(PYTEST_FLAGS)'
+
+test-slow:
+	$(MAKE) pytest PYTEST_FLAGS='-m slow $(PYTEST_FLAGS)'
 	$(BIN)/pytest $(NEEDS_FREE_CORES)
 
 pytest: $(VENV)/.installed-$(EXTRAS)

@@ -43,6 +43,7 @@ def source_of(kind, folder):
 @pytest.mark.parametrize(
     "kind", ["wheel", *(pytest.param(kind, marks=thorough) for kind in ("sdist", "git"))]
 )
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_demo_and_makes_the_page(kind, tmp_path):
     source, env = source_of(kind, tmp_path / "source"), tmp_path / "env"
     venv.create(env)

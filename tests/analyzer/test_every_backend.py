@@ -29,6 +29,7 @@ def test_over_shared_memory(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["mpi", "ccl"])
+@pytest.mark.slow
 def test_over_a_library_of_its_own(tmp_path, monkeypatch, backend):
     require(backend)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
@@ -48,6 +49,7 @@ def test_on_the_simulated_device_with_each_vendors_refusals_and_rounding(ranks, 
 
 
 @simulated
+@pytest.mark.slow
 def test_workers_that_are_not_forked_take_the_device_of_their_rank(fresh_ranks, tmp_path):
     def analyze():
         analyzer = DataAnalyzer([7], num_threads=2, save_path=tmp_path, **metrics(m=on_device))

@@ -101,6 +101,7 @@ def test_bad_arguments_are_explained(capsys, arguments, words):
     "backend",
     [pytest.param(name, marks=[backend_jobs.thorough] * (name != "shm")) for name in backend_jobs.BACKENDS],
 )
+@pytest.mark.slow
 def test_the_command_starts_its_ranks_and_prints_only_json(backend):
     backend_jobs.need(backend)
     done = backend_jobs.rankwise("bench", "--backend", backend, "--json")

@@ -59,6 +59,7 @@ def test_checking_an_absent_device_fails_with_the_fix(doctor):
 
 
 @needs_sim
+@pytest.mark.slow
 def test_check_trains_on_two_ranks_and_reports_the_one_broken_promise(tmp_path, fresh_ranks):
     (tmp_path / "faulty-1.dist-info").mkdir()
     (tmp_path / "faulty-1.dist-info/METADATA").write_text("Name: faulty\nVersion: 1\n")

@@ -74,6 +74,7 @@ def test_failed_writes_lose_nothing_once_they_succeed_again(fresh_ranks, shared)
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])
+@pytest.mark.slow
 def test_a_stalled_folder_stalls_neither_training_nor_its_exit(fresh_ranks, shared, from_the_start):
     (mount, _, control), job = shared, fresh_ranks(1)
     if from_the_start:

@@ -48,6 +48,7 @@ def shared_memory_of(processes):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("seed", range(MOMENTS))
+@pytest.mark.slow
 def test_a_killed_rank_leaves_a_report_and_nothing_else(seed, tmp_path, capsys):
     dice, backend = random.Random(seed), ["gloo", "shm"][seed % 2]
     (tmp_path / "job.py").write_text(SCRIPT)

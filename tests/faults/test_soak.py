@@ -110,6 +110,7 @@ def in_threads(jobs, counts):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("backend", ["gloo", *BACKENDS])
+@pytest.mark.slow
 def test_values_and_counts_stay_right(backend, tmp_path):
     job = unstarted(backend, 3)
     try:

@@ -56,6 +56,7 @@ def probe(shell, command, **env):
 
 
 @pytest.mark.parametrize(("mpirun", "name"), [(mpich, "MPICH"), (open_mpi, "Open MPI")])
+@pytest.mark.slow
 def test_mpirun_on_one_host_beats_an_outer_launcher_and_needs_no_mpi4py(login, mpirun, name):
     outer = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     places, (address, port, used_mpi) = probe(login, [*mpirun(), "-n", "2", *PYTHON], **outer)
@@ -64,6 +65,7 @@ def test_mpirun_on_one_host_beats_an_outer_launcher_and_needs_no_mpi4py(login, m
     assert 20000 <= port < 29400
 
 
+@pytest.mark.slow
 def test_our_launcher_inside_mpirun_wins(login):
     inner = login.command("--num_gpus", 2, "probe.py")
     assert probe(login, [*mpich(), "-n", "1", *inner])[0] == [(n, 2, n, 2, "rankwise run") for n in (0, 1)]
@@ -93,6 +95,7 @@ def test_open_mpi_on_two_hosts_asks_its_own_library_and_refuses_another(login):
     )
 
 
+@pytest.mark.slow
 def test_srun_a_bare_batch_script_and_mpirun_in_an_allocation(cluster, login):
     login.env |= cluster.slurm()
     places, (address, _, used_mpi) = probe(login, ["srun", "-N2", "-n3", *PYTHON])

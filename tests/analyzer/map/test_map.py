@@ -131,6 +131,7 @@ def test_it_works_with_a_fork_server(tmp_path):
     assert tree(tmp_path) == expected_for_tokens(TABLE, distributed=False)
 
 
+@pytest.mark.slow
 def test_a_metric_that_cannot_use_its_device_after_a_fork_is_run_by_spawned_workers(tmp_path, caplog):
     functions = metrics(seqlen=refuse_a_fork, hist=(histogram,))
     DataAnalyzer(tokens(10), num_threads=2, batch_size=3, save_path=tmp_path, **functions).run_map_reduce()
@@ -164,6 +165,7 @@ def test_a_lambda_under_spawn_gets_advice(tmp_path):
         analyzer.run_map_reduce()
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_under_spawn_gets_advice_and_does_not_hang(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(

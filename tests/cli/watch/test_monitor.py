@@ -38,6 +38,7 @@ def test_a_suspended_job_has_neither_ended_nor_hung(tmp_path, job):
 
 
 @pytest.mark.parametrize("seconds", [3600, -3600])
+@pytest.mark.slow
 def test_no_verdict_rests_on_the_clock_of_another_host(tmp_path, job, monkeypatch, seconds):
     monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() + seconds * 10**9)
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + seconds)

@@ -30,6 +30,7 @@ def status_in(path):
     return [own.labels["status"] for own in samples if own.name == "rankwise_status" and own.value]
 
 
+@pytest.mark.slow
 def test_a_hang_and_its_end_are_announced_once_and_a_restart_is_followed(tmp_path, watch, fresh_ranks):
     logs, metrics, hang = tmp_path / "logs", tmp_path / "job.prom", tmp_path / "hang"
     flags = ["--json", "--stuck-after", 2, "--prometheus", metrics, "--exec", "cat >> alerts"]

@@ -3,7 +3,12 @@ import pytest
 from support import backend_jobs
 
 
-@pytest.fixture(params=backend_jobs.BACKENDS)
+# mpiexec starts new interpreters, while the ranks of the other backends are forked.
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=pytest.mark.slow if name == "mpi" else ()) for name in backend_jobs.BACKENDS
+    ]
+)
 def backend(request):
     backend_jobs.need(request.param)
     return request.param

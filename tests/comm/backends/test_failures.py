@@ -230,6 +230,7 @@ def test_a_job_survives_restarts_and_a_fork_and_exits_with_calls_in_flight(backe
 
 
 @pytest.mark.parametrize("ending", ["raise ValueError('bad batch')", "sys.exit(3)"], ids=["raises", "exits"])
+@pytest.mark.slow
 def test_one_ranks_end_ends_a_job_that_waits_for_it(backend, tmp_path, ending):
     source = f"""
         dist.barrier()

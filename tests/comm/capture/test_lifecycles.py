@@ -15,6 +15,7 @@ def server():
 
 
 @pytest.mark.parametrize("program", STATUSES)
+@pytest.mark.slow
 def test_on_gloo_logging_changes_nothing(server, tmp_path, program):
     if torch.__version__ < (2, 13) and program.endswith(("never_ends", "symbolic_sizes")):
         pytest.skip("on torch 2.8 this program hangs or fails without logging too")

@@ -49,6 +49,7 @@ def main():
 COMMAND = "import sys\nfrom trainer.cli import main\nif __name__ == '__main__':\n    sys.exit(main())\n"
 
 
+@pytest.mark.slow
 def test_an_installed_trainer_with_no_group_gets_a_report_that_adds_up(tmp_path, capsys):
     for name, text in {"site-packages/trainer/cli.py": TRAINER, "bin/train": COMMAND}.items():
         (tmp_path / name).parent.mkdir(parents=True)

@@ -55,6 +55,7 @@ def stack_of(summary, rank):
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_all_block_outside_a_call_are_grouped_by_line(report):
     summary = report(
         "blocked", says("stalled", [0, 1, 2], line("a read"), "Ranks 1 and 2 are at ", line("a poll"))
@@ -98,6 +99,7 @@ def test_a_single_process_stalls_at_the_line_of_the_thread_that_trains(report):
     assert "rank" not in summary.problems[0].message.lower().replace("rankwise", "")
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_its_group_is_named(report):
     assert report("late", says("start_up", [2], "never reached init_process_group")).status == "hung"
 

@@ -166,6 +166,7 @@ def test_the_panel_of_a_dumped_rank_has_its_stack(browser, tmp_path):
             page.keyboard.press("Escape")
 
 
+@pytest.mark.slow
 def test_a_dark_phone_shows_the_device_memory_attempts_and_kernels_and_scrolls(
     browser, straggler_logs, tmp_path
 ):
@@ -236,6 +237,7 @@ def test_a_hang_is_drawn_at_its_length_and_blames_only_its_cause(browser, tmp_pa
         assert "Rank 2" in page.inner_text("#rank[open]")
 
 
+@pytest.mark.slow
 def test_a_wide_job_says_what_it_leaves_out_and_every_rank_can_be_reached(browser, tmp_path):
     plan = Plan(data=100, pipeline=2, per_host=8, steps=12, delays={77: lambda _: 60})
     host = "a-long-name-of-a-cluster-{}.example.com".format
@@ -275,6 +277,7 @@ def test_a_job_that_never_started_has_no_invented_figures(browser, tmp_path):
         assert page.locator(".chart").count() == 0
 
 
+@pytest.mark.slow
 def test_the_page_of_a_comparison(browser, straggler_logs, tmp_path):
     before = write_run(tmp_path / "before", straggler_logs)
     after = write_run(tmp_path / "after", simulate(Plan(data=8, steps=30)))
