@@ -28,7 +28,7 @@ PROGRAMS = Path(__file__).parents[1] / "tests/support/known_faults"
 
 
 def run(program, folder, mended):
-    """The seconds of its loop. A run that is in the folder already is only read again."""
+    """The seconds of the average rank's loop. A run that is in the folder already is only read again."""
     if not (seconds := folder / "loop.txt").exists():
         command = [sys.executable, "-m", "rankwise", "run", "--num_gpus", "2", "--no_local_rank", program]
         variables = {
@@ -39,7 +39,8 @@ def run(program, folder, mended):
         done = subprocess.run(
             command, env=os.environ | variables, cwd=PROGRAMS, capture_output=True, text=True, check=True
         )
-        seconds.write_text(re.search(r"LOOP (\S+)", done.stdout)[1])
+        loops = map(float, re.findall(r"LOOP (\S+)", done.stdout))
+        seconds.write_text(f"{statistics.mean(loops):.3f}")
     return float(seconds.read_text()), analyse(read_run(folder / "logs").job)
 
 

@@ -24,5 +24,4 @@ def steps(count, warmup=2):
         if step == warmup:
             began = time.perf_counter()
         yield step
-    if RANK == 0:
-        print(f"LOOP {time.perf_counter() - began:.3f}", flush=True)
+    print(f"LOOP {time.perf_counter() - began:.3f}\n", end="", flush=True)  # one write, so that no two mix
