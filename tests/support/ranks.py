@@ -18,13 +18,17 @@ from rankwise._common.addresses import free_port
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("torch", "torch._dynamo", "torch.distributed.fsdp"),
-        *("cloudpickle", "pytest", "hypothesis", "rich.console", "rich.table"),
-        *(
-            "rankwise.logging._model.config",
-            "rankwise.logging._storage.reader",
-            "rankwise.logging._analysis.pipeline",
-        ),
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "cloudpickle",
+        "pytest",
+        "hypothesis",
+        "rich.console",
+        "rich.table",
+        "rankwise.logging._model.config",
+        "rankwise.logging._storage.reader",
+        "rankwise.logging._analysis.pipeline",
     ]
 )
 
