@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -65,6 +66,13 @@ def test_a_finding_has_the_place_the_ranks_and_the_time_until_the_limit(place, c
     figures = figures_of(logs)
     rates = figures.host_growth_bytes_per_step, figures.device_growth_bytes_per_step
     assert rates == ((0, 8 * MB) if place == "device" else (8 * MB, 0))
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
+def test_only_a_job_on_the_cpu_is_told_of_the_cache_of_kernels(accelerator):
+    log = ended(0, memory=memory(STEPS, size=lambda step: 8 * MB * step))
+    [finding] = findings(replace(log, identity=replace(log.identity, accelerator=accelerator)))
+    assert ("ONEDNN_PRIMITIVE_CACHE_CAPACITY=0" in finding.advice) == (accelerator == "cpu")
 
 
 def test_what_was_not_read_is_unknown():

@@ -32,6 +32,10 @@ _ADVICE: dict[Place, str] = {
     "workers": "Look for a cache in the dataset. A forked worker also copies each Python object that it "
     "reads, so keep a large index in a numpy array and not in a list or a dict.",
 }
+_KERNEL_CACHE = (
+    " On the CPU, torch also keeps kernels for each new shape: "
+    "pad to a few lengths, or set ONEDNN_PRIMITIVE_CACHE_CAPACITY=0."
+)
 
 
 def memory_of(logs: Sequence[RankLog], trends: Sequence[Trends]) -> Memory | None:
@@ -115,9 +119,8 @@ def _finding(job: Job, ranks: tuple[int, ...], seconds: float, log: RankLog, gro
             if seconds >= 1
             else f" The {owner} {words.rough_size(limit)} is used up."
         )
-    return Finding(
-        "memory", ranks, 0.0, None, growth.since_step, message, _ADVICE[place], "memory_growth", evidence
-    )
+    advice = _ADVICE[place] + _KERNEL_CACHE * (place == "host" and log.identity.accelerator == "cpu")
+    return Finding("memory", ranks, 0.0, None, growth.since_step, message, advice, "memory_growth", evidence)
 
 
 def rate(growth: Growth) -> str:
